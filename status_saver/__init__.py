@@ -1,0 +1,28 @@
+"""Trustworthy pause and resume for LangGraph: `compile(checkpointer=StatusSaver(inner))`."""
+
+from ._errors import (
+    AmbiguousResumeError,
+    MissingInputError,
+    ResumeError,
+    StaleResumeError,
+    ThreadBusyError,
+)
+from ._locks.postgres import PostgresLock
+from ._rules.inputs import LostInput
+from ._rules.status import TaskStatus, read_task_statuses
+from ._rules.threads import ThreadStatus
+from ._saver import StatusSaver
+
+__all__ = [
+    "AmbiguousResumeError",
+    "LostInput",
+    "MissingInputError",
+    "PostgresLock",
+    "ResumeError",
+    "StaleResumeError",
+    "StatusSaver",
+    "TaskStatus",
+    "ThreadBusyError",
+    "ThreadStatus",
+    "read_task_statuses",
+]

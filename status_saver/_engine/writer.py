@@ -1,0 +1,117 @@
+"""Stands between a loop and its executor, where each write passes, on the run's own thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint
+
+from .._rules.records import Write
+from .answers import Put
+
+
+class Around(NamedTuple):
+    """Writes of ours that must land before and after one of LangGraph's."""
+
+    before: Iterable[Put] = ()
+    after: Iterable[Put] = ()
+
+
+class Editor(Protocol):
+    def batch(
+        self, config: RunnableConfig, writes: Sequence[Write], task: str
+    ) -> tuple[Sequence[Write], Around | None]: ...
+
+    def checkpoint(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Around | None]: ...
+
+    def lock_error(self) -> Exception | None: ...
+
+
+class Writer:
+    def __init__(self, loop: Any, editor: Editor, *, is_async: bool) -> None:
+        self.queued: deque[Any] = deque()  # the futures of writes that may not have landed
+        self.cancelled = False
+        self._editor = editor
+        self._submit: Callable[..., Any] = loop.submit
+        self._put_writes = loop.checkpointer_put_writes
+        self._put_checkpoint = loop._checkpointer_put_after_previous
+        self._job = self._arun if is_async else self._run
+        self._gate = threading.Lock()
+        loop.submit = self.submit
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Let no write land until the block ends, and none ever if it raises."""
+        with self._gate:
+            try:
+                yield
+            except BaseException:
+                self.cancelled = True
+                raise
+
+    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if fn == self._put_writes:
+            config, writes, task, *path = args
+            writes, around = self._editor.batch(config, writes, task)
+            if writes:
+                return self._queue(fn, (config, writes, task, *path), around)
+            return self._queue(None, (), around) if around else None
+        if fn == self._put_checkpoint:  # not `is`: some releases bind it anew each time
+            if error := self._editor.lock_error():
+                raise error  # here, so that the next step does not start
+            # The arguments before the last four differ by release.
+            checkpoint, around = self._editor.checkpoint(args[-3])
+            while self.queued and self.queued[0].done():
+                self.queued.popleft()
+            return self._queue(fn, (*args[:-3], checkpoint, *args[-2:]), around)
+        return self._submit(fn, *args, **kwargs)
+
+    def queue(self, puts: Iterable[Put]) -> None:
+        """Store `puts` in the background. The loop waits for them as it exits."""
+        self._queue(None, (), Around(puts))
+
+    def put(self, puts: Iterable[Put]) -> None:
+        for put in puts:
+            self._check()
+            self._put_writes(*put)
+
+    async def aput(self, puts: Iterable[Put]) -> None:
+        for put in puts:
+            self._check()
+            await self._put_writes(*put)
+
+    def _queue(self, fn: Any, args: tuple[Any, ...], around: Around | None) -> Any:
+        if around or self.cancelled or self._gate.locked() or self._editor.lock_error():
+            future = self._submit(self._job, fn, args, around or Around())
+        else:
+            future = self._submit(fn, *args)
+        self.queued.append(future)
+        return future
+
+    def _run(self, fn: Any, args: tuple[Any, ...], around: Around) -> None:
+        with self._gate:
+            if self.cancelled:
+                return
+        self.put(around.before)
+        self._check()
+        if fn:
+            fn(*args)
+        self.put(around.after)
+
+    async def _arun(self, fn: Any, args: tuple[Any, ...], around: Around) -> None:
+        if self.cancelled:  # no need for the gate: nothing awaits while it is held
+            return
+        await self.aput(around.before)
+        self._check()
+        if fn:
+            await fn(*args)
+        await self.aput(around.after)
+
+    def _check(self) -> None:
+        if error := self._editor.lock_error():
+            raise error

@@ -1,0 +1,93 @@
+"""Why a resume was refused. Messages never show an answer or an untracked value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from langgraph.constants import START
+
+_IDS_SHOWN = 10
+
+
+class ResumeError(RuntimeError):
+    """A resume was refused, and the thread can still be resumed."""
+
+    def __init__(self, thread_id: str, problem: str) -> None:
+        super().__init__(f"Thread {thread_id!r} {problem}")
+        self.thread_id = thread_id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuntimeError.__new__, (type(self), *self.args), vars(self)
+
+
+class _AnswerError(ResumeError):
+    def __init__(self, thread_id: str, problem: str, open_ids: Iterable[str]) -> None:
+        self.open_ids = tuple(open_ids)
+        listed = ", ".join(self.open_ids[:_IDS_SHOWN]) or "none"
+        if len(self.open_ids) > _IDS_SHOWN:
+            listed += f" and {len(self.open_ids) - _IDS_SHOWN} more"
+        super().__init__(thread_id, f"{problem} Open ids: {listed}.")
+
+
+class AmbiguousResumeError(_AnswerError):
+    """It is not clear what the answer is, or which of `open_ids` it is for."""
+
+
+class StaleResumeError(_AnswerError):
+    """The answer is for no question that can take it. `open_ids` are those that are waiting."""
+
+
+class MissingInputError(ResumeError):
+    """A task would run without untracked values that it was sent.
+
+    `node` and `keys` describe the first such task; `missing` has the keys of every node.
+    """
+
+    def __init__(
+        self,
+        thread_id: str,
+        missing: Mapping[str, Iterable[str]],
+        *,
+        factory_error: BaseException | None = None,
+        updatable: bool = True,
+    ) -> None:
+        self.missing = {node: tuple(keys) for node, keys in missing.items()}
+        self.node, self.keys = next(iter(self.missing.items()))
+        lost = "; ".join(
+            f"{'the input' if node == START else f'node {node!r}'} lost {', '.join(map(repr, ks))}"
+            for node, ks in self.missing.items()
+        )
+        problem = f"cannot resume: {lost}. Untracked values are not stored."
+        if factory_error is not None:
+            problem += f" The restore factory raised {type(factory_error).__name__}."
+        super().__init__(thread_id, problem + self._ways_out(updatable))
+
+    def _ways_out(self, updatable: bool) -> str:
+        keys = dict.fromkeys(key for keys in self.missing.values() for key in keys)
+        names = {key: key if key.isidentifier() else "value" for key in keys}
+        values = ", ".join(f"{key!r}: {name}" for key, name in names.items())
+        factories = ", ".join(f"{key!r}: lambda lost: {name}" for key, name in names.items())
+        ways = {"make it on each resume": f"StatusSaver(inner, restore={{{factories}}})"}
+        if updatable:
+            ways["supply it now, with resume= if you are answering"] = (
+                f"graph.invoke(Command(update={{{values}}}), config)"
+            )
+        ways["run without it"] = (
+            f"StatusSaver(inner, allow_missing={{{', '.join(map(repr, keys))}}})"
+        )
+        ways["start over"] = "graph.invoke(new_input, config)"
+        return " Ways out:" + "".join(f"\n  {code}  # {way}" for way, code in ways.items())
+
+
+class ThreadBusyError(ResumeError):
+    """Another run held the thread for all of `timeout` seconds."""
+
+    def __init__(self, thread_id: str, timeout: float) -> None:
+        self.timeout = timeout
+        super().__init__(
+            thread_id,
+            f"is still held by another run after {timeout:g} s, and nothing was stored. Send the "
+            f"resume again later, or raise lock_timeout. A stream that was left open in mid-run "
+            f"keeps the lock until it is closed.",
+        )

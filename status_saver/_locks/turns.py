@@ -1,0 +1,160 @@
+"""Which run of this process holds each thread, and the backend that a saver's runs lock with."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Coroutine, Hashable
+from typing import Any, TypeVar
+
+from .._databases import Database, Row
+from .backend import Backend, LockBackend
+from .file import FileBackend
+from .postgres import PROBE, Probe
+
+T = TypeVar("T")
+logger = logging.getLogger("status_saver")
+
+# Advisory and file locks both let their own process in again, so this table is asked first.
+_live: dict[tuple[Hashable, str], Turn] = {}
+_detached: set[asyncio.Future[Any]] = set()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_live.clear)
+
+
+class Turn:
+    """One run's hold on a thread. Ending it twice is harmless."""
+
+    def __init__(self, backend: Backend, thread_id: str) -> None:
+        self.asked: set[tuple[str, int]] = set()  # the questions that the run has put so far
+        self._backend, self._thread_id = backend, thread_id
+        self._key = (backend.scope, thread_id)
+        self._locked = False
+        self._mutex = threading.Lock()
+        self._releasing: asyncio.Future[None] | None = None
+
+    def take(self) -> bool:
+        if _live.setdefault(self._key, self) is self:
+            try:
+                self._locked = self._backend.acquire(self._thread_id)
+            finally:
+                self._leave_unless_locked()
+        return self._locked
+
+    async def atake(self) -> bool:
+        if not self._backend.blocks:
+            return self.take()
+        if _live.setdefault(self._key, self) is not self:
+            return False
+        attempt = detach(self._aacquire())
+        try:
+            await asyncio.shield(attempt)
+        except asyncio.CancelledError:
+            attempt.add_done_callback(lambda _: detach(self.arelease()))
+            raise
+        return self._locked
+
+    def holder(self) -> Turn | None:
+        """The run of this process that holds the thread, if one does."""
+        return _live.get(self._key)
+
+    def error(self) -> Exception | None:
+        return self._backend.error(self._thread_id) if self._locked else None
+
+    def release(self) -> None:
+        with self._mutex:
+            if self._locked:
+                try:
+                    self._backend.release(self._thread_id)
+                except Exception:
+                    self._log_failure()
+                finally:
+                    self._leave()
+
+    async def arelease(self) -> None:
+        if not self._backend.blocks:
+            self.release()
+        elif self._locked:
+            self._releasing = self._releasing or detach(self._arelease())
+            await asyncio.shield(self._releasing)
+
+    async def _aacquire(self) -> None:
+        try:
+            self._locked = await self._backend.aacquire(self._thread_id)
+        finally:
+            self._leave_unless_locked()
+
+    async def _arelease(self) -> None:
+        try:
+            await self._backend.arelease(self._thread_id)
+        except Exception:
+            self._log_failure()
+        finally:
+            self._leave()
+
+    def _leave_unless_locked(self) -> None:
+        if not self._locked:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._locked = False
+        _live.pop(self._key, None)
+
+    def _log_failure(self) -> None:
+        # Not raised: the run's own result or error is what its caller needs.
+        logger.warning("Could not release the lock on thread %r.", self._thread_id, exc_info=True)
+
+
+class Turns:
+    """Makes turns for one saver. Its backend is chosen at the first run, as that takes a query."""
+
+    def __init__(self, saver: Any, lock: Any) -> None:
+        self._saver = saver
+        self._database = Database.of(saver) if lock is ... else None
+        self._backend: Backend | None = None
+        if lock is not ...:
+            self._backend = LockBackend(lock, id(lock))
+        elif self._database is None:
+            self._backend = Backend(id(saver))
+
+    def turn(self, thread_id: str) -> Turn:
+        if self._backend is None:
+            assert self._database is not None
+            sql, probe = self._question(self._database)
+            self._choose(self._database.query(sql, (), probe and probe.note), probe)
+        assert self._backend is not None
+        return Turn(self._backend, thread_id)
+
+    async def aturn(self, thread_id: str) -> Turn:
+        if self._backend is None:
+            assert self._database is not None
+            sql, probe = self._question(self._database)
+            self._choose(await self._database.aquery(sql, (), probe and probe.note), probe)
+        assert self._backend is not None
+        return Turn(self._backend, thread_id)
+
+    @staticmethod
+    def _question(database: Database) -> tuple[str, Probe | None]:
+        if database.kind == "postgres":
+            return PROBE, Probe(database)
+        return "SELECT file FROM pragma_database_list WHERE name = 'main'", None
+
+    def _choose(self, rows: list[Row], probe: Probe | None) -> None:
+        if self._backend is not None:
+            return  # another run asked at the same time
+        if probe:
+            self._backend = probe.backend(rows)
+        else:
+            path = rows[0][0]
+            self._backend = FileBackend(path) if path else Backend(id(self._saver.conn))
+
+
+def detach(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    """Run `work` in a task that its caller's cancellation does not reach."""
+    task = asyncio.ensure_future(work)
+    _detached.add(task)  # the event loop keeps only a weak reference
+    task.add_done_callback(_detached.discard)
+    return task

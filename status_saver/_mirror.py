@@ -1,0 +1,67 @@
+"""A proxy class for each kind of inner saver, with exactly that saver's capabilities.
+
+LangGraph's tools tell what a saver can do by whether its class overrides a base method, and the
+base's stubs win over `__getattr__`. So one class cannot stand for every saver.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+# Read from the installed base class, so that a method that it gains is forwarded too.
+_METHODS = tuple(
+    name
+    for name, member in vars(BaseCheckpointSaver).items()
+    if inspect.isfunction(member) and not name.startswith("_") and name != "with_allowlist"
+)
+# Python looks these up on the class alone.
+_DUNDERS = (
+    *("__enter__", "__exit__", "__aenter__", "__aexit__"),
+    *("__len__", "__bool__", "__iter__", "__contains__"),
+)
+
+
+def mirror(proxy: type, inner: BaseCheckpointSaver[Any]) -> type:
+    """The subclass of `proxy` that stands for `inner`."""
+    names = [name for name in _METHODS if _overrides(inner, name)]
+    names += [name for name in _DUNDERS if hasattr(type(inner), name)]
+    return _subclass(vars(proxy).get("_mirrors", proxy), frozenset(names))
+
+
+def _overrides(inner: Any, name: str) -> bool:
+    method = getattr(inner, name)
+    stub = getattr(method, "__func__", None) is getattr(BaseCheckpointSaver, name)
+    return not (stub and method.__self__ is inner)
+
+
+@functools.cache
+def _subclass(proxy: type, names: frozenset[str]) -> type:
+    members: dict[str, Any] = {"__module__": proxy.__module__, "_mirrors": proxy}
+    for name in (*_METHODS, *_DUNDERS):
+        base = getattr(BaseCheckpointSaver, name, None)
+        ours = getattr(proxy, name, None)
+        if name in names:
+            if ours is base:
+                members[name] = _forwarder(name, base)
+        elif base and getattr(ours, "__module__", "").startswith(f"{__package__}."):
+            members[name] = base
+    return type(proxy)(proxy.__name__, (proxy,), members)  # type: ignore[no-any-return]
+
+
+def _forwarder(name: str, base: Any) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.inner, name)(*args, **kwargs)
+        return self if result is self.inner else result
+
+    async def aforward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = await getattr(self.inner, name)(*args, **kwargs)
+        return self if result is self.inner else result
+
+    is_async = name in ("__aenter__", "__aexit__") or inspect.iscoroutinefunction(base)
+    method: Callable[..., Any] = aforward if is_async else forward
+    return functools.wraps(base)(method) if base else method

@@ -1,0 +1,96 @@
+"""The options of a `StatusSaver`, checked once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ._rules.inputs import Factory
+
+LOCK_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    restore: Mapping[str, Factory]
+    allow_missing: frozenset[str]
+    scrub: bool
+    strict: bool
+    lock: Any  # `...` chooses one for the inner saver
+    lock_timeout: float
+
+    def over(self, inner: Options) -> Options:
+        """The options of a second wrapping, which keeps what the first asked for."""
+        return Options(
+            {**inner.restore, **self.restore},
+            inner.allow_missing | self.allow_missing,
+            inner.scrub or self.scrub,
+            inner.strict and self.strict,
+            inner.lock if self.lock is ... else self.lock,
+            inner.lock_timeout if self.lock_timeout == LOCK_TIMEOUT else self.lock_timeout,
+        )
+
+
+def checked_restore(restore: Any) -> dict[str, Factory]:
+    if restore is None:
+        return {}
+    if not isinstance(restore, Mapping) or not all(isinstance(key, str) for key in restore):
+        raise TypeError("restore maps untracked keys to functions, as in restore={'db': open_db}.")
+    for key, factory in restore.items():
+        if not callable(factory):
+            raise TypeError(
+                f"restore[{key!r}] must be a function that takes a LostInput and returns the "
+                f"value. To use one value throughout, pass `lambda lost: value`."
+            )
+        if _is_async(factory):
+            raise TypeError(
+                f"restore[{key!r}] is a coroutine function, and factories must be plain functions. "
+                f"Await the value yourself and pass it with Command(update={{{key!r}: value}})."
+            )
+    return dict(restore)
+
+
+def checked_keys(keys: Any) -> frozenset[str]:
+    if keys is None:
+        return frozenset()
+    if isinstance(keys, Iterable) and not isinstance(keys, str):
+        keys = list(keys)
+        if all(isinstance(key, str) for key in keys):
+            return frozenset(keys)
+    raise TypeError("allow_missing takes a set of keys, as in allow_missing={'counter'}.")
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False.")
+    return value
+
+
+def checked_lock(lock: Any) -> Any:
+    if lock is ... or lock is None:
+        return lock
+    try:
+        for method in (lock.acquire, lock.release):
+            inspect.signature(method).bind(thread_id="")
+            if _is_async(method):
+                raise TypeError
+    except (AttributeError, TypeError, ValueError):
+        raise TypeError(
+            "lock must be None, a PostgresLock(uri), or an object with the plain methods "
+            "acquire(thread_id) -> bool and release(thread_id). Leave it out to have one chosen."
+        ) from None
+    return lock
+
+
+def checked_timeout(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError("lock_timeout must be a number of seconds; math.inf waits for ever.")
+    if not seconds >= 0:
+        raise ValueError("lock_timeout must be 0 or more seconds.")
+    return float(seconds)
+
+
+def _is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

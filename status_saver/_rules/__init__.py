@@ -1,0 +1,1 @@
+"""What is true and what to do, from plain values. No saver, loop, clock or lock is in reach."""

@@ -1,0 +1,171 @@
+"""Untracked values: what a stored dict lost, what stands in for it, and what `scrub` leaves out."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.constants import START
+from langgraph.types import Command, Send
+
+from .._errors import MissingInputError
+from .._langgraph import CONF, TASKS
+from .records import Loss, Write, mark_loss, split_loss
+
+
+@dataclass(frozen=True, slots=True)
+class LostInput:
+    """What a `restore` factory is told about the value that it is to make."""
+
+    key: str
+    """The untracked key."""
+    node: str
+    """The node that the task runs; `"__start__"` for a graph's scrubbed input."""
+    arg: dict[str, Any]
+    """The rest of what the task was sent, as it was stored."""
+    config: RunnableConfig
+    """The config of the run that resumes it."""
+
+
+Factory = Callable[[LostInput], Any]
+
+
+class Gap(NamedTuple):
+    """An unfinished task that lost part of its input."""
+
+    node: str
+    arg: dict[str, Any]
+    loss: Loss
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """Where one graph of a run may find a lost value."""
+
+    supplied: Mapping[str, Any]  # by the caller's Command(update=...)
+    parent: Mapping[str, Any]  # in this subgraph's input
+    above: Collection[str]  # the channels of the graphs above it
+    factories: Mapping[str, Factory]
+    optional: Collection[str]
+
+    def find(self, key: str, loss: Loss) -> Factory | None:
+        """The caller's value, else a factory, else the parent's value if that is what was sent."""
+        inherited = key in loss.inherited and key in self.parent
+        if key in self.supplied and (
+            self.parent[key] is self.supplied[key] if inherited else key not in self.above
+        ):
+            return lambda _: self.supplied[key]
+        if key in self.factories:
+            return self.factories[key]
+        return (lambda _: self.parent[key]) if inherited else None
+
+
+def refill(gaps: Sequence[Gap], sources: Sources, config: RunnableConfig) -> list[dict[str, Any]]:
+    """The whole input of each task. No factory is called unless every key has a source."""
+    thread_id = str(config[CONF]["thread_id"])
+    missing: dict[str, dict[str, None]] = {}
+    updatable = True
+    for node, _, loss in gaps:
+        for key in loss.keys:
+            if sources.find(key, loss) is None and key not in sources.optional:
+                missing.setdefault(node, {})[key] = None
+                updatable &= key in loss.inherited or key not in sources.above
+    if missing:
+        raise MissingInputError(thread_id, missing, updatable=updatable)
+
+    args = []
+    for node, arg, loss in gaps:
+        args.append(whole := dict(arg))
+        for key in loss.keys:
+            if make := sources.find(key, loss):
+                try:
+                    whole[key] = _made(make(LostInput(key, node, dict(arg), config)))
+                except Exception as error:
+                    raise MissingInputError(
+                        thread_id, {node: [key]}, factory_error=error
+                    ) from error
+    return args
+
+
+def _made(value: Any) -> Any:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError("A restore factory returned a coroutine. Await it, and use update=.")
+    return value
+
+
+def loss_of(arg: Any, untracked: Collection[str], inherited: Mapping[str, Any]) -> Loss | None:
+    """What `arg` loses if its untracked keys are left out."""
+    if not isinstance(arg, dict):
+        return None
+    keys = tuple(key for key in untracked if key in arg)
+    if not keys:
+        return None
+    return Loss(keys, tuple(k for k in keys if k in inherited and inherited[k] is arg[k]))
+
+
+def strip(arg: Any, loss: Loss | None) -> Any:
+    """`arg` as it is stored: without the keys of `loss`, and with a mark that names them."""
+    if loss is None:
+        return arg
+    arg, earlier = split_loss(arg)
+    if earlier:
+        loss = join(earlier, loss)
+    return mark_loss({key: value for key, value in arg.items() if key not in loss.keys}, loss)
+
+
+def join(first: Loss, second: Loss) -> Loss:
+    return Loss(*(tuple(dict.fromkeys(a + b)) for a, b in zip(first, second, strict=True)))
+
+
+def with_arg(send: Send, arg: Any) -> Send:
+    if arg is send.arg:
+        return send
+    clone = copy.copy(send)  # its other fields differ by release
+    clone.arg = arg
+    return clone
+
+
+@dataclass(frozen=True, slots=True)
+class Scrubber:
+    """Takes a graph's untracked values out of what is about to be stored."""
+
+    untracked: Collection[str]
+    inherited: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ignored: Collection[str] = ()  # a parent's untracked keys, which this graph's input discards
+
+    def writes(self, writes: Iterable[Write]) -> list[Write]:
+        return [(c, self._value(c, value)) for c, value in writes if c not in self.untracked]
+
+    def checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        values = dict(checkpoint["channel_values"])
+        if START in values:
+            values[START] = self._value(START, values[START])
+        if values.get(TASKS):
+            values[TASKS] = [self._value(TASKS, send) for send in values[TASKS]]
+        return {**checkpoint, "channel_values": values}
+
+    def _value(self, channel: str, value: Any) -> Any:
+        if channel == TASKS and isinstance(value, Send):
+            return with_arg(value, self._dict(value.arg))
+        if channel != START:
+            return value
+        if isinstance(value, Command):  # the input of a thread that a Command started
+            goto = value.goto if isinstance(value.goto, list | tuple) else [value.goto]
+            goto = [self._value(TASKS, send) for send in goto]
+            return dataclasses.replace(value, update=self._without(value.update), goto=goto)
+        return self._dict(self._without(value, self.ignored) if self.ignored else value)
+
+    def _dict(self, arg: Any) -> Any:
+        return strip(arg, loss_of(arg, self.untracked, self.inherited))
+
+    def _without(self, arg: Any, keys: Collection[str] = ()) -> Any:
+        if not isinstance(arg, dict):
+            return arg
+        return {key: value for key, value in arg.items() if key not in (keys or self.untracked)}

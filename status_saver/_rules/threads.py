@@ -1,0 +1,164 @@
+"""The status of a thread from its last checkpoint, with no graph at hand.
+
+Work is left if a Send is stored, or a trigger channel is ready and newer than what its node has
+seen. `updated_channels` will not do: edits and forks leave it out.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, get_args
+
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
+from langgraph.constants import END, START
+from langgraph.types import Interrupt, Send
+
+from .._langgraph import BRANCH_PREFIX, CONF, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
+from .records import Write, split_loss
+from .status import Step, TaskStatus, open_questions
+
+State = Literal["waiting", "failed", "pending", "done"]
+STATES: tuple[State, ...] = get_args(State)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ThreadStatus:
+    """Where a thread stands, as the store shows it."""
+
+    thread_id: str
+    state: State
+    """`waiting` for an answer, `failed`, `pending` (a breakpoint, crash or live run) or `done`."""
+    next: tuple[str, ...]
+    """The nodes of the open step that have not finished."""
+    interrupts: tuple[Interrupt, ...]
+    """The open questions, those of subgraphs included."""
+    tasks: dict[str, TaskStatus]
+    """The tasks of the open step, by id."""
+    updated_at: datetime
+    """When its last checkpoint was made."""
+
+
+class Scheduled(NamedTuple):
+    name: str
+    path: tuple[str, ...]  # the rest of what its id is made from
+    arg: Any = None
+
+
+def thread_status(saved: CheckpointTuple) -> ThreadStatus:
+    step = Step(saved.pending_writes)
+    own = _identify(saved, step)
+    tasks = {
+        id: dataclasses.replace(status, error=None)
+        if status.finished and id not in step.handled
+        else status
+        for id, status in step.tasks.items()
+    }
+    for id, task in own.items():
+        status = tasks.pop(id, None) or TaskStatus()
+        loss = None if status.finished else split_loss(task.arg)[1]
+        tasks[id] = dataclasses.replace(status, name=task.name, lost=loss.keys if loss else ())
+
+    order = {id: n for n, id in enumerate(own)}
+    questions = sorted(
+        open_questions(step, own).values(),
+        key=lambda q: min(order.get(task, len(order)) for task in q.holders),
+    )
+    # The error of a `@task` that its caller caught is no failure of the thread's.
+    suspects = [*own, *step.tasks] if step.handled or not own else own
+    state: State
+    if questions:
+        state = "waiting"
+    elif any(map(step.failed, suspects)):
+        state = "failed"
+    else:
+        state = "pending" if own else "done"
+    return ThreadStatus(
+        thread_id=str(saved.config[CONF]["thread_id"]),
+        state=state,
+        next=tuple(task.name for id, task in own.items() if not step.finished(id)),
+        interrupts=tuple(question.interrupt for question in questions),
+        tasks=tasks,
+        updated_at=datetime.fromisoformat(saved.checkpoint["ts"].replace("Z", "+00:00")),
+    )
+
+
+def scheduled(checkpoint: Checkpoint, input: Iterable[Write]) -> list[Scheduled]:
+    """The tasks of the step after `checkpoint`, given what Commands wrote to it."""
+    values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+    seen = checkpoint["versions_seen"]
+    input = list(input)
+    sends = [value for channel, value in input if channel == TASKS] or values.get(TASKS) or ()
+    tasks = [
+        Scheduled(send.node, (PUSH, str(n)), send.arg)
+        for n, send in enumerate(sends)
+        if isinstance(send, Send)
+    ]
+    if START in values and START in versions:
+        # In the functional API the input goes straight to the entrypoint.
+        name = next((n for n in seen if START in seen[n] and not n.startswith("__")), START)
+        if _is_newer(versions[START], seen.get(name, {}).get(START)):
+            tasks.append(Scheduled(name, (PULL, START), values[START]))
+
+    nodes = {_target(channel) for channel, _ in input if channel.startswith(BRANCH_PREFIX)}
+    triggers: dict[str, set[str]] = {}
+    for channel, version in versions.items():
+        if channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)):
+            node = _target(channel)
+            triggers.setdefault(node, set()).add(channel)
+            ready = channel in values and _is_ready(channel, values[channel])
+            if ready and _is_newer(version, seen.get(node, {}).get(channel)):
+                nodes.add(node)
+    for node in sorted(nodes - {END}):
+        channels = sorted({BRANCH_PREFIX + node, *triggers.get(node, ())})
+        tasks.append(Scheduled(node, (PULL, *channels)))
+    return tasks
+
+
+def _identify(saved: CheckpointTuple, step: Step) -> dict[str, Scheduled]:
+    """The step's own tasks by id."""
+    checkpoint, number = saved.checkpoint, saved.metadata.get("step", -1) + 1
+    own = {
+        task_id(checkpoint["id"], number, task.name, *task.path): task
+        for task in scheduled(checkpoint, step.input)
+    }
+    # An id also depends on what the store may not show: the name of an entrypoint, or a join that
+    # nothing has reached yet. Writes that no other task accounts for must be that task's.
+    unmatched = [id for id in own if id not in step.tasks and own[id].path[0] == PULL]
+    strays = [id for id in step.tasks if id not in own]
+    if len(unmatched) == 1 and (stray := next(_likeliest(step, strays, own[unmatched[0]]), None)):
+        return {stray if id == unmatched[0] else id: task for id, task in own.items()}
+    return own
+
+
+def _likeliest(step: Step, strays: list[str], task: Scheduled) -> Iterator[str]:
+    """The strays that could be `task`, and not a `@task` that another one called."""
+    returned = {id: [channel for channel, _ in step.tasks[id].output] for id in strays}
+    if task.path == (PULL, START):
+        yield from (id for id in strays if END in returned[id])
+        yield from (id for id in strays if step.failed(id) and not step.open)
+        yield from (id for id in strays if not step.finished(id))
+    elif len(strays) == 1 and step.finished(strays[0]) and RETURN not in returned[strays[0]]:
+        yield strays[0]
+
+
+def _target(channel: str) -> str:
+    return channel.rpartition(":")[2]
+
+
+def _is_ready(channel: str, value: Any) -> bool:
+    if isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], bool):
+        value, released = value  # a deferred node's
+        if not released:
+            return False
+    if channel.startswith(BRANCH_PREFIX):
+        return True
+    # Names may hold a "+" themselves, so compare the pieces.
+    sources = channel[len(JOIN_PREFIX) :].rpartition(":")[0]
+    return sorted("+".join(value).split("+")) == sorted(sources.split("+"))
+
+
+def _is_newer(version: Any, seen: Any) -> bool:
+    return seen is None or bool(version > seen)

@@ -1,0 +1,67 @@
+"""What to store for a task's batch of writes, so that its rows read true afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._langgraph import (
+    ERROR,
+    ERROR_SOURCE_NODE,
+    INTERRUPT,
+    NO_WRITES,
+    NULL_TASK_ID,
+    REPLACEABLE,
+    RESUME,
+)
+from .records import Write, is_record
+from .status import Step, as_questions
+from .values import same
+
+
+def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
+    """The batches to store in place of `writes`, in order. This holds for any caller."""
+    channels = [channel for channel, _ in writes]
+    if not channels:
+        return []  # the task wrote only untracked values, and runs again to rebuild them
+    if REPLACEABLE.isdisjoint(channels) or task == NULL_TASK_ID or is_record(*writes[0]):
+        return [writes]
+
+    control = list({write[0]: write for write in writes if write[0] in REPLACEABLE}.values())
+    if ERROR_SOURCE_NODE in channels:
+        # The handler goes on with the task's output. The second batch replaces an older error.
+        return [writes, control]
+    if channels[-1] == ERROR:
+        # Output followed by an error is that of a node whose router failed: stored, it would read
+        # as finished. An error followed by output is a copy of a task that failed, then succeeded.
+        return [control]
+    if ERROR in channels or INTERRUPT in channels:
+        return [writes]
+
+    if all(channel == RESUME for channel in channels):
+        writes = [*writes, (NO_WRITES, None)]
+    answers = control[0][1]
+    # A mixed batch leaves an older RESUME in place. Output goes first, so that a crash between the
+    # two leaves a finished task.
+    return [writes, control] if isinstance(answers, list) and len(answers) > 1 else [writes]
+
+
+def amend(writes: Sequence[Write], task: str, step: Step, *, recorded: bool) -> Sequence[Write]:
+    """A run's batch, given the `step` that it loaded. Empty if the store holds it already.
+
+    `recorded` says that the task's answers have records of their own.
+    """
+    channels = [channel for channel, _ in writes]
+    if ERROR in channels:
+        if recorded and ERROR_SOURCE_NODE not in channels:
+            # Else "raised on answer 1" and "failed on the way to question 2" are stored alike.
+            return [write for write in writes if write[0] != RESUME]
+    elif INTERRUPT in channels and (stored := step.tasks.get(task)):
+        if stored.error is not None:
+            return [*writes, (ERROR, None)]
+        new = dict(writes)
+        given = step.given.get(task, [])
+        if same(as_questions(new[INTERRUPT]), stored.interrupts) and same(
+            new.get(RESUME, given), given
+        ):
+            return []
+    return writes

@@ -1,0 +1,379 @@
+"""The proxy. It fetches, asks a rule and returns; `_mirror` forwards what is not here."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import copy
+import inspect
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from . import _listing, _options
+from ._engine import caller
+from ._engine.run import Run
+from ._entry import Entry
+from ._langgraph import CONF, check_release
+from ._locks.turns import Turns
+from ._mirror import mirror
+from ._rules.inputs import Factory
+from ._rules.records import Write
+from ._rules.status import needs_view, view
+from ._rules.threads import STATES, State, ThreadStatus, thread_status
+from ._rules.writes import batches
+
+Self = TypeVar("Self", bound="StatusSaver")
+
+# Shortcuts that some savers offer to LangGraph's server. Forwarded, they would go around the rules.
+_BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_writes"})
+
+
+class ThreadLock(Protocol):
+    """A lock of your own. It may also have `check(thread_id)`, which raises if it was lost."""
+
+    def acquire(self, thread_id: str) -> bool:
+        """Take the thread's lock if it is free, and say whether it was. Do not wait."""
+
+    def release(self, thread_id: str) -> None:
+        """Give it up. This may be called from another OS thread than `acquire`."""
+
+
+class StatusSaver(BaseCheckpointSaver[Any]):
+    """Wraps a checkpoint saver so that pausing and resuming can be trusted.
+
+    Args:
+        inner: Any open `BaseCheckpointSaver`. Its attributes and exceptions pass through.
+        restore: For each untracked key, a plain function that makes the value anew for a task
+            that lost it.
+        allow_missing: Untracked keys that a task may resume without.
+        scrub: Keep untracked values out of the store by every way in.
+        strict: If False, an answer that goes nowhere is logged and dropped, not raised.
+        lock: What keeps the runs of a thread apart. By default it is chosen for `inner`; None
+            turns it off.
+        lock_timeout: Seconds that a resume waits for the lock.
+    """
+
+    inner: BaseCheckpointSaver[Any]
+
+    def __new__(cls: type[Self], inner: Any = None, *args: Any, **kwargs: Any) -> Self:
+        base = inner.inner if isinstance(inner, StatusSaver) else inner
+        kind = mirror(cls, base) if isinstance(base, BaseCheckpointSaver) else cls
+        return object.__new__(kind)
+
+    def __init__(
+        self,
+        inner: BaseCheckpointSaver[Any],
+        *,
+        restore: Mapping[str, Factory] | None = None,
+        allow_missing: Iterable[str] | None = None,
+        scrub: bool = False,
+        strict: bool = True,
+        lock: ThreadLock | EllipsisType | None = ...,
+        lock_timeout: float = _options.LOCK_TIMEOUT,
+    ) -> None:
+        _check_saver(inner)
+        check_release()
+        options = _options.Options(
+            _options.checked_restore(restore),
+            _options.checked_keys(allow_missing),
+            _options.checked_flag("scrub", scrub),
+            _options.checked_flag("strict", strict),
+            _options.checked_lock(lock),
+            _options.checked_timeout(lock_timeout),
+        )
+        if isinstance(inner, StatusSaver):
+            inner, options = inner.inner, options.over(inner._options)
+        self.inner = inner
+        self._options: _options.Options = options
+        self._turns = None if options.lock is None else Turns(inner, options.lock)
+        self._takes_path = _takes_path(inner.put_writes)
+        self._atakes_path = _takes_path(inner.aput_writes)
+
+    # Threads
+
+    def status(self, thread: str | RunnableConfig) -> ThreadStatus:
+        """Where a thread stands, given its id or config. Raises LookupError if there is none."""
+        config = _thread_config(thread)
+        return _status(self.inner.get_tuple(config), config)
+
+    async def astatus(self, thread: str | RunnableConfig) -> ThreadStatus:
+        """Where a thread stands, given its id or config. Raises LookupError if there is none."""
+        config = _thread_config(thread)
+        return _status(await self.inner.aget_tuple(config), config)
+
+    def threads(
+        self,
+        state: State | None = None,
+        *,
+        filter: dict[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> Iterator[ThreadStatus]:
+        """The threads in `state` whose last checkpoint's metadata matches, newest first.
+
+        Each is loaded as it is reached, so the body of the loop may resume it.
+        """
+        _check_search(state, filter, limit)
+
+        def search() -> Iterator[ThreadStatus]:
+            found = 0
+            for id in _listing.thread_ids(self.inner, state, filter):
+                if found == limit:
+                    return
+                if status := _matching(self.inner.get_tuple(_thread_config(id)), state):
+                    found += 1
+                    yield status
+
+        return search()
+
+    def athreads(
+        self,
+        state: State | None = None,
+        *,
+        filter: dict[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[ThreadStatus]:
+        """`threads`, for `async for`."""
+        _check_search(state, filter, limit)
+
+        async def search() -> AsyncIterator[ThreadStatus]:
+            found = 0
+            for id in await _listing.athread_ids(self.inner, state, filter):
+                if found == limit:
+                    return
+                if status := _matching(await self.inner.aget_tuple(_thread_config(id)), state):
+                    found += 1
+                    yield status
+
+        return search()
+
+    # Reads
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        reader = caller.reader()
+        if reader.loop is None:
+            return _shown(self.inner.get_tuple(config), config, reader)
+        if (entry := self._enter(reader.loop, config)) is None:
+            return self.inner.get_tuple(config)
+        if self._turns:
+            entry.take(self._turns.turn(entry.thread_id), self._options.lock_timeout)
+        return entry.read()
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        reader = caller.reader()
+        if reader.loop is None:
+            return _shown(await self.inner.aget_tuple(config), config, reader)
+        if (entry := self._enter(reader.loop, config)) is None:
+            return await self.inner.aget_tuple(config)
+        if self._turns:
+            await entry.atake(await self._turns.aturn(entry.thread_id), self._options.lock_timeout)
+        return await entry.aread()
+
+    def list(self, config: RunnableConfig | None, **kwargs: Any) -> Iterator[CheckpointTuple]:
+        for_state = self._lists_for_state()
+        checkpoints = self.inner.list(config, **kwargs)
+        return map(_as_history, checkpoints) if for_state else checkpoints
+
+    def alist(  # type: ignore[override]
+        self, config: RunnableConfig | None, **kwargs: Any
+    ) -> AsyncIterator[CheckpointTuple]:
+        for_state = self._lists_for_state()
+        checkpoints = self.inner.alist(config, **kwargs)
+        return _aas_history(checkpoints) if for_state else checkpoints
+
+    def _enter(self, loop: Any, config: RunnableConfig) -> Entry | None:
+        """Hook a starting run. None unless it is a top-level run at its first read."""
+        run = Run.attach(loop, self._options)
+        return Entry(self.inner, config, run, run.request) if run and run.request else None
+
+    def _lists_for_state(self) -> bool:
+        reader = caller.reader()
+        if reader.loop is not None:  # a subgraph that is being replayed reads this way
+            Run.attach(reader.loop, self._options)
+        return reader.for_state
+
+    # Writes
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return self.inner.put(config, self._scrubbed(checkpoint), metadata, new_versions)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await self.inner.aput(config, self._scrubbed(checkpoint), metadata, new_versions)
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
+    ) -> None:
+        path = (task_path,) if self._takes_path else ()
+        for batch in self._batches(writes, task_id):
+            self.inner.put_writes(config, batch, task_id, *path)
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
+    ) -> None:
+        path = (task_path,) if self._atakes_path else ()
+        for batch in self._batches(writes, task_id):
+            await self.inner.aput_writes(config, batch, task_id, *path)
+
+    # A run's writes are scrubbed by its hooks; `update_state` has no loop to hook.
+
+    def _scrubbed(self, checkpoint: Checkpoint) -> Checkpoint:
+        scrubber = self._options.scrub and caller.edit_scrubber()
+        return scrubber.checkpoint(checkpoint) if scrubber else checkpoint
+
+    def _batches(self, writes: Sequence[Write], task_id: str) -> builtins.list[Sequence[Write]]:
+        scrubber = self._options.scrub and caller.edit_scrubber()
+        return batches(scrubber.writes(writes) if scrubber else writes, task_id)
+
+    # Standing in for the inner saver
+
+    @property
+    def serde(self) -> SerializerProtocol:
+        return self.inner.serde
+
+    @serde.setter
+    def serde(self, serde: SerializerProtocol) -> None:
+        self.inner.serde = serde
+
+    @property
+    def config_specs(self) -> builtins.list[Any]:
+        return self.inner.config_specs
+
+    if hasattr(BaseCheckpointSaver, "with_allowlist"):  # from langgraph-checkpoint 4.0.1
+
+        def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> StatusSaver:
+            inner = self.inner.with_allowlist(extra_allowlist)
+            return self if inner is self.inner else self._around(inner)
+
+    def __copy__(self) -> StatusSaver:
+        return self._around(copy.copy(self.inner))
+
+    def _around(self, inner: BaseCheckpointSaver[Any]) -> StatusSaver:
+        """A clone that shares our locks, around a clone of the inner saver."""
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), inner=inner)
+        return clone
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "_turns"}
+        return _rebuild, (vars(type(self)).get("_mirrors", type(self)), state)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner" or name.startswith("__") or name in _BYPASSES:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.inner, name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.inner!r})"
+
+    if TYPE_CHECKING:  # these exist if the inner saver has them
+
+        def __enter__(self: Self) -> Self: ...
+        def __exit__(self, *exc_info: object) -> bool | None: ...
+        async def __aenter__(self: Self) -> Self: ...
+        async def __aexit__(self, *exc_info: object) -> bool | None: ...
+
+
+def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
+    saver = kind.__new__(kind, state["inner"])
+    lock = state["_options"].lock
+    vars(saver).update(state, _turns=None if lock is None else Turns(state["inner"], lock))
+    return saver
+
+
+def _shown(
+    saved: CheckpointTuple | None, config: RunnableConfig, reader: caller.Reader
+) -> CheckpointTuple | None:
+    if reader.unknown and caller.is_unseen_run(config):
+        return saved
+    if saved is None or not needs_view(saved.pending_writes):
+        return saved
+    latest = not config[CONF].get("checkpoint_id")
+    rows = view(saved.pending_writes or [], latest=latest, for_state=reader.for_state)
+    return saved._replace(pending_writes=rows)
+
+
+def _as_history(saved: CheckpointTuple) -> CheckpointTuple:
+    if not needs_view(saved.pending_writes):
+        return saved
+    rows = view(saved.pending_writes or [], latest=False, for_state=True)
+    return saved._replace(pending_writes=rows)
+
+
+async def _aas_history(checkpoints: Any) -> AsyncIterator[CheckpointTuple]:
+    async for saved in checkpoints:  # `aget_state_history` always reads to the end
+        yield _as_history(saved)
+
+
+def _thread_config(thread: Any) -> RunnableConfig:
+    keys = thread.get(CONF) or {} if isinstance(thread, Mapping) else {"thread_id": thread}
+    if keys.get("thread_id") is None:
+        raise TypeError("Pass a thread id, or a config with config['configurable']['thread_id'].")
+    keys = {key: value for key, value in keys.items() if key != "checkpoint_id"}
+    return {CONF: {**keys, "thread_id": str(keys["thread_id"]), "checkpoint_ns": ""}}
+
+
+def _status(saved: CheckpointTuple | None, config: RunnableConfig) -> ThreadStatus:
+    if saved is None:
+        thread_id = config[CONF]["thread_id"]
+        raise LookupError(f"Thread {thread_id!r} has no checkpoint. Check the id and the database.")
+    return thread_status(saved)
+
+
+def _matching(saved: CheckpointTuple | None, state: State | None) -> ThreadStatus | None:
+    status = saved and thread_status(saved)  # it may have been deleted or resumed since the search
+    return status if status and state in (None, status.state) else None
+
+
+def _check_search(state: Any, filter: Any, limit: Any) -> None:
+    if state is not None and state not in STATES:
+        raise ValueError(f"Unknown state {state!r}. Use one of: {', '.join(STATES)}.")
+    if not (filter is None or isinstance(filter, dict)):
+        raise TypeError("filter must be a dict of metadata keys and values.")
+    if limit is not None and (not isinstance(limit, int) or limit < 0):
+        raise ValueError("limit must be a whole number, 0 or more.")
+
+
+def _check_saver(inner: Any) -> None:
+    if isinstance(inner, BaseCheckpointSaver):
+        return
+    if isinstance(inner, type):
+        advice = f"Pass an instance, not the class: StatusSaver({inner.__name__}(...))."
+    elif isinstance(inner, contextlib.AbstractContextManager | contextlib.AbstractAsyncContextManager):
+        advice = (
+            "If this came from from_conn_string(), open it first: `with ... as inner:` (or "
+            "`async with`), then StatusSaver(inner)."
+        )
+    elif inner is None or isinstance(inner, bool):
+        advice = (
+            "Pass a saver, such as StatusSaver(InMemorySaver()). A subgraph needs no wrapping: it "
+            "uses the saver of its parent."
+        )
+    else:
+        advice = "Pass a saver, such as StatusSaver(InMemorySaver())."
+    raise TypeError(f"StatusSaver wraps a BaseCheckpointSaver, not {type(inner).__name__}. {advice}")
+
+
+def _takes_path(put_writes: Any) -> bool:
+    return "task_path" in inspect.signature(put_writes).parameters
