@@ -98,12 +98,15 @@ def check_release() -> None:
         if _resolve(f"langgraph._internal._constants:{name}") != globals()[name]
     ]
     if moved:
-        raise RuntimeError(
-            f"status_saver cannot keep its promises on langgraph "
-            f"{importlib.metadata.version('langgraph')}, which has moved private names that it "
-            f"uses ({'; '.join(moved)}). Upgrade status_saver, or pin langgraph to the release "
-            f"that you ran before."
-        )
+        raise unsupported(f"has moved private names that it uses ({'; '.join(moved)})")
+
+
+def unsupported(why: str) -> RuntimeError:
+    return RuntimeError(
+        f"status_saver cannot keep its promises on langgraph "
+        f"{importlib.metadata.version('langgraph')}, which {why}. Upgrade status_saver, or pin "
+        f"langgraph to the release that you ran before."
+    )
 
 
 def _resolve(place: str) -> Any:

@@ -77,7 +77,9 @@ async def athread_ids(inner: BaseCheckpointSaver[Any], state: str | None, filter
             heads.add([_place(saved)])
     except (NotImplementedError, ValueError) as error:
         raise heads.unlistable(error) from error
-    return heads.ids([_place(s) async for s in inner.alist(None, filter=filter)] if filter else None)
+    return heads.ids(
+        [_place(s) async for s in inner.alist(None, filter=filter)] if filter else None
+    )
 
 
 def _query(database: Database, state: str | None, filter: Any) -> tuple[str, list[Any]]:

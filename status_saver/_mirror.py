@@ -50,7 +50,7 @@ def _subclass(proxy: type, names: frozenset[str]) -> type:
                 members[name] = _forwarder(name, base)
         elif base and getattr(ours, "__module__", "").startswith(f"{__package__}."):
             members[name] = base
-    return type(proxy)(proxy.__name__, (proxy,), members)  # type: ignore[no-any-return]
+    return type(proxy)(proxy.__name__, (proxy,), members)
 
 
 def _forwarder(name: str, base: Any) -> Callable[..., Any]:

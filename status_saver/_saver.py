@@ -93,7 +93,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
             _options.checked_timeout(lock_timeout),
         )
         if isinstance(inner, StatusSaver):
-            inner, options = inner.inner, options.over(inner._options)
+            options, inner = options.over(inner._options), inner.inner
         self.inner = inner
         self._options: _options.Options = options
         self._turns = None if options.lock is None else Turns(inner, options.lock)
@@ -179,16 +179,29 @@ class StatusSaver(BaseCheckpointSaver[Any]):
             await entry.atake(await self._turns.aturn(entry.thread_id), self._options.lock_timeout)
         return await entry.aread()
 
-    def list(self, config: RunnableConfig | None, **kwargs: Any) -> Iterator[CheckpointTuple]:
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
         for_state = self._lists_for_state()
-        checkpoints = self.inner.list(config, **kwargs)
+        checkpoints = self.inner.list(config, filter=filter, before=before, limit=limit)
         return map(_as_history, checkpoints) if for_state else checkpoints
 
-    def alist(  # type: ignore[override]
-        self, config: RunnableConfig | None, **kwargs: Any
+    def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
+        # Not a generator: the inner saver's own is handed out, so closing it frees its lock.
         for_state = self._lists_for_state()
-        checkpoints = self.inner.alist(config, **kwargs)
+        checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
         return _aas_history(checkpoints) if for_state else checkpoints
 
     def _enter(self, loop: Any, config: RunnableConfig) -> Entry | None:
@@ -360,7 +373,9 @@ def _check_saver(inner: Any) -> None:
         return
     if isinstance(inner, type):
         advice = f"Pass an instance, not the class: StatusSaver({inner.__name__}(...))."
-    elif isinstance(inner, contextlib.AbstractContextManager | contextlib.AbstractAsyncContextManager):
+    elif isinstance(
+        inner, contextlib.AbstractContextManager | contextlib.AbstractAsyncContextManager
+    ):
         advice = (
             "If this came from from_conn_string(), open it first: `with ... as inner:` (or "
             "`async with`), then StatusSaver(inner)."
@@ -372,7 +387,9 @@ def _check_saver(inner: Any) -> None:
         )
     else:
         advice = "Pass a saver, such as StatusSaver(InMemorySaver())."
-    raise TypeError(f"StatusSaver wraps a BaseCheckpointSaver, not {type(inner).__name__}. {advice}")
+    raise TypeError(
+        f"StatusSaver wraps a BaseCheckpointSaver, not {type(inner).__name__}. {advice}"
+    )
 
 
 def _takes_path(put_writes: Any) -> bool:

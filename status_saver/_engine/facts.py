@@ -34,7 +34,9 @@ def next_tasks(loop: Any, updated_channels: set[str] | None) -> dict[str, Task]:
         trigger_to_nodes=loop.trigger_to_nodes,
         updated_channels=updated_channels,
     )
-    return {id: Task(t.name, t.path[1] if t.path[0] == lg.PUSH else None) for id, t in tasks.items()}
+    return {
+        id: Task(t.name, t.path[1] if t.path[0] == lg.PUSH else None) for id, t in tasks.items()
+    }
 
 
 def updates(input: Any) -> dict[str, Any]:

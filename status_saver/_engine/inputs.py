@@ -72,7 +72,10 @@ class Inputs:
         """Whether `restore` has anything to do."""
         values = self._loop.checkpoint["channel_values"]
         writes = (*step.input, *(write for task in step.tasks.values() for write in task.output))
-        sends = (*(values.get(lg.TASKS) or ()), *(v for channel, v in writes if channel == lg.TASKS))
+        sends = (
+            *(values.get(lg.TASKS) or ()),
+            *(v for channel, v in writes if channel == lg.TASKS),
+        )
         args = (values.get(START), *(getattr(send, "arg", None) for send in sends))
         return any(isinstance(arg, dict) and records.MARK in arg for arg in args)
 
@@ -174,7 +177,7 @@ class Inputs:
                 sends.append(value)
                 if len(sends) == count:
                     break
-        return reversed(sends)
+        return iter(sends[::-1])
 
     def _overwritten(self, task: str) -> list[str]:
         """The inherited keys that a task has finished by writing another value to."""

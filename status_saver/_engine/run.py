@@ -1,9 +1,9 @@
 """The hooks on one loop, a top-level graph's or a subgraph's, and the part that each one calls.
 
-    _first                 the checkpoint is loaded      check the resume, restore inputs
-    match_cached_writes    tasks were added, not begun   hand them their answers, store the records
-    put_writes             a task has ended              follow its answers, end the turn at a pause
-    submit                 a write is on its way         amend it, and order our records around it
+_first                 the checkpoint is loaded      check the resume, restore inputs
+match_cached_writes    tasks were added, not begun   hand them their answers, store the records
+put_writes             a task has ended              follow its answers, end the turn at a pause
+submit                 a write is on its way         amend it, and order our records around it
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Run:
         )
         self._answers: Answers | None = parent._answers if parent else None
         self._lineage: Lineage = facts.lineage(parent._lineage, loop.config) if parent else ()
-        self._inputs = Inputs(loop, options, parent._inputs if parent else None)
+        self._inputs: Inputs = Inputs(loop, options, parent._inputs if parent else None)
         self._tenure: Tenure | None = None
         self._mutex = threading.RLock()  # a sync run's tasks start and end on many threads
         self._tasks: Any = None  # the loop's dict for the current step
@@ -90,9 +90,10 @@ class Run:
             # A bare saver keeps an answer without an id, and hands it to the next question too.
             rows = [row for row in rows if row[:2] != (lg.NULL_TASK_ID, lg.RESUME)]
             loop.checkpoint_pending_writes = rows
-        start = request and Start(loop, request, self._step)
+        start = Start(loop, request, self._step) if request else None
         if request and request.history and not request.history.superseded:
             facts.keep_finished_tasks(loop)
+        existed = bool(loop.checkpoint["channel_versions"])
         self._hook()
 
         with self._writer.holding():
@@ -105,8 +106,13 @@ class Run:
             self._replay = not _has_answers(rows) or _has_answers(loop.checkpoint_pending_writes)
             moved = loop.checkpoint["id"] != self._step_id
             fresh = moved and loop.checkpoint_metadata.get("source") == "input"
+            if moved and loop.durability != "exit" and not self._writer.saw_checkpoint:
+                raise lg.unsupported("stores checkpoints by a way that it does not know")
             if not fresh or (request and request.history):
                 self._resume(start, updated, moved=moved)
+        # The search for earlier answers ends at an input checkpoint, which "exit" does not store.
+        if request and existed and (not fresh or loop.durability == "exit"):
+            loop.stack.push(self._exit)
         return updated
 
     def match_cached_writes(self) -> Any:
@@ -210,7 +216,6 @@ class Run:
         if marked:
             self._inputs.restore(step, tasks, replaying=facts.is_replaying(loop))
         if request:
-            loop.stack.push(self._exit)
             if not moved and (accepted or step.answers):
                 self._answers = Answers(Ledger.open(step, accepted), facts.write_config(loop))
         elif self._answers and not moved:

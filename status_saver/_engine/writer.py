@@ -36,6 +36,7 @@ class Writer:
     def __init__(self, loop: Any, editor: Editor, *, is_async: bool) -> None:
         self.queued: deque[Any] = deque()  # the futures of writes that may not have landed
         self.cancelled = False
+        self.saw_checkpoint = False
         self._editor = editor
         self._submit: Callable[..., Any] = loop.submit
         self._put_writes = loop.checkpointer_put_writes
@@ -64,6 +65,7 @@ class Writer:
         if fn == self._put_checkpoint:  # not `is`: some releases bind it anew each time
             if error := self._editor.lock_error():
                 raise error  # here, so that the next step does not start
+            self.saw_checkpoint = True
             # The arguments before the last four differ by release.
             checkpoint, around = self._editor.checkpoint(args[-3])
             while self.queued and self.queued[0].done():

@@ -22,7 +22,9 @@ else:
     import fcntl
 
     def _set(descriptor: int, offset: int, *, locked: bool) -> None:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset)
+        fcntl.lockf(
+            descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset
+        )
 
 
 # Closing any descriptor of a file drops all of the process's locks on it. So each file is opened

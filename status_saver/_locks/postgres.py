@@ -48,7 +48,9 @@ class PostgresLock:
             psycopg.conninfo.conninfo_to_dict(uri)
         except psycopg.ProgrammingError:
             # Its message would quote the string, password and all.
-            raise ValueError("PostgresLock was given no valid PostgreSQL URI or conninfo.") from None
+            raise ValueError(
+                "PostgresLock was given no valid PostgreSQL URI or conninfo."
+            ) from None
         self._psycopg = psycopg
         self._uri = uri
         self._schema: str | None = None
@@ -148,7 +150,9 @@ class Probe:
         ((pid, schema, allowed),) = rows
         scope, source = (*self._server, schema), self._database.saver.conn
         if pid != self._pid or not allowed:
-            cause = "is behind a pooler such as PgBouncer" if allowed else "may take no advisory lock"
+            cause = (
+                "is behind a pooler such as PgBouncer" if allowed else "may take no advisory lock"
+            )
             # Python shows a warning once for each line that it comes from.
             warnings.warn(
                 f"This Postgres saver {cause}, so StatusSaver locks within this process only. "

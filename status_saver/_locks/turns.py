@@ -124,7 +124,7 @@ class Turns:
         if self._backend is None:
             assert self._database is not None
             sql, probe = self._question(self._database)
-            self._choose(self._database.query(sql, (), probe and probe.note), probe)
+            self._choose(self._database.query(sql, (), probe.note if probe else None), probe)
         assert self._backend is not None
         return Turn(self._backend, thread_id)
 
@@ -132,7 +132,7 @@ class Turns:
         if self._backend is None:
             assert self._database is not None
             sql, probe = self._question(self._database)
-            self._choose(await self._database.aquery(sql, (), probe and probe.note), probe)
+            self._choose(await self._database.aquery(sql, (), probe.note if probe else None), probe)
         assert self._backend is not None
         return Turn(self._backend, thread_id)
 

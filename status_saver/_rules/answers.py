@@ -152,7 +152,7 @@ class _Router:
                     raise self.stale(_CONFLICT)  # else the task would go on with the other answer
             taken = self.history.find(id)
             contradicted |= taken is not None and taken.contradicts(value)
-            repeated |= taken is not None or not self.history.complete
+            repeated |= taken is not None or self.history.forgotten
             plan.dropped.append(f"the answer to {id}")
 
         if plan.accepted:
@@ -232,7 +232,7 @@ class _Router:
         if correctable:
             return Plan([correctable[0]._replace(value=value, round=self.round, by_id=False)])
         if hidden:
-            return self._only(_Target(*hidden), value)
+            return self._only(_Target(next(iter(hidden))), value)
         # Only a thread written wrapped tells a crash from a breakpoint.
         if any(t.contradicts(value) and (self.failed or t.round) for t in last):
             raise self.stale(_CONFLICT)
@@ -264,8 +264,13 @@ class _Router:
         holder = next((task for task in question.holders if task in self.at.tasks), None)
         # After a fork or an edit of a subgraph, or in one without checkpoints, the question comes
         # under a new id. That is safe to follow if the holder has no other.
-        others = self.step.tasks[holder].pending_interrupts if holder else ()
-        loose = holder is not None and all(other.id == id for other in others)
+        if holder:
+            loose = all(other.id == id for other in self.step.tasks[holder].pending_interrupts)
+        else:
+            # Its task is gone (`goto` replaced it, or the checkpoint was migrated), unless it is a
+            # `@task` or an error handler under one that has begun.
+            begun = (task for task in self.step.tasks if task in self.at.tasks)
+            loose = all(self.step.finished(task) for task in begun) and not self.step.handled
         return _Target(id, holder, loose, (question.interrupt.value,) if by_id and loose else ())
 
     def _accept(self, target: _Target, value: Any, *, by_id: bool) -> Answer:

@@ -79,7 +79,7 @@ class Ledger:
             record = entry.record
             if record.asker is not None:
                 ledger._by_asker.setdefault(record.asker, []).append(entry)
-            elif question := step.questions.get(record.key):
+            elif record.holder and (question := step.questions.get(record.key)):
                 entry.lineage = tuple(question.holders)
             ledger._under.setdefault(record.holder or "", []).append(entry)
         return ledger
@@ -202,15 +202,15 @@ class Ledger:
         """The answer under the id of a question that this very task asked."""
         for id in map(id_of, questions):
             entry = self.entries.get(id)
-            if entry and entry.record.asker is None:
-                if any(id == question_id(task.ns, n) for n in range(slot + 1)):
-                    return entry
+            unbound = entry is not None and entry.record.asker is None
+            if unbound and any(id == question_id(task.ns, n) for n in range(slot + 1)):
+                return entry
         return None
 
     def _loose(self, task: Asker, slot: int, value: Any) -> Entry | None:
         stored = task.step.tasks.get(task.address)
         asked_before = bool(stored and stored.interrupts) and not task.pinned
-        for entry in (*self._under.get(task.lineage[0], ()), *self._under.get("", ())):
+        for entry in self._offered_to(task.lineage[0]):
             record = entry.record
             if (
                 record.asker is None
@@ -221,6 +221,9 @@ class Ledger:
             ):
                 return entry
         return None
+
+    def _offered_to(self, holder: str) -> list[Entry]:
+        return self._under.get(holder, []) + self._under.get("", [])
 
     def _check_clear(self, entry: Entry, task: Asker, given: list[Any]) -> None:
         recorded = entry.earlier is not None or task.address in self._by_asker
@@ -256,7 +259,7 @@ class Ledger:
         for entry in self._by_asker.get(lineage[-1], ()):
             self._unsee(entry)
         if len(lineage) == 1:
-            for entry in (*self._under.get(lineage[0], ()), *self._under.get("", ())):
+            for entry in self._offered_to(lineage[0]):
                 if entry.record.asker is None:
                     self._unsee(entry)
 

@@ -64,9 +64,9 @@ class History:
         self.last = _latest(self.taken)  # those of the last run that brought any
         self.dropped: Step | None = None  # the step that update_state left, if it is to run anew
         self.hidden: dict[str, Question] = {}  # open in a subgraph, but not listed by its parent
-        self.complete = True  # False if checkpoints that might tell were pruned
         self.superseded = False  # the thread has moved past this checkpoint
         self._resume = resume
+        self._cut_off = False
         self._head = self._oldest = head
         self._only_edits = self.edited
 
@@ -76,14 +76,14 @@ class History:
         if oldest is None or not self._in_doubt() or oldest.metadata.get("source") == "input":
             return None
         if oldest.parent_config is None:
-            self.complete = False
+            self._cut_off = True
         return oldest.parent_config
 
     def add(self, parent: CheckpointTuple | None) -> None:
         child, self._oldest = self._oldest, parent
         assert child is not None and self._head is not None
         if parent is None or parent.checkpoint["id"] == child.checkpoint["id"]:
-            self._oldest, self.complete = None, False  # a shallow saver ignores the id
+            self._oldest, self._cut_off = None, True  # a shallow saver ignores the id
             return
         step = Step(parent.pending_writes)
         edited = child.metadata.get("source") in _EDITS
@@ -136,6 +136,11 @@ class History:
         """Whether `saved` is a checkpoint of a subgraph that runs in this step."""
         parents = saved.metadata.get("parents") or {}
         return self._head is not None and parents.get("") == self._head.checkpoint["id"]
+
+    @property
+    def forgotten(self) -> bool:
+        """Whether the checkpoints that would show earlier answers may have been pruned."""
+        return self._cut_off and not self.taken
 
     def find(self, id: str) -> Taken | None:
         return next((taken for taken in self.taken if taken.id == id), None)

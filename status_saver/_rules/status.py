@@ -47,7 +47,8 @@ class TaskStatus:
     name: str | None = None
     """Its node. Writes do not tell, so only `ThreadStatus.tasks` has it."""
     lost: tuple[str, ...] = ()
-    """Untracked keys that were sent to it and not stored. Only in `ThreadStatus.tasks`."""
+    """Untracked keys missing from its stored input or, once it has finished, from the Sends that
+    it made. Only in `ThreadStatus.tasks`."""
 
     @property
     def finished(self) -> bool:

@@ -58,8 +58,7 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
     }
     for id, task in own.items():
         status = tasks.pop(id, None) or TaskStatus()
-        loss = None if status.finished else split_loss(task.arg)[1]
-        tasks[id] = dataclasses.replace(status, name=task.name, lost=loss.keys if loss else ())
+        tasks[id] = dataclasses.replace(status, name=task.name, lost=_lost(task, status))
 
     order = {id: n for n, id in enumerate(own)}
     questions = sorted(
@@ -142,6 +141,12 @@ def _likeliest(step: Step, strays: list[str], task: Scheduled) -> Iterator[str]:
         yield from (id for id in strays if not step.finished(id))
     elif len(strays) == 1 and step.finished(strays[0]) and RETURN not in returned[strays[0]]:
         yield strays[0]
+
+
+def _lost(task: Scheduled, status: TaskStatus) -> tuple[str, ...]:
+    sent = [getattr(send, "arg", None) for channel, send in status.output if channel == TASKS]
+    losses = [split_loss(arg)[1] for arg in (sent if status.finished else [task.arg])]
+    return tuple(dict.fromkeys(key for loss in losses if loss for key in loss.keys))
 
 
 def _target(channel: str) -> str:

@@ -1,0 +1,38 @@
+"""The `status-saver` command. It parses, calls the public API and prints."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import warnings
+
+from .text import CommandError, one_line
+
+
+def main() -> int:
+    warnings.simplefilter("ignore")  # LangGraph's notices are for the app's developers
+    logging.disable(logging.WARNING)
+    try:
+        from .commands import run
+    except ImportError as error:
+        return _fail(CommandError.not_installed("cli", error))
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except CommandError as error:
+        return _fail(error)
+    except Exception as error:
+        return _fail(CommandError(f"{type(error).__name__}: {error}"))
+
+
+def _fail(error: CommandError) -> int:
+    print(one_line(str(error)), file=sys.stderr)
+    return error.code

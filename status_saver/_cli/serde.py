@@ -1,0 +1,84 @@
+"""Reads stored values without importing or calling anything that they name."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from typing import Any
+
+import ormsgpack  # langgraph-checkpoint requires it
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.types import Interrupt, Send
+
+from .text import CommandError
+
+KEY_VARIABLE = "LANGGRAPH_AES_KEY"
+_OBJECT_CODES = range(6)  # the extension types that hold (module, class name, fields, ...)
+_ARRAY_CODE = 6
+
+
+class UnreadableError(Exception):
+    """Says why a value cannot be read, without quoting it."""
+
+
+class PlainSerializer(SerializerProtocol):
+    def __init__(self) -> None:
+        self._encrypted: Any = None
+        if os.environ.get(KEY_VARIABLE):
+            try:
+                self._encrypted = EncryptedSerializer.from_pycryptodome_aes()
+            except ImportError as error:
+                raise CommandError.not_installed("cli", error) from None
+            except ValueError:
+                raise CommandError(f"{KEY_VARIABLE} must be 16, 24 or 32 bytes long.") from None
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        raise NotImplementedError("The command only reads.")
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        kind, raw = data
+        kind, _, cipher = kind.partition("+")
+        if cipher:
+            raw = self._decrypt(cipher, raw)
+        if kind == "msgpack":
+            return _unpack(raw)
+        if kind == "json":
+            return json.loads(raw)
+        if kind in ("null", "bytes", "bytearray"):
+            return None if kind == "null" else raw
+        raise UnreadableError(f"it holds a value stored as {kind!r}, which the command never opens")
+
+    # langgraph-checkpoint 2 takes a serializer without these for one of an older kind.
+    dumps = loads = dumps_typed
+
+    def _decrypt(self, cipher: str, raw: bytes) -> Any:
+        if self._encrypted is None:
+            raise UnreadableError(f"its rows are encrypted; set {KEY_VARIABLE} to open them")
+        try:
+            return self._encrypted.cipher.decrypt(cipher, raw)
+        except (ValueError, AssertionError):
+            raise UnreadableError(f"its rows are encrypted, and not with {KEY_VARIABLE}") from None
+
+
+def _unpack(raw: bytes) -> Any:
+    return ormsgpack.unpackb(raw, ext_hook=_fields, option=ormsgpack.OPT_NON_STR_KEYS)
+
+
+def _fields(code: int, raw: bytes) -> Any:
+    if code == _ARRAY_CODE:
+        return "<array>"
+    value = _unpack(raw)
+    if code not in _OBJECT_CODES:
+        return value
+    module, name, fields = value[:3]
+    if (module, name) == ("langgraph.types", "Interrupt"):
+        return Interrupt(fields["value"], fields.get("id", ""))
+    if (module, name) == ("langgraph.types", "Send"):
+        return Send(*fields[:2])
+    if (module, name) == ("uuid", "UUID"):
+        return str(uuid.UUID(fields))
+    if (module, name) == ("datetime", "date"):
+        return "{:04}-{:02}-{:02}".format(*fields)
+    return fields

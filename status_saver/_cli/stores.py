@@ -1,0 +1,112 @@
+"""Opens the database that a person names, for reading only."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from .serde import PlainSerializer
+from .text import CommandError
+
+_NO_TABLES = "has no checkpoint tables. Check that it is the one the app's saver uses."
+# The driver's own message may quote a URI that it misread, password and all.
+_CONNECTION_PROBLEMS = {
+    "password": "the password is missing or wrong",
+    "does not exist": "there is no such database or role",
+    "permission denied": "this role may not use the database",
+    "pg_hba.conf": "the server does not admit this client",
+    "timeout": "the server did not answer in time",
+    "resolve": "the host name is unknown",
+    "translate": "the host name is unknown",
+    "ssl": "the TLS settings do not suit the server",
+}
+
+
+def open_saver(database: str) -> contextlib.AbstractContextManager[BaseCheckpointSaver[Any]]:
+    database = database.strip()
+    scheme, _, rest = database.partition("://") if "://" in database else ("", "", database)
+    dialect = scheme.lower().removeprefix("jdbc:").partition("+")[0]
+    if dialect in ("postgres", "postgresql"):
+        return _postgres(f"postgresql://{rest}")
+    if dialect == "sqlite":
+        return _sqlite(rest.removeprefix("/").partition("?")[0])
+    if dialect:
+        raise CommandError("The database must be a SQLite path or URL, or a Postgres URI.", 2)
+    if re.match(r"\w+\s*=", database) and not Path(database).exists():
+        return _postgres(database)
+    return _sqlite(database)
+
+
+@contextlib.contextmanager
+def _sqlite(name: str) -> Iterator[BaseCheckpointSaver[Any]]:
+    try:
+        from langgraph.checkpoint.sqlite import SqliteSaver
+    except ImportError as error:
+        raise CommandError.not_installed("sqlite", error) from None
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise CommandError(f"There is no file {name}. Check the path.")
+    try:
+        with contextlib.closing(sqlite3.connect(_read_only(path.resolve()), uri=True)) as conn:
+            columns = [row[1] for row in conn.execute("PRAGMA table_info(writes)")]
+            if (
+                "idx" not in columns
+                or not conn.execute("PRAGMA table_info(checkpoints)").fetchall()
+            ):
+                raise CommandError(f"{name} {_NO_TABLES}")
+            saver = SqliteSaver(conn, serde=PlainSerializer())
+            # What its setup() would find out, had that not tried to create and alter tables.
+            vars(saver).update(is_setup=True, _has_task_path="task_path" in columns)
+            yield saver
+    except sqlite3.Error as error:
+        raise CommandError(f"Cannot read {name}: {error}.") from None
+
+
+def _read_only(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            uses_wal = file.read(19)[18:] == b"\x02"
+    except OSError as error:
+        raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
+    # Even a read-only connection creates the WAL files. If they are absent no app has it open.
+    idle = uses_wal and not Path(f"{path}-wal").exists()
+    return f"{path.as_uri()}?mode=ro{'&immutable=1' if idle else ''}"
+
+
+@contextlib.contextmanager
+def _postgres(conninfo: str) -> Iterator[BaseCheckpointSaver[Any]]:
+    try:
+        import psycopg
+        from langgraph.checkpoint.postgres import PostgresSaver
+        from psycopg.rows import dict_row
+    except ImportError as error:
+        raise CommandError.not_installed("postgres", error) from None
+    try:
+        options: dict[str, Any] = {"connect_timeout": 10}
+        options.update(psycopg.conninfo.conninfo_to_dict(conninfo))
+        conn = psycopg.connect(
+            **options, autocommit=True, prepare_threshold=None, row_factory=dict_row
+        )
+    except (psycopg.ProgrammingError, ValueError):
+        raise CommandError(
+            "That is no valid Postgres URI or conninfo. Special characters need escaping.", 2
+        ) from None
+    except psycopg.Error as error:
+        found = (why for sign, why in _CONNECTION_PROBLEMS.items() if sign in str(error).lower())
+        why = next(found, "the server is down, or not at that host and port")
+        raise CommandError(f"Cannot connect to Postgres: {why}.") from None
+    try:
+        with conn:
+            conn.execute("SELECT FROM checkpoints, checkpoint_blobs, checkpoint_writes LIMIT 0")
+            yield PostgresSaver(conn, serde=PlainSerializer())
+    except psycopg.errors.UndefinedTable:
+        raise CommandError(f"The Postgres database {_NO_TABLES}") from None
+    except psycopg.Error as error:
+        why = error.diag.message_primary or "the connection was lost"
+        raise CommandError(f"Cannot read from Postgres: {why}.") from None

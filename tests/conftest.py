@@ -1,0 +1,114 @@
+import contextlib
+import importlib.metadata
+import os
+import sys
+
+import pytest
+
+from .support import servers
+from .support.app import App
+from .support.graphs import config
+from .support.savers import open_saver
+
+MAIN_STORES = "memory,sqlite,postgres"
+MORE_STORES = "pool,pipeline,encrypted,inside,outside,mongodb,mariadb"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stores",
+        default=MAIN_STORES,
+        help=f"the savers that scenarios run on, from {MAIN_STORES},{MORE_STORES}; or `more`",
+    )
+
+
+def pytest_report_header():
+    packages = ("langgraph", "langgraph-checkpoint", "langgraph-checkpoint-postgres", "langchain")
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `app` runs on each store, side and durability, unless it names its own."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    own = {name for mark in marks for name in mark.args[0].replace(" ", "").split(",")}
+    stores = metafunc.config.getoption("stores").replace("more", MORE_STORES).split(",")
+    for name, values in {
+        "store": stores,
+        "side": ["invoke", "ainvoke"],
+        "durability": ["sync", "async", "exit"],
+    }.items():
+        if name in metafunc.fixturenames and name not in own:
+            metafunc.parametrize(name, values)
+
+
+@contextlib.contextmanager
+def required(server):
+    try:
+        with server as address:
+            yield address
+    except servers.NoServerError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with required(servers.postgres()) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def postgres_schema(postgres_server):
+    with servers.schema(postgres_server) as conninfo:
+        yield conninfo
+
+
+@pytest.fixture
+def postgres(postgres_schema):
+    """The conninfo of a schema with empty checkpoint tables."""
+    import psycopg
+
+    with psycopg.connect(postgres_schema) as conn:
+        for table in ("checkpoints", "checkpoint_blobs", "checkpoint_writes"):
+            conn.execute(f"DELETE FROM {table}")
+    return postgres_schema
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_schema):
+    with required(servers.pgbouncer(postgres_schema)) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def mongodb():
+    with required(servers.mongodb()) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with required(servers.mariadb()) as uri:
+        yield uri
+
+
+@pytest.fixture
+def address(request, store, tmp_path):
+    """Where an empty store of the kind `store` is."""
+    if store in ("postgres", "pool", "pipeline"):
+        return request.getfixturevalue("postgres")
+    if store in ("mongodb", "mariadb"):
+        uri = request.getfixturevalue(store)
+        with open_saver(store, uri) as saver:
+            for thread_id in {s.config["configurable"]["thread_id"] for s in saver.list(None)}:
+                saver.delete_thread(thread_id)
+            saver.delete_thread(config()["configurable"]["thread_id"])
+        return uri
+    return str(tmp_path / "runs.db")
+
+
+@pytest.fixture
+def app(store, address, side, durability):
+    if side == "ainvoke" and sys.version_info < (3, 11):
+        pytest.skip("LangGraph's interrupt() needs Python 3.11 in async runs")
+    with App(store, address, side == "ainvoke", durability) as app:
+        yield app

@@ -1,0 +1,138 @@
+"""Opens each kind of inner saver, on either side."""
+
+import contextlib
+import sqlite3
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+AES_KEY = "sixteen byte key"
+POOL = {"autocommit": True, "prepare_threshold": None}
+
+
+def _serde(kind):
+    if kind == "encrypted":
+        return EncryptedSerializer.from_pycryptodome_aes(key=AES_KEY.encode())
+    return None
+
+
+@contextlib.contextmanager
+def open_saver(kind, address=None, pool_size=2):
+    if kind in ("memory", "inside", "outside"):
+        yield InMemorySaver()
+    elif kind in ("sqlite", "encrypted"):
+        with contextlib.closing(sqlite3.connect(address, check_same_thread=False)) as conn:
+            yield SqliteSaver(conn, serde=_serde(kind))
+    elif kind in ("postgres", "pipeline"):
+        from langgraph.checkpoint.postgres import PostgresSaver
+
+        with PostgresSaver.from_conn_string(address, pipeline=kind == "pipeline") as saver:
+            yield saver
+    elif kind == "pool":
+        from langgraph.checkpoint.postgres import PostgresSaver
+        from psycopg_pool import ConnectionPool
+
+        with ConnectionPool(address, min_size=pool_size, kwargs=POOL) as pool:
+            yield PostgresSaver(pool)
+    elif kind == "mongodb":
+        from langgraph.checkpoint.mongodb import MongoDBSaver
+
+        with MongoDBSaver.from_conn_string(address) as saver:
+            yield saver
+    else:
+        from langgraph.checkpoint.mysql.pymysql import PyMySQLSaver
+
+        with PyMySQLSaver.from_conn_string(address) as saver:
+            saver.setup()
+            yield saver
+
+
+@contextlib.asynccontextmanager
+async def aopen_saver(kind, address=None, pool_size=2):
+    if kind in ("sqlite", "encrypted"):
+        import aiosqlite
+
+        async with aiosqlite.connect(address) as conn:
+            yield AsyncSqliteSaver(conn, serde=_serde(kind))
+    elif kind in ("postgres", "pipeline"):
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+
+        async with AsyncPostgresSaver.from_conn_string(address, pipeline=kind == "pipeline") as s:
+            yield s
+    elif kind == "pool":
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+        from psycopg_pool import AsyncConnectionPool
+
+        async with AsyncConnectionPool(
+            address, min_size=pool_size, kwargs=POOL, open=False
+        ) as pool:
+            yield AsyncPostgresSaver(pool)
+    elif kind == "mariadb":
+        from langgraph.checkpoint.mysql.aio import AIOMySQLSaver
+
+        async with AIOMySQLSaver.from_conn_string(address) as saver:
+            await saver.setup()
+            yield saver
+    else:
+        with open_saver(kind, address) as saver:
+            yield saver
+
+
+class Forwarding(BaseCheckpointSaver):
+    """Someone else's wrapper."""
+
+    def __init__(self, inner):
+        super().__init__(serde=inner.serde)
+        self.inner = inner
+        self.get_next_version = inner.get_next_version
+
+    def get_tuple(self, config):
+        return self.inner.get_tuple(config)
+
+    async def aget_tuple(self, config):
+        return await self.inner.aget_tuple(config)
+
+    def list(self, config, **kwargs):
+        yield from self.inner.list(config, **kwargs)
+
+    async def alist(self, config, **kwargs):
+        async for saved in self.inner.alist(config, **kwargs):
+            yield saved
+
+    def put(self, *args):
+        return self.inner.put(*args)
+
+    async def aput(self, *args):
+        return await self.inner.aput(*args)
+
+    def put_writes(self, config, writes, task_id, task_path=""):
+        self.inner.put_writes(config, writes, task_id, task_path)
+
+    async def aput_writes(self, config, writes, task_id, task_path=""):
+        await self.inner.aput_writes(config, writes, task_id, task_path)
+
+
+def spy(saver, around, *, is_async=False):
+    """Run each read and write of `saver` in the context `around(method name, arguments)`."""
+
+    def watch(name):
+        real = getattr(saver, "a" + name if is_async else name)
+
+        def call(*args):
+            with around(name, args):
+                return real(*args)
+
+        async def acall(*args):
+            with around(name, args):
+                return await real(*args)
+
+        method = acall if is_async else call
+        method.__wrapped__ = real
+        setattr(saver, "a" + name if is_async else name, method)
+
+    for name in ("get_tuple", "put", "put_writes"):
+        watch(name)
+    return saver

@@ -1,0 +1,161 @@
+"""Throwaway database servers on loopback."""
+
+import contextlib
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+POSTGRES_VARIABLE = "STATUS_SAVER_TEST_POSTGRES"
+
+
+class NoServerError(Exception):
+    """The program is not installed."""
+
+
+def _find(program, package):
+    folders = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
+    if path := shutil.which(program, path=os.pathsep.join(folders)):
+        return path
+    raise NoServerError(f"{program} is not installed: get {package}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _unprivileged(name):
+    """Servers refuse to run as root."""
+    return name if os.geteuid() == 0 else None
+
+
+@contextlib.contextmanager
+def _folder(user=None):
+    with tempfile.TemporaryDirectory(prefix="status-saver-") as folder:
+        if user:
+            shutil.chown(folder, user)
+        yield folder
+
+
+@contextlib.contextmanager
+def _serving(command, folder, connect, user=None, stop=signal.SIGTERM):
+    log = Path(folder, "server.log")
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output, user=user, cwd=folder)
+    try:
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                connect().close()
+                break
+            except Exception as error:
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()}") from error
+                time.sleep(0.05)
+        yield
+    finally:
+        server.send_signal(stop)
+        server.wait()
+
+
+@contextlib.contextmanager
+def postgres(*, fsync=False):
+    """The conninfo of a server: the one in the environment, or a new one."""
+    import psycopg
+
+    if uri := os.environ.get(POSTGRES_VARIABLE):
+        yield uri
+        return
+    package = f"Debian's postgresql, or set {POSTGRES_VARIABLE} to a URI"
+    initdb, user, port = _find("initdb", package), _unprivileged("postgres"), free_port()
+    with _folder(user) as folder:
+        data, password = f"{folder}/data", Path(folder, "password")
+        password.write_text("test-secret")
+        setup = [initdb, data, "-U", "test", "-E", "UTF8", "-N", "-A", "md5", "--pwfile", password]
+        subprocess.run(setup, check=True, capture_output=True, user=user, cwd=folder)
+        command = [_find("postgres", package), "-D", data, "-h", "127.0.0.1", "-p", str(port)]
+        command += ["-k", folder, *([] if fsync else ["-F"])]
+        uri = f"postgresql://test:test-secret@127.0.0.1:{port}/postgres"
+        with _serving(command, folder, lambda: psycopg.connect(uri), user, signal.SIGINT):
+            yield uri
+
+
+@contextlib.contextmanager
+def schema(uri):
+    """The conninfo of a new schema with the checkpoint tables in it."""
+    import psycopg
+    from langgraph.checkpoint.postgres import PostgresSaver
+
+    name = f"test_{uuid.uuid4().hex}"
+    conninfo = psycopg.conninfo.make_conninfo(uri, options=f"-c search_path={name}")
+    with psycopg.connect(uri, autocommit=True) as admin:
+        admin.execute(f"CREATE SCHEMA {name}")
+        try:
+            with PostgresSaver.from_conn_string(conninfo) as saver:
+                saver.setup()
+            yield conninfo
+        finally:
+            admin.execute(f"DROP SCHEMA {name} CASCADE")
+
+
+@contextlib.contextmanager
+def pgbouncer(conninfo):
+    """The conninfo of a pooler in transaction mode, in front of `conninfo`."""
+    import psycopg
+
+    program, user, port = (
+        _find("pgbouncer", "Debian's pgbouncer"),
+        _unprivileged("nobody"),
+        free_port(),
+    )
+    with psycopg.connect(conninfo) as conn:
+        info, path = conn.info, conn.execute("SHOW search_path").fetchone()[0]
+        target = f"host={info.host} port={info.port} dbname={info.dbname} user={info.user}"
+        target += f" password={info.password}" if info.password else ""
+    with _folder(user) as folder:
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\napp = {target} connect_query='SET search_path TO {path}'\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = any\npool_mode = transaction\n"
+        )
+        uri = f"postgresql://test@127.0.0.1:{port}/app"
+        with _serving([program, "pgbouncer.ini"], folder, lambda: psycopg.connect(uri), user):
+            yield uri
+
+
+@contextlib.contextmanager
+def mongodb():
+    program, port = _find("mongod", "conda-forge's mongodb"), free_port()
+    with _folder() as folder:
+        command = [program, "--dbpath", folder, "--bind_ip", "127.0.0.1", "--port", str(port)]
+        connect = lambda: socket.create_connection(("127.0.0.1", port))  # noqa: E731
+        with _serving([*command, "--nounixsocket"], folder, connect):
+            yield f"mongodb://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def mariadb():
+    import pymysql
+
+    package = "Debian's mariadb-server"
+    program, user, port = _find("mariadbd", package), _unprivileged("mysql"), free_port()
+    with _folder(user) as folder:
+        options = ["--no-defaults", f"--datadir={folder}/data"]
+        setup = [_find("mariadb-install-db", package), *options]
+        subprocess.run(setup, check=True, capture_output=True, user=user, cwd=folder)
+        options += ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
+        options += ["--skip-grant-tables", "--innodb-flush-log-at-trx-commit=0"]
+        options += ["--character-set-server=utf8mb4"]
+        connect = lambda: pymysql.connect(host="127.0.0.1", port=port, user="root")  # noqa: E731
+        with _serving([program, *options], folder, connect, user):
+            with connect() as conn:
+                conn.cursor().execute("CREATE DATABASE app CHARACTER SET utf8mb4")
+            yield f"mysql://root@127.0.0.1:{port}/app"

@@ -1,0 +1,162 @@
+"""An answer that goes nowhere is refused, and the resumes that only look like one are not."""
+
+import pytest
+from langgraph.types import Command
+
+from status_saver import AmbiguousResumeError, StaleResumeError
+
+from .support.graphs import (
+    RELEASE,
+    UNKNOWN_ID,
+    WithDb,
+    ask,
+    chain,
+    config,
+    fails,
+    fails_last,
+    fan,
+    say,
+)
+
+
+def test_an_unknown_id_is_refused_with_the_open_ones(app):
+    g = app.start(chain(n=ask("pay")))
+    error = g.refused(StaleResumeError, Command(resume={UNKNOWN_ID: "secret"}))
+    assert (error.thread_id, error.open_ids) == ("t", (g.id_of("pay"),))
+    assert g.id_of("pay") in str(error) and "secret" not in str(error)
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_a_finished_thread_takes_no_answer(app, by_id):
+    g = app.start(chain(n=ask("pay")))
+    id = g.id_of("pay")
+    g.resume("approve")
+    for late in ("approve", "reject"):
+        g.refused(StaleResumeError, Command(resume={id: late} if by_id else late), match="finished")
+
+
+def test_an_unknown_thread_takes_no_answer_and_starts_nothing(app):
+    ran = []
+    g = app.compile(chain(order=ran.append, gate=ask("pay")))
+    g.refused(StaleResumeError, Command(resume="yes"), match="does not exist")
+    assert ran == []
+
+
+def test_a_spent_id_is_refused_while_the_next_node_asks(app):
+    g = app.start(chain(a=ask("draft"), b=ask("wire")))
+    click = Command(resume={g.id_of("draft"): "yes"})
+    g.invoke(click)
+    assert g.refused(StaleResumeError, click).open_ids == (g.id_of("wire"),)
+
+
+def test_without_strict_the_answer_is_logged_and_nothing_runs(app, caplog):
+    ran = []
+    g = app.start(chain(n=lambda s: ran.append(1) or ask("pay")(s)), strict=False)
+    before = app.stored()
+    assert [i.value for i in g.resume({UNKNOWN_ID: "secret"})["__interrupt__"]] == ["pay"]
+    g.resume("secret", config("unknown"))
+    assert (ran, app.stored(), app.stored(config("unknown"))) == ([1], before, [])
+    g.resume("yes")
+    assert g.resume("secret") == {"log": ["pay=yes"]}
+    assert caplog.text.count("Dropped an answer") == 3 and "secret" not in caplog.text
+
+
+def test_without_strict_an_unclear_answer_is_still_refused(app):
+    g = app.start(fan(a=ask("legal"), b=ask("budget")), strict=False)
+    g.refused(AmbiguousResumeError, Command(resume="yes"))
+
+
+def test_a_whole_form_may_be_sent_again(app, caplog):
+    g = app.start(fan(a=ask("legal"), b=ask("budget")))
+    legal, budget = g.id_of("legal"), g.id_of("budget")
+    g.resume({legal: "ok"})
+    assert g.resume({legal: "changed", budget: "fine"})["log"] == ["legal=ok", "budget=fine"]
+    assert legal in caplog.text and budget not in caplog.text
+
+
+@pytest.mark.parametrize("stop", [{"interrupt_before": ["n"]}, {"interrupt_after": ["prep"]}])
+def test_an_answer_passes_a_breakpoint_and_reaches_only_that_step(app, stop):
+    g = app.start(chain(prep=say("prep"), n=ask("first"), last=ask("second")), **stop)
+    g.resume("go")
+    assert (g.log, g.waiting) == (["prep", "first=go"], ["second"])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_breakpoint_behind_an_answer_takes_a_new_one_but_no_double_click(app, nested):
+    pay = chain(pay=say("paid")).compile(interrupt_before=["pay"]) if nested else say("paid")
+    g = app.start(chain(gate=ask("ok"), pay=pay))
+    click = Command(resume={g.id_of("ok"): "yes"})
+    g.invoke(click, interrupt_before=[] if nested else ["pay"])
+    g.refused(StaleResumeError, click)
+    assert g.resume("go")["log"][-1] == "paid"
+
+
+def test_a_breakpoint_takes_an_answer_whatever_an_earlier_run_was_told(app):
+    g = app.start(chain(prep=say("prep"), n=ask("pay")))
+    g.resume("first run")
+    g.invoke({"log": []}, interrupt_before=["n"])
+    assert g.resume("second run")["log"][-1] == "pay=second run"
+
+
+def test_an_answer_at_a_breakpoint_may_be_sent_again_after_an_early_failure(app):
+    blip = fails()
+    g = app.start(chain(n=lambda s: blip() or ask("pay")(s)), interrupt_before=["n"])
+    g.fail(Command(resume="yes"))
+    assert g.resume("yes")["log"] == ["pay=yes"]
+
+
+def test_an_update_or_goto_goes_through_beside_a_stale_answer(app):
+    g = app.start(chain(n=say("n")))
+    assert g.resume("late", update={"amount": 1})["amount"] == 1
+    assert g.resume({UNKNOWN_ID: "late"}, goto="n")["log"] == ["n", "n"]
+
+
+@pytest.mark.parametrize("update", [{"item": 1}, {"db": "open"}, {"unknown": 1}])
+def test_an_update_that_changes_nothing_does_not_excuse_a_stale_answer(app, update):
+    g = app.start(chain(WithDb, n=lambda s: {"item": 1}))
+    g.refused(StaleResumeError, Command(resume="late", update=update))
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_job_sent_again_goes_on_and_reaches_no_new_question(app, by_id, nested):
+    blip = fails()
+    builder = chain(gate=ask("pay"), pack=say("pack"), ship=lambda s: blip() or ask("wire")(s))
+    g = app.start(chain(team=builder.compile()) if nested else builder)
+    id = g.id_of("pay")
+    job = Command(resume={id: ("yes", 1)} if by_id else ("yes", 1))
+    g.fail(job)
+    g.refused(StaleResumeError, Command(resume={id: "no"} if by_id else "no"), match="different")
+    g.refused(StaleResumeError, Command(resume={UNKNOWN_ID: ("yes", 1)}))
+    g.invoke(job)
+    assert g.waiting == ["wire"]
+    assert g.resume("later")["log"][1:] == ["pack", "wire=later"]
+
+
+def test_a_job_sent_again_does_not_reach_a_question_asked_beside_the_failure(app):
+    builder = chain(gate=ask("pay")).add_node("ship", fails_last()).add_node("wire", ask("wire"))
+    g = app.start(builder.add_edge("gate", "ship").add_edge("gate", "wire"))
+    g.fail(Command(resume="yes"))
+    g.resume("yes")
+    assert (g.waiting, g.log) == (["wire"], ["pay=yes"])
+    assert g.resume("yes")["log"] == ["pay=yes", "wire=yes"]
+
+
+def test_an_answer_to_a_thread_that_failed_before_it_asked_is_not_kept(app):
+    blip = fails()
+    g = app.compile(chain(n=lambda s: blip() or ask("pay")(s)))
+    g.fail({"log": []})
+    g.resume("yes")
+    assert g.waiting == ["pay"]
+
+
+@pytest.mark.skipif(RELEASE < (1, 2, 20), reason="LangGraph's own check came with 1.2.20")
+def test_langgraphs_own_strict_check_raises_its_own_error(app):
+    from langgraph.errors import UnknownInterruptError
+
+    g = app.start(chain(n=ask("a", "b")))
+    strict = config(__pregel_strict_resume=True)
+    g.refused(UnknownInterruptError, Command(resume={UNKNOWN_ID: 1}), strict)
+    g.resume(1, strict)
+    g.invoke(None, strict)
+    assert g.resume({g.id_of("b"): 2}, strict)["log"] == ["a=1", "b=2"]
