@@ -1,13 +1,11 @@
 import contextlib
 import importlib.metadata
 import os
-import sys
 
 import pytest
 
 from .support import servers
-from .support.app import App
-from .support.graphs import config
+from .support.app import open_app
 from .support.savers import open_saver
 
 MAIN_STORES = "memory,sqlite,postgres"
@@ -30,7 +28,7 @@ def pytest_report_header():
 def pytest_generate_tests(metafunc):
     """A test that takes `app` runs on each store, side and durability, unless it names its own."""
     marks = metafunc.definition.iter_markers("parametrize")
-    own = {name for mark in marks for name in mark.args[0].replace(" ", "").split(",")}
+    own = {mark.args[0] for mark in marks}
     stores = metafunc.config.getoption("stores").replace("more", MORE_STORES).split(",")
     for name, values in {
         "store": stores,
@@ -101,14 +99,11 @@ def address(request, store, tmp_path):
         with open_saver(store, uri) as saver:
             for thread_id in {s.config["configurable"]["thread_id"] for s in saver.list(None)}:
                 saver.delete_thread(thread_id)
-            saver.delete_thread(config()["configurable"]["thread_id"])
         return uri
     return str(tmp_path / "runs.db")
 
 
 @pytest.fixture
 def app(store, address, side, durability):
-    if side == "ainvoke" and sys.version_info < (3, 11):
-        pytest.skip("LangGraph's interrupt() needs Python 3.11 in async runs")
-    with App(store, address, side == "ainvoke", durability) as app:
+    with open_app(store, address, side == "ainvoke", durability) as app:
         yield app

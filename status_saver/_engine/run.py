@@ -144,7 +144,7 @@ class Run:
                 tenure.turn.asked.update(map(self._root._edition, as_questions(writes[0][1])))
             self._put_writes(task, writes, **kwargs)
             if self._tenure:
-                self._tenure.reported(task, writes, self._writer.queued)
+                self._tenure.reported(task, writes)
 
     # What the writer and the answers ask of us
 
@@ -176,6 +176,10 @@ class Run:
             answers.ledger.stores(self._lineage)
         before = answers.unsaved(self._lineage)
         return checkpoint, Around(answers.puts(before)) if before else None
+
+    def queued(self, write: Any) -> None:
+        if tenure := self._root._tenure:
+            tenure.expect(write)
 
     def lock_error(self) -> Exception | None:
         tenure = self._root._tenure
@@ -226,6 +230,8 @@ class Run:
         """Prepare the tasks that the loop has added. Returns the entries to store first."""
         tasks = self._loop.tasks
         if new_step := tasks is not self._tasks:
+            if self._loop.durability == "exit" and (error := self.lock_error()):
+                raise error  # the next write may be far off
             if self._answers and self.request and self._tasks is not None:
                 self._report_untaken(self._answers)
                 self._answers = None  # answers are for the step that the run resumed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from .._rules.records import Write
 class Tenure:
     def __init__(self, loop: Any, turn: Turn, *, is_async: bool) -> None:
         self.turn = turn
+        self._queued: deque[Any] = deque()  # the futures of writes that may not have landed
+        self._event_loop = asyncio.get_running_loop() if is_async else None
         self._loop, self._is_async = loop, is_async
         self._exiting = False
         self._running: set[str] = set()
@@ -28,15 +31,23 @@ class Tenure:
             self._exit, loop.stack.__exit__ = loop.stack.__exit__, self._sync_exit
             loop.manager.on_chain_error = self._failed
 
+    def expect(self, write: Any) -> None:
+        """Take note of a write that a graph of the run has queued."""
+        # A subgraph on another event loop, or on none, waits for its own.
+        if (write.get_loop() if asyncio.isfuture(write) else None) is self._event_loop:
+            self._queued.append(write)
+
     def started(self, tasks: Iterable[Any], *, new_step: bool) -> None:
         if new_step:
             self._handlers_due, self._asked = 0, False
+            while self._queued and self._queued[0].done():
+                self._queued.popleft()
         for task in tasks:
             self._handlers_due -= not new_step and "node_error_handler" in task.path
             if not task.writes:
                 self._running.add(task.id)
 
-    def reported(self, task: str, writes: Sequence[Write], queued: Iterable[Any]) -> None:
+    def reported(self, task: str, writes: Sequence[Write]) -> None:
         """End the turn early if the step has paused: its reader may answer before it reads on."""
         if task not in self._running:
             return
@@ -51,9 +62,9 @@ class Tenure:
             self._loop._suppress_interrupt(Exception, Exception(), None)
             self._loop.durability = "async"
         if self._is_async:
-            detach(self._arelease_after(list(queued)))
+            detach(self._arelease())
         else:
-            self._release_after(list(queued))
+            self._release_after(list(self._queued))
 
     def _release_after(self, futures: list[Any]) -> None:
         while futures and futures[-1].done():
@@ -63,10 +74,13 @@ class Tenure:
         else:
             self.turn.release()
 
-    async def _arelease_after(self, futures: list[Any]) -> None:
-        if futures := [future for future in futures if not future.done()]:
-            await asyncio.wait(futures)
-        await self.turn.arelease()
+    async def _arelease(self) -> None:
+        # LangGraph does not wait for the writes of tasks that it cancels as it exits.
+        try:
+            while futures := [future for future in self._queued if not future.done()]:
+                await asyncio.wait(futures)
+        finally:
+            await self.turn.arelease()
 
     def _sync_exit(self, *exc_info: Any) -> Any:
         self._exiting = True
@@ -85,7 +99,7 @@ class Tenure:
         try:
             return await self._exit(*exc_info)
         finally:
-            await self.turn.arelease()
+            await self._arelease()
 
     def _failed(self, *args: Any, **kwargs: Any) -> Any:
         self.turn.release()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -29,12 +28,13 @@ class Editor(Protocol):
 
     def checkpoint(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Around | None]: ...
 
+    def queued(self, write: Any) -> None: ...
+
     def lock_error(self) -> Exception | None: ...
 
 
 class Writer:
     def __init__(self, loop: Any, editor: Editor, *, is_async: bool) -> None:
-        self.queued: deque[Any] = deque()  # the futures of writes that may not have landed
         self.cancelled = False
         self.saw_checkpoint = False
         self._editor = editor
@@ -68,8 +68,6 @@ class Writer:
             self.saw_checkpoint = True
             # The arguments before the last four differ by release.
             checkpoint, around = self._editor.checkpoint(args[-3])
-            while self.queued and self.queued[0].done():
-                self.queued.popleft()
             return self._queue(fn, (*args[:-3], checkpoint, *args[-2:]), around)
         return self._submit(fn, *args, **kwargs)
 
@@ -92,7 +90,7 @@ class Writer:
             future = self._submit(self._job, fn, args, around or Around())
         else:
             future = self._submit(fn, *args)
-        self.queued.append(future)
+        self._editor.queued(future)
         return future
 
     def _run(self, fn: Any, args: tuple[Any, ...], around: Around) -> None:

@@ -16,9 +16,14 @@ from .graphs import Boom, config
 from .savers import Forwarding, aopen_saver, open_saver
 
 T = config()
-needs_async_context = pytest.mark.skipif(
-    sys.version_info < (3, 11), reason="LangGraph's interrupt() needs Python 3.11 in async runs"
-)
+_NO_ASYNC_CONTEXT = "LangGraph's interrupt() needs Python 3.11 in async runs"
+needs_async_context = pytest.mark.skipif(sys.version_info < (3, 11), reason=_NO_ASYNC_CONTEXT)
+
+
+def open_app(kind, address, is_async, durability):
+    if is_async and sys.version_info < (3, 11):
+        pytest.skip(_NO_ASYNC_CONTEXT)
+    return App(kind, address, is_async, durability)
 
 
 class App:

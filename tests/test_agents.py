@@ -1,0 +1,102 @@
+"""langchain's agents, with approval and call-limit middleware, on a scripted model."""
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelCallLimitMiddleware,
+    ToolCallLimitMiddleware,
+)
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import tool
+from langgraph.types import Command
+
+from status_saver import StaleResumeError
+
+from .support.app import Graph
+from .support.graphs import Boom, fails
+
+APPROVE = {"type": "approve"}
+REJECT = {"type": "reject", "message": "no"}
+EDIT = {"type": "edit", "edited_action": {"name": "wire", "args": {"amount": 5}}}
+
+
+class Scripted(BaseChatModel):
+    turns: list
+
+    @property
+    def _llm_type(self):
+        return "scripted"
+
+    def bind_tools(self, tools, **kwargs):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **kwargs):
+        turn = sum(isinstance(message, AIMessage) for message in messages)
+        amounts = self.turns[turn] if turn < len(self.turns) else []
+        calls = [{"name": "wire", "args": {"amount": a}, "id": f"{turn}-{a}"} for a in amounts]
+        message = AIMessage("" if calls else "done", tool_calls=calls)
+        return ChatResult(generations=[ChatGeneration(message=message)])
+
+
+def bank(app, *turns, before_paying=lambda: None):
+    paid = []
+
+    @tool
+    def wire(amount: int) -> str:
+        """Send money."""
+        before_paying()
+        paid.append(amount)
+        return "sent"
+
+    middleware = [
+        HumanInTheLoopMiddleware(interrupt_on={"wire": True}),
+        ModelCallLimitMiddleware(run_limit=5),
+        ToolCallLimitMiddleware(run_limit=5),
+    ]
+    agent = create_agent(
+        Scripted(turns=turns), [wire], middleware=middleware, checkpointer=app.saver()
+    )
+    g = Graph(app, agent)
+    (question,) = g.invoke({"messages": [("user", "pay the bills")]})["__interrupt__"]
+    return g, paid, question.id
+
+
+@pytest.mark.parametrize(("decision", "expected"), [(APPROVE, [10]), (EDIT, [5]), (REJECT, [])])
+def test_a_decision_is_carried_out(app, decision, expected):
+    g, paid, _ = bank(app, [10])
+    assert g.resume({"decisions": [decision]})["messages"][-1].content == "done"
+    assert paid == expected
+
+
+def test_parallel_calls_each_get_their_decision(app):
+    g, paid, _ = bank(app, [10, 20, 30])
+    g.resume({"decisions": [APPROVE, REJECT, EDIT]})
+    assert sorted(paid) == [5, 10]
+
+
+def test_a_double_click_does_not_approve_the_next_call(app):
+    g, paid, id = bank(app, [10], [9000])
+    click = Command(resume={id: {"decisions": [APPROVE]}})
+    g.invoke(click)
+    g.refused(StaleResumeError, click)
+    assert paid == [10]
+
+
+def test_a_job_sent_again_after_the_tool_failed_pays_once(app):
+    g, paid, _ = bank(app, [10], [9000], before_paying=fails())
+    with pytest.raises(Boom):
+        g.resume({"decisions": [APPROVE]})
+    g.refused(StaleResumeError, Command(resume={"decisions": [REJECT]}))
+    assert "__interrupt__" in g.resume({"decisions": [APPROVE]})
+    assert paid == [10]
+
+
+def test_malformed_decisions_can_be_corrected(app):
+    g, paid, _ = bank(app, [10, 20])
+    with pytest.raises(ValueError, match="decisions"):
+        g.resume({"decisions": [APPROVE]})
+    g.resume({"decisions": [REJECT, APPROVE]})
+    assert paid == [20]

@@ -1,0 +1,101 @@
+"""A process is killed before and after each saver call of a resume, and a new one finishes."""
+
+import contextlib
+import itertools
+import os
+import signal
+
+import pytest
+from langgraph.types import interrupt
+
+from .support.graphs import chain, config, fan, fan_out
+from .support.processes import Child, note
+from .support.savers import spy
+
+pytestmark = [
+    pytest.mark.parametrize("store", ["sqlite", "postgres"]),
+    pytest.mark.parametrize("durability", ["sync"]),
+]
+
+
+def asking(ledger, *questions):
+    def node(state):
+        log = []
+        for question in questions:
+            log.append(f"{question}={interrupt(question)}")
+            note(ledger, log[-1])
+        return {"log": log + ([state["db"]] if "db" in state else [])}
+
+    return node
+
+
+SCENARIOS = {
+    "plain": lambda ledger: chain(a=asking(ledger, "pay", "next"), b=asking(ledger, "last")),
+    "parallel": lambda ledger: fan(a=asking(ledger, "pay"), b=asking(ledger, "next", "last")),
+    "subgraph": lambda ledger: chain(
+        team=chain(a=asking(ledger, "pay", "next"), b=asking(ledger, "last")).compile()
+    ),
+    "subgraph steps": lambda ledger: chain(
+        team=chain(a=asking(ledger, "pay"), b=asking(ledger, "next", "last")).compile()
+    ),
+    "restored": lambda ledger: fan_out(asking(ledger, "pay", "next", "last"), db="open"),
+    "edited": lambda ledger: chain(prep=lambda s: None, a=asking(ledger, "pay", "next", "last")),
+}
+
+
+def compiled(app, scenario, ledger):
+    return app.compile(SCENARIOS[scenario](ledger), restore={"db": lambda lost: "open"})
+
+
+def resume_and_die(app, scenario, ledger, thread, answer, moment):
+    moments = itertools.count()
+
+    def maybe_die():
+        if next(moments) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def around(name, args):
+        maybe_die()
+        yield
+        maybe_die()
+
+    spy(app.inner, around, is_async=app.is_async)
+    return compiled(app, scenario, ledger).resume(answer, thread)
+
+
+def finish(app, scenario, ledger, thread):
+    """Go on without an answer, then answer each question that is left with its own name."""
+    g = compiled(app, scenario, ledger)
+    state, status = g.state(thread), app.status(thread)
+    assert (status.next, status.interrupts) == (state.next, state.interrupts)
+    assert status.state != "done"
+    shown = [question.value for question in status.interrupts]
+    result, asked = g.invoke(None, thread), []
+    while questions := result.get("__interrupt__"):
+        asked += [question.value for question in questions]
+        result = g.resume({question.id: question.value for question in questions}, thread)
+    return shown, asked, result["log"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_no_accepted_answer_is_lost_or_moved(app, scenario, tmp_path):
+    for moment in itertools.count():
+        thread, ledger = config(f"t{moment}"), tmp_path / f"ledger{moment}"
+        g = compiled(app, scenario, ledger)
+        asked = g.invoke({"log": []}, thread)["__interrupt__"]
+        answer = "yes" if len(asked) == 1 else {q.id: "yes" for q in asked if q.value == "pay"}
+        if scenario == "edited":
+            g.update({"amount": 1}, "prep", thread)
+        survived = Child(app, resume_and_die, scenario, ledger, thread, answer, moment).result()
+        seen = ledger.exists()
+
+        shown, asked, log = Child(app, finish, scenario, ledger, thread).result()
+        lost = "pay" in asked
+        assert not (seen and lost) and ("pay" in shown) <= lost
+        expected = ["pay=pay" if lost else "pay=yes", "next=next", "last=last"]
+        assert log == expected + ["open"] * (scenario == "restored")
+        assert set(ledger.read_text().split()) == set(expected)
+        if survived is not None:
+            assert isinstance(survived, dict) and moment >= 6
+            break
