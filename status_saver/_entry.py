@@ -78,13 +78,13 @@ class Entry:
         return saved
 
     def _history(self, saved: CheckpointTuple | None) -> History:
-        history = History(saved, self._request.answer)
+        history = History(saved, self._request.answer, every_step=self._request.every_step)
         while wanted := history.wanted():
             history.add(self._inner.get_tuple(self._at(wanted)))
         return history
 
     async def _ahistory(self, saved: CheckpointTuple | None) -> History:
-        history = History(saved, self._request.answer)
+        history = History(saved, self._request.answer, every_step=self._request.every_step)
         while wanted := history.wanted():
             history.add(await self._inner.aget_tuple(self._at(wanted)))
         return history

@@ -27,6 +27,7 @@ TASKS = "__pregel_tasks"
 NULL_TASK_ID = "00000000-0000-0000-0000-000000000000"
 PUSH = "__pregel_push"
 PULL = "__pregel_pull"
+HANDLER = "node_error_handler"  # in the path of an error handler's task
 BRANCH_PREFIX = "branch:to:"
 JOIN_PREFIX = "join:"
 
@@ -59,7 +60,7 @@ _USED = {
     f"{LOOP_MODULE}:PregelLoop": """
         _first put_writes output_writes tick _suppress_interrupt submit
         checkpointer_put_writes _checkpointer_put_after_previous
-        input config manager nodes specs channels managed tasks step stop status durability
+        input config cache manager nodes specs channels managed tasks step stop status durability
         is_nested trigger_to_nodes checkpoint checkpoint_config checkpoint_metadata
         checkpoint_pending_writes skip_done_tasks|is_replaying
     """,  # skip_done_tasks became is_replaying in 1.1
@@ -67,6 +68,7 @@ _USED = {
     f"{LOOP_MODULE}:SyncPregelLoop.__enter__": "get_tuple _first stack",
     f"{LOOP_MODULE}:AsyncPregelLoop": "amatch_cached_writes",
     f"{LOOP_MODULE}:AsyncPregelLoop.__aenter__": "aget_tuple _first stack",
+    "langgraph.pregel._executor:AsyncBackgroundExecutor": "tasks",  # writes that have not landed
     f"{GRAPH_MODULE}:Pregel": " ".join(STATE_FRAMES | UPDATE_FRAMES),
     f"{GRAPH_MODULE}:Pregel.stream": "match_cached_writes on_chain_error",
     f"{GRAPH_MODULE}:Pregel.astream": "amatch_cached_writes on_chain_error",

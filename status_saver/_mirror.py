@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,9 @@ def _subclass(proxy: type, names: frozenset[str]) -> type:
         base = getattr(BaseCheckpointSaver, name, None)
         ours = getattr(proxy, name, None)
         if name in names:
-            if ours is base:
+            if ours is base and name == "get_next_version":  # called on every step
+                members[name] = property(operator.attrgetter(f"inner.{name}"))
+            elif ours is base:
                 members[name] = _forwarder(name, base)
         elif base and getattr(ours, "__module__", "").startswith(f"{__package__}."):
             members[name] = base

@@ -162,8 +162,13 @@ class StatusSaver(BaseCheckpointSaver[Any]):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         reader = caller.reader()
         if reader.loop is None:
-            return _shown(self.inner.get_tuple(config), config, reader)
-        if (entry := self._enter(reader.loop, config)) is None:
+            saved = self.inner.get_tuple(config)
+            return (
+                _shown(saved, config, reader)
+                if reader.unknown or (saved and saved.pending_writes)
+                else saved
+            )
+        if (entry := self._enter(reader, config)) is None:
             return self.inner.get_tuple(config)
         if self._turns:
             entry.take(self._turns.turn(entry.thread_id), self._options.lock_timeout)
@@ -172,8 +177,13 @@ class StatusSaver(BaseCheckpointSaver[Any]):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         reader = caller.reader()
         if reader.loop is None:
-            return _shown(await self.inner.aget_tuple(config), config, reader)
-        if (entry := self._enter(reader.loop, config)) is None:
+            saved = await self.inner.aget_tuple(config)
+            return (
+                _shown(saved, config, reader)
+                if reader.unknown or (saved and saved.pending_writes)
+                else saved
+            )
+        if (entry := self._enter(reader, config)) is None:
             return await self.inner.aget_tuple(config)
         if self._turns:
             await entry.atake(await self._turns.aturn(entry.thread_id), self._options.lock_timeout)
@@ -187,7 +197,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        for_state = self._lists_for_state()
+        for_state = self._lists_for_state(caller.reader())
         checkpoints = self.inner.list(config, filter=filter, before=before, limit=limit)
         return map(_as_history, checkpoints) if for_state else checkpoints
 
@@ -200,19 +210,18 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         # Not a generator: the inner saver's own is handed out, so closing it frees its lock.
-        for_state = self._lists_for_state()
+        for_state = self._lists_for_state(caller.reader())
         checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
         return _aas_history(checkpoints) if for_state else checkpoints
 
-    def _enter(self, loop: Any, config: RunnableConfig) -> Entry | None:
+    def _enter(self, reader: caller.Reader, config: RunnableConfig) -> Entry | None:
         """Hook a starting run. None unless it is a top-level run at its first read."""
-        run = Run.attach(loop, self._options)
+        run = Run.attach(reader, self._options)
         return Entry(self.inner, config, run, run.request) if run and run.request else None
 
-    def _lists_for_state(self) -> bool:
-        reader = caller.reader()
+    def _lists_for_state(self, reader: caller.Reader) -> bool:
         if reader.loop is not None:  # a subgraph that is being replayed reads this way
-            Run.attach(reader.loop, self._options)
+            Run.attach(reader, self._options)
         return reader.for_state
 
     # Writes
@@ -224,7 +233,9 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return self.inner.put(config, self._scrubbed(checkpoint), metadata, new_versions)
+        if self._options.scrub:
+            checkpoint = _scrubbed_checkpoint(checkpoint)
+        return self.inner.put(config, checkpoint, metadata, new_versions)
 
     async def aput(
         self,
@@ -233,31 +244,23 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self.inner.aput(config, self._scrubbed(checkpoint), metadata, new_versions)
+        if self._options.scrub:
+            checkpoint = _scrubbed_checkpoint(checkpoint)
+        return await self.inner.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
         path = (task_path,) if self._takes_path else ()
-        for batch in self._batches(writes, task_id):
+        for batch in batches(_scrubbed(writes) if self._options.scrub else writes, task_id):
             self.inner.put_writes(config, batch, task_id, *path)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
         path = (task_path,) if self._atakes_path else ()
-        for batch in self._batches(writes, task_id):
+        for batch in batches(_scrubbed(writes) if self._options.scrub else writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
-
-    # A run's writes are scrubbed by its hooks; `update_state` has no loop to hook.
-
-    def _scrubbed(self, checkpoint: Checkpoint) -> Checkpoint:
-        scrubber = self._options.scrub and caller.edit_scrubber()
-        return scrubber.checkpoint(checkpoint) if scrubber else checkpoint
-
-    def _batches(self, writes: Sequence[Write], task_id: str) -> builtins.list[Sequence[Write]]:
-        scrubber = self._options.scrub and caller.edit_scrubber()
-        return batches(scrubber.writes(writes) if scrubber else writes, task_id)
 
     # Standing in for the inner saver
 
@@ -313,6 +316,17 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
     lock = state["_options"].lock
     vars(saver).update(state, _turns=None if lock is None else Turns(state["inner"], lock))
     return saver
+
+
+def _scrubbed(writes: Sequence[Write]) -> Sequence[Write]:
+    """A run's writes are scrubbed by its hooks; `update_state` has no loop to hook."""
+    scrubber = caller.edit_scrubber()
+    return scrubber.writes(writes) if scrubber else writes
+
+
+def _scrubbed_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
+    scrubber = caller.edit_scrubber()
+    return scrubber.checkpoint(checkpoint) if scrubber else checkpoint
 
 
 def _shown(

@@ -19,6 +19,7 @@ from .support.app import App
 from .support.graphs import STRIPS, ask, chain, config, fails, fan_out, say
 from .support.savers import AES_KEY
 
+pytestmark = pytest.mark.processes
 COMMAND = [sys.executable, "-m", "status_saver"]
 BOTH = pytest.mark.parametrize("store", ["sqlite", "postgres"])
 SQLITE = pytest.mark.parametrize("store", ["sqlite"])

@@ -13,6 +13,7 @@ from .support.processes import Child, note
 from .support.savers import spy
 
 pytestmark = [
+    pytest.mark.processes,
     pytest.mark.parametrize("store", ["sqlite", "postgres"]),
     pytest.mark.parametrize("durability", ["sync"]),
 ]

@@ -10,6 +10,7 @@ from pathlib import Path
 import langgraph.types
 import pytest
 
+pytestmark = pytest.mark.processes
 PROGRAM = """
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import StateGraph
@@ -17,7 +18,9 @@ from status_saver import StatusSaver
 
 builder = StateGraph(dict).add_node("n", lambda state: state).set_entry_point("n")
 for wrap in (lambda saver: saver, StatusSaver):
-    builder.compile(checkpointer=wrap(InMemorySaver())).invoke({}, {"configurable": {"thread_id": 1}})
+    graph = builder.compile(checkpointer=wrap(InMemorySaver()))
+    for _ in range(2):
+        graph.invoke({}, {"configurable": {"thread_id": "t"}})
     print("ran")
 """
 
@@ -34,7 +37,7 @@ for wrap in (lambda saver: saver, StatusSaver):
         (r"\bSyncPregelLoop\b", "Loop", "SyncPregelLoop"),
         (
             r"_put_checkpoint_fut = self\.submit\(",
-            "_put_checkpoint_fut = self.submit(lambda f, *a: f(*a), ",
+            r"\g<0>lambda f, *a: f(*a), ",
             "stores checkpoints",
         ),
     ],

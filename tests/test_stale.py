@@ -146,6 +146,7 @@ def test_an_answer_to_a_thread_that_failed_before_it_asked_is_not_kept(app):
     blip = fails()
     g = app.compile(chain(n=lambda s: blip() or ask("pay")(s)))
     g.fail({"log": []})
+    g.refused(StaleResumeError, Command(resume={UNKNOWN_ID: "yes"}))
     g.resume("yes")
     assert g.waiting == ["pay"]
 

@@ -15,6 +15,7 @@ from .support.app import open_app
 from .support.graphs import Boom, ask, chain, config, fan, say
 from .support.processes import CONTEXT, Child, note
 
+pytestmark = pytest.mark.processes
 SHARED = pytest.mark.parametrize("store", ["sqlite", "postgres", "pool"])
 ONE_DURABILITY = pytest.mark.parametrize("durability", ["async"])
 WORKERS = 8

@@ -8,6 +8,7 @@ to the top-level task: that is where a question under an unforeseen id is met.
 from __future__ import annotations
 
 import itertools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,9 +18,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 
 from .. import _langgraph as lg
-from .._rules.delivery import Asker, Entry, Ledger, Lineage
+from .._rules.answers import unclear_answer
+from .._rules.delivery import Asker, Entry, Ledger, Lineage, UnclearAnswerError
 from .._rules.records import Write, dump_record
 from .._rules.status import Step
+
+logger = logging.getLogger("status_saver")
 
 Put = tuple[RunnableConfig, Sequence[Write], str]  # the arguments of `put_writes`
 
@@ -27,25 +31,64 @@ Put = tuple[RunnableConfig, Sequence[Write], str]  # the arguments of `put_write
 class Answers:
     """A `Ledger` that the graphs and threads of one run share."""
 
-    def __init__(self, ledger: Ledger, config: RunnableConfig) -> None:
+    def __init__(self, ledger: Ledger, step: Step, config: RunnableConfig) -> None:
         self.ledger = ledger
-        self.mutex = threading.Lock()
+        self._mutex = threading.Lock()
+        self._step, self._thread_id = step, str(config[lg.CONF]["thread_id"])
         self._config = config  # of the top-level checkpoint, whose records are the ones that count
 
     def start(self, task: Any, asker: Asker, *, replay: bool) -> list[Entry]:
         """Prepare a task that is about to run. Returns the entries to store first."""
         keys = task.config[lg.CONF]
         scratchpad = keys[lg.CONFIG_KEY_SCRATCHPAD]
-        with self.mutex:
-            entries = self.ledger.start(asker, scratchpad.resume, replay=replay)
+        with self._mutex:
+            try:
+                entries = self.ledger.start(asker, scratchpad.resume, replay=replay)
+            except UnclearAnswerError:
+                raise unclear_answer(self._thread_id, self._step) from None
         if len(asker.lineage) == 1:
             object.__setattr__(scratchpad, "get_null_resume", self._offer)
         if entries:
             _Watch(task, entries)
         return entries
 
+    def narrow(self, step: Step) -> None:
+        with self._mutex:
+            self.ledger.narrow(step)
+
+    def follow(self, lineage: Lineage, writes: Sequence[Write]) -> None:
+        """A task has ended with `writes`."""
+        with self._mutex:
+            if writes[0][0] == lg.INTERRUPT:
+                self.ledger.paused(lineage)
+            elif writes[-1][0] == lg.ERROR:
+                self.ledger.failed(lineage)
+            else:
+                self.ledger.finished(lineage)
+
+    def stores(self, lineage: Lineage) -> list[Entry]:
+        """A graph is about to store a checkpoint. Returns the entries to store first."""
+        with self._mutex:
+            self.ledger.stores(lineage)
+            return self.ledger.unsaved(lineage)
+
+    def stopped(self) -> list[Entry]:
+        """The run ends at a breakpoint. Returns the entries to store."""
+        with self._mutex:
+            self.ledger.stopped()
+            return self.ledger.unsaved(())
+
+    def report_untaken(self) -> None:
+        for id in self.ledger.untaken():
+            logger.warning(
+                "Thread %r: the answer to %s was not used, because its task did not ask that "
+                "question again.",
+                self._thread_id,
+                id,
+            )
+
     def unsaved(self, lineage: Lineage) -> list[Entry]:
-        with self.mutex:
+        with self._mutex:
             return self.ledger.unsaved(lineage)
 
     def puts(self, entries: Iterable[Entry]) -> Iterator[Put]:
@@ -60,12 +103,12 @@ class Answers:
                 record = entry.record
                 for config in (self._config, *entry.places):
                     yield config, *dump_record(record)
-                with self.mutex:
+                with self._mutex:
                     saved = self.ledger.saved(entry, record)
 
     def spending(self, entries: Iterable[Entry]) -> Iterator[Put]:
         for entry in entries:
-            with self.mutex:
+            with self._mutex:
                 self.ledger.spend(entry)
             yield from self.puts([entry])
 
@@ -76,7 +119,7 @@ class Answers:
         keys = config[lg.CONF]
         asker = keys[lg.CONFIG_KEY_RUN].asker(config)
         slot = len(keys[lg.CONFIG_KEY_SCRATCHPAD].resume)
-        with self.mutex:
+        with self._mutex:
             entry = self.ledger.ask(asker, slot, _question())
         return None if entry is None else entry.value
 

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.pregel import Pregel
 
 from .. import _langgraph as lg
 from .._rules.inputs import Scrubber
@@ -16,20 +17,28 @@ from .inputs import untracked_keys
 
 class Reader(NamedTuple):
     loop: Any = None  # that of a run which is starting
+    streams: bool = False  # that run was not started by `invoke`
     for_state: bool = False  # get_state or get_state_history
     unknown: bool = False  # LangGraph is not on the stack
 
 
 _STATE, _OTHER, _UNKNOWN = Reader(for_state=True), Reader(), Reader(unknown=True)
+_GRAPH_GLOBALS = vars(sys.modules[Pregel.__module__])
 
 
 def reader() -> Reader:
-    frame = _nearest(sys._getframe(1))
-    if frame is None:
+    """Who called the saver's method that calls this."""
+    frame: FrameType | None = sys._getframe(2)
+    if frame and frame.f_globals is _GRAPH_GLOBALS and frame.f_code.co_name in lg.STATE_FRAMES:
+        return _STATE  # the short way, as a read of the state takes only microseconds
+    if (frame := _nearest(frame)) is None:
         return _UNKNOWN
     name, module = frame.f_code.co_name, frame.f_globals["__name__"]
     if name in lg.RUN_FRAMES and module == lg.LOOP_MODULE:
-        return Reader(frame.f_locals["self"])
+        outer = frame.f_back and frame.f_back.f_back  # the caller of `stream`
+        ours = outer is not None and outer.f_globals is _GRAPH_GLOBALS
+        invoked = outer is not None and ours and outer.f_code.co_name in ("invoke", "ainvoke")
+        return Reader(frame.f_locals["self"], streams=not invoked)
     return _STATE if name in lg.STATE_FRAMES and module == lg.GRAPH_MODULE else _OTHER
 
 

@@ -103,9 +103,9 @@ class Inputs:
     def batch(self, writes: Sequence[Write], task: str) -> Sequence[Write]:
         """A batch that LangGraph is about to store, marked and scrubbed."""
         loop = self._loop
-        if count := sum(channel == lg.TASKS for channel, _ in writes):
+        if any(channel == lg.TASKS for channel, _ in writes):
             stripped = loop.durability != "exit"
-            whole = self._whole_sends(task, count) if stripped else iter(())
+            whole = self._whole_sends(task) if stripped else iter(())
             writes = [
                 (c, self._marked(next(whole, v), v) if c == lg.TASKS else v) for c, v in writes
             ]
@@ -113,7 +113,7 @@ class Inputs:
             writes = [write for write in writes if not self._for_this_run(write[0])]
         if self._options.scrub:
             writes = self._scrubber().writes(writes)
-        if writes and (keys := self._overwritten(task)):
+        if self._inherited and writes and (keys := self._overwritten(task)):
             writes = [*writes, records.dump_overwritten(keys)]
         return writes
 
@@ -163,25 +163,23 @@ class Inputs:
             return stored
         if stored is not whole:
             # LangGraph has stripped it, into a new Send and dict that nothing else holds.
-            stored.arg = rules.strip(stored.arg, loss)
+            stored.arg[records.MARK] = records.mark(loss)
             return stored
         if self._options.scrub or any(key not in whole.arg for key in loss.keys):
             return rules.with_arg(whole, rules.strip(whole.arg, loss))
         return whole  # under durability="exit", and before 1.0.2, LangGraph stores it whole
 
-    def _whole_sends(self, task: str, count: int) -> Iterator[Any]:
+    def _whole_sends(self, task: str) -> Iterator[Any]:
         """The Sends of the batch being stored, as the loop keeps them in memory."""
-        sends: list[Any] = []
-        for owner, channel, value in reversed(self._loop.checkpoint_pending_writes):
-            if owner == task and channel == lg.TASKS:
-                sends.append(value)
-                if len(sends) == count:
-                    break
-        return iter(sends[::-1])
+        if task == lg.NULL_TASK_ID:
+            writes = [row[1:] for row in self._loop.checkpoint_pending_writes if row[0] == task]
+        else:
+            writes = self._loop.tasks[task].writes
+        return (value for channel, value in writes if channel == lg.TASKS)
 
     def _overwritten(self, task: str) -> list[str]:
         """The inherited keys that a task has finished by writing another value to."""
-        running = self._inherited and getattr(self._loop, "tasks", {}).get(task)
+        running = getattr(self._loop, "tasks", {}).get(task)
         writes = dict(running.writes) if running else {}
         if lg.ERROR in writes and lg.ERROR_SOURCE_NODE not in writes:
             return []

@@ -28,6 +28,7 @@ class Request:
     thread_id: str
     resumes: bool  # its input is None or a Command
     answer: Any  # the Command's `resume`; None if there is none
+    every_step: bool  # its durability is not "exit"
     history: History | None = None
     arrival: Collection[rules.Edition] | None = None
     repeat: bool = False
@@ -39,6 +40,7 @@ class Request:
             thread_id=str(loop.checkpoint_config[lg.CONF].get("thread_id")),
             resumes=input is None or isinstance(input, Command),
             answer=input.resume if isinstance(input, Command) else None,
+            every_step=loop.durability != "exit",
         )
 
 
@@ -47,6 +49,7 @@ class Start:
 
     def __init__(self, loop: Any, request: Request, step: Step) -> None:
         self._loop, self._request, self._step = loop, request, step
+        self.answering = request.history is not None
         self._has_effect = False
         command = loop.input
         if not isinstance(command, Command):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
 
+from .._locks.turns import Turn
 from .._rules.records import Write
 from .answers import Put
 
@@ -28,16 +29,12 @@ class Editor(Protocol):
 
     def checkpoint(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Around | None]: ...
 
-    def queued(self, write: Any) -> None: ...
-
-    def lock_error(self) -> Exception | None: ...
-
 
 class Writer:
-    def __init__(self, loop: Any, editor: Editor, *, is_async: bool) -> None:
+    def __init__(self, loop: Any, editor: Editor, turn: Turn | None, *, is_async: bool) -> None:
         self.cancelled = False
         self.saw_checkpoint = False
-        self._editor = editor
+        self._loop, self._editor, self._turn = loop, editor, turn
         self._submit: Callable[..., Any] = loop.submit
         self._put_writes = loop.checkpointer_put_writes
         self._put_checkpoint = loop._checkpointer_put_after_previous
@@ -63,13 +60,14 @@ class Writer:
                 return self._queue(fn, (config, writes, task, *path), around)
             return self._queue(None, (), around) if around else None
         if fn == self._put_checkpoint:  # not `is`: some releases bind it anew each time
-            if error := self._editor.lock_error():
-                raise error  # here, so that the next step does not start
             self.saw_checkpoint = True
             # The arguments before the last four differ by release.
             checkpoint, around = self._editor.checkpoint(args[-3])
             return self._queue(fn, (*args[:-3], checkpoint, *args[-2:]), around)
         return self._submit(fn, *args, **kwargs)
+
+    def unhook(self) -> None:
+        self._loop.submit = self._submit
 
     def queue(self, puts: Iterable[Put]) -> None:
         """Store `puts` in the background. The loop waits for them as it exits."""
@@ -77,28 +75,28 @@ class Writer:
 
     def put(self, puts: Iterable[Put]) -> None:
         for put in puts:
-            self._check()
+            self.check_lock()
             self._put_writes(*put)
 
     async def aput(self, puts: Iterable[Put]) -> None:
         for put in puts:
-            self._check()
+            self.check_lock()
             await self._put_writes(*put)
 
+    def check_lock(self) -> None:
+        if self._turn and (error := self._turn.error()):
+            raise error
+
     def _queue(self, fn: Any, args: tuple[Any, ...], around: Around | None) -> Any:
-        if around or self.cancelled or self._gate.locked() or self._editor.lock_error():
-            future = self._submit(self._job, fn, args, around or Around())
-        else:
-            future = self._submit(fn, *args)
-        self._editor.queued(future)
-        return future
+        if around or self.cancelled or self._gate.locked():
+            return self._submit(self._job, fn, args, around or Around())
+        return self._submit(fn, *args)
 
     def _run(self, fn: Any, args: tuple[Any, ...], around: Around) -> None:
         with self._gate:
             if self.cancelled:
                 return
         self.put(around.before)
-        self._check()
         if fn:
             fn(*args)
         self.put(around.after)
@@ -107,11 +105,6 @@ class Writer:
         if self.cancelled:  # no need for the gate: nothing awaits while it is held
             return
         await self.aput(around.before)
-        self._check()
         if fn:
             await fn(*args)
         await self.aput(around.after)
-
-    def _check(self) -> None:
-        if error := self._editor.lock_error():
-            raise error

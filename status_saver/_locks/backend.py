@@ -12,6 +12,8 @@ class Backend:
     """Never waits, and is asked for a thread by one run of this process at a time."""
 
     blocks = False  # its calls do I/O, so an async run uses their twins
+    outdated = False  # it is to be chosen anew
+    can_be_lost = False  # `error` is worth calling
 
     def __init__(self, scope: Hashable) -> None:
         self.scope = scope  # backends with the same scope guard the same store
@@ -41,6 +43,7 @@ class LockBackend(Backend):
     def __init__(self, lock: Any, scope: Hashable) -> None:
         super().__init__(scope)
         self._lock = lock
+        self.can_be_lost = hasattr(lock, "check")
 
     def acquire(self, thread_id: str) -> bool:
         return bool(self._lock.acquire(thread_id))
@@ -50,7 +53,7 @@ class LockBackend(Backend):
 
     def error(self, thread_id: str) -> Exception | None:
         try:
-            if hasattr(self._lock, "check"):
+            if self.can_be_lost:
                 self._lock.check(thread_id)
         except Exception as error:
             return error

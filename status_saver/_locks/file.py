@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 
+from .._databases import Database, Row
 from .backend import Backend, key
 
 if sys.platform == "win32":
@@ -33,7 +34,21 @@ _open: dict[str, tuple[int, set[str]]] = {}
 _mutex = threading.RLock()
 
 
-class FileBackend(Backend):
+class FileProbe:
+    """Chooses the backend for a SQLite saver from one query."""
+
+    sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
+    note = None
+
+    def __init__(self, database: Database) -> None:
+        self._connection = database.saver.conn
+
+    def backend(self, rows: list[Row]) -> Backend:
+        ((path,),) = rows
+        return _FileBackend(path) if path else Backend(id(self._connection))
+
+
+class _FileBackend(Backend):
     def __init__(self, database: str) -> None:
         self._database = os.path.realpath(database)
         self._path = self._database + "-locks"

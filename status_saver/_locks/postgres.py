@@ -19,7 +19,7 @@ from .backend import Backend, LockBackend, key
 _ACQUIRE = "SELECT pg_try_advisory_lock(%s::bigint)"
 _RELEASE = "SELECT pg_advisory_unlock(%s::bigint)"
 # Locks are per database, so the key includes the schema that holds the checkpoints.
-PROBE = """
+_PROBE = """
     SELECT pg_backend_pid() AS pid, coalesce(
         (SELECT relnamespace::regnamespace::text FROM pg_class
          WHERE oid = to_regclass('checkpoints')),
@@ -116,7 +116,7 @@ class PostgresLock:
 
     def _connect(self) -> None:
         connection = self._psycopg.connect(self._uri, autocommit=True)
-        pid, schema, _ = connection.execute(PROBE).fetchall()[0]
+        pid, schema, _ = connection.execute(_PROBE).fetchall()[0]
         if pid != connection.info.backend_pid:
             connection.close()
             raise ValueError("PostgresLock reached a pooler. Give it the URI of the server itself.")
@@ -134,8 +134,10 @@ def _close(connection: Any, pid: int) -> None:
         connection.close()
 
 
-class Probe:
-    """Chooses the backend for a Postgres saver from one query, `PROBE`."""
+class PostgresProbe:
+    """Chooses the backend for a Postgres saver from one query."""
+
+    sql = _PROBE
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -163,15 +165,24 @@ class Probe:
             return Backend(scope)
         if hasattr(source, "cursor"):
             return _OwnConnection(scope, self._database, schema)
-        if source not in _beside:
-            from psycopg.conninfo import make_conninfo
+        from psycopg.conninfo import make_conninfo
 
-            _beside[source] = lock = PostgresLock(make_conninfo(**self._params))
-            lock._schema = schema
-        return LockBackend(_beside[source], scope)
+        conninfo = make_conninfo(**self._params)
+        lock = _beside.setdefault(source, PostgresLock(conninfo))
+        lock._uri, lock._schema = conninfo, schema
+        return _BesidePool(lock, scope)
 
 
 _beside: weakref.WeakKeyDictionary[Any, PostgresLock] = weakref.WeakKeyDictionary()
+
+
+class _BesidePool(LockBackend):
+    def acquire(self, thread_id: str) -> bool:
+        try:
+            return super().acquire(thread_id)
+        except Exception:
+            self.outdated = True  # the pool may have a newer password, or another host, by now
+            raise
 
 
 class _OwnConnection(Backend):

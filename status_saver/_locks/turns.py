@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from .._databases import Database, Row
 from .backend import Backend, LockBackend
-from .file import FileBackend
-from .postgres import PROBE, Probe
+from .file import FileProbe
+from .postgres import PostgresProbe
 
 T = TypeVar("T")
 logger = logging.getLogger("status_saver")
@@ -30,6 +30,7 @@ class Turn:
 
     def __init__(self, backend: Backend, thread_id: str) -> None:
         self.asked: set[tuple[str, int]] = set()  # the questions that the run has put so far
+        self.can_be_lost = backend.can_be_lost
         self._backend, self._thread_id = backend, thread_id
         self._key = (backend.scope, thread_id)
         self._locked = False
@@ -112,44 +113,29 @@ class Turns:
     """Makes turns for one saver. Its backend is chosen at the first run, as that takes a query."""
 
     def __init__(self, saver: Any, lock: Any) -> None:
-        self._saver = saver
         self._database = Database.of(saver) if lock is ... else None
-        self._backend: Backend | None = None
-        if lock is not ...:
-            self._backend = LockBackend(lock, id(lock))
-        elif self._database is None:
-            self._backend = Backend(id(saver))
+        self._backend = Backend(id(saver)) if lock is ... else LockBackend(lock, id(lock))
+        self._backend.outdated = self._database is not None
 
     def turn(self, thread_id: str) -> Turn:
-        if self._backend is None:
-            assert self._database is not None
-            sql, probe = self._question(self._database)
-            self._choose(self._database.query(sql, (), probe.note if probe else None), probe)
-        assert self._backend is not None
+        if self._database and self._backend.outdated:
+            probe = _probe(self._database)
+            self._choose(probe, self._database.query(probe.sql, (), probe.note))
         return Turn(self._backend, thread_id)
 
     async def aturn(self, thread_id: str) -> Turn:
-        if self._backend is None:
-            assert self._database is not None
-            sql, probe = self._question(self._database)
-            self._choose(await self._database.aquery(sql, (), probe.note if probe else None), probe)
-        assert self._backend is not None
+        if self._database and self._backend.outdated:
+            probe = _probe(self._database)
+            self._choose(probe, await self._database.aquery(probe.sql, (), probe.note))
         return Turn(self._backend, thread_id)
 
-    @staticmethod
-    def _question(database: Database) -> tuple[str, Probe | None]:
-        if database.kind == "postgres":
-            return PROBE, Probe(database)
-        return "SELECT file FROM pragma_database_list WHERE name = 'main'", None
-
-    def _choose(self, rows: list[Row], probe: Probe | None) -> None:
-        if self._backend is not None:
-            return  # another run asked at the same time
-        if probe:
+    def _choose(self, probe: FileProbe | PostgresProbe, rows: list[Row]) -> None:
+        if self._backend.outdated:  # else another run asked at the same time
             self._backend = probe.backend(rows)
-        else:
-            path = rows[0][0]
-            self._backend = FileBackend(path) if path else Backend(id(self._saver.conn))
+
+
+def _probe(database: Database) -> FileProbe | PostgresProbe:
+    return PostgresProbe(database) if database.kind == "postgres" else FileProbe(database)
 
 
 def detach(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:

@@ -56,7 +56,8 @@ def taken_in(step: Step, *, passed: bool) -> list[Taken]:
 class History:
     """The checkpoint that a run starts from, and as much of its past as `resume` needs."""
 
-    def __init__(self, head: CheckpointTuple | None, resume: Any) -> None:
+    def __init__(self, head: CheckpointTuple | None, resume: Any, *, every_step: bool) -> None:
+        """`every_step`: the app stores each step, so a thread begins with an input checkpoint."""
         self.step = Step(head.pending_writes if head else None)
         self.exists = head is not None
         self.edited = head is not None and head.metadata.get("source") in _EDITS
@@ -65,7 +66,7 @@ class History:
         self.dropped: Step | None = None  # the step that update_state left, if it is to run anew
         self.hidden: dict[str, Question] = {}  # open in a subgraph, but not listed by its parent
         self.superseded = False  # the thread has moved past this checkpoint
-        self._resume = resume
+        self._resume, self._every_step = resume, every_step
         self._cut_off = False
         self._head = self._oldest = head
         self._only_edits = self.edited
@@ -75,8 +76,7 @@ class History:
         oldest = self._oldest
         if oldest is None or not self._in_doubt() or oldest.metadata.get("source") == "input":
             return None
-        if oldest.parent_config is None:
-            self._cut_off = True
+        self._cut_off = oldest.parent_config is None and self._every_step
         return oldest.parent_config
 
     def add(self, parent: CheckpointTuple | None) -> None:
@@ -140,7 +140,7 @@ class History:
     @property
     def forgotten(self) -> bool:
         """Whether the checkpoints that would show earlier answers may have been pruned."""
-        return self._cut_off and not self.taken
+        return self._cut_off and not (self.taken or self.step.questions)
 
     def find(self, id: str) -> Taken | None:
         return next((taken for taken in self.taken if taken.id == id), None)

@@ -104,9 +104,11 @@ def loss_of(arg: Any, untracked: Collection[str], inherited: Mapping[str, Any]) 
     """What `arg` loses if its untracked keys are left out."""
     if not isinstance(arg, dict):
         return None
-    keys = tuple(key for key in untracked if key in arg)
+    keys = tuple(filter(arg.__contains__, untracked))
     if not keys:
         return None
+    if not inherited:
+        return Loss(keys)
     return Loss(keys, tuple(k for k in keys if k in inherited and inherited[k] is arg[k]))
 
 

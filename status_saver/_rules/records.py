@@ -94,9 +94,13 @@ def load_record(value: Mapping[str, Any]) -> Record:
     return Answer(*(value[field] for field in Answer._fields))
 
 
+def mark(loss: Loss) -> tuple[Any, ...]:
+    return VERSION, *loss
+
+
 def mark_loss(arg: Mapping[str, Any], loss: Loss) -> dict[str, Any]:
     """`arg` with its loss written into it, so that the two are stored and forked as one."""
-    return {**arg, MARK: (VERSION, *loss)}
+    return {**arg, MARK: mark(loss)}
 
 
 def split_loss(arg: Any) -> tuple[Any, Loss | None]:

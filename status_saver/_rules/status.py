@@ -12,6 +12,7 @@ The order of rows says nothing about time, so these rules never rest on it:
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ from .._langgraph import (
     is_question_id,
 )
 from .records import Answer, Write, is_record, load_record
+
+_CHANNEL = operator.itemgetter(1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -193,7 +196,7 @@ def view(rows: list[PendingWrite], *, latest: bool, for_state: bool) -> list[Pen
 
 def needs_view(rows: Iterable[PendingWrite] | None) -> bool:
     """False for the rows of most steps, where `view` would change nothing."""
-    return any(channel in CONTROL for _, channel, _ in rows or ())
+    return not CONTROL.isdisjoint(map(_CHANNEL, rows or ()))
 
 
 def as_questions(value: Any) -> tuple[Any, ...]:

@@ -20,12 +20,16 @@ from .values import same
 
 def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
     """The batches to store in place of `writes`, in order. This holds for any caller."""
-    channels = [channel for channel, _ in writes]
-    if not channels:
-        return []  # the task wrote only untracked values, and runs again to rebuild them
-    if REPLACEABLE.isdisjoint(channels) or task == NULL_TASK_ID or is_record(*writes[0]):
+    for channel, _ in writes:
+        if channel in REPLACEABLE:
+            break
+    else:
+        # An empty batch is that of a task which wrote only untracked values, and will run again.
+        return [writes] if writes else []
+    if task == NULL_TASK_ID or is_record(*writes[0]):
         return [writes]
 
+    channels = [channel for channel, _ in writes]
     control = list({write[0]: write for write in writes if write[0] in REPLACEABLE}.values())
     if ERROR_SOURCE_NODE in channels:
         # The handler goes on with the task's output. The second batch replaces an older error.

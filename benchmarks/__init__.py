@@ -1,0 +1,1 @@
+"""Wrapped beside bare. Run from the root of the checkout: `python -m benchmarks --help`."""

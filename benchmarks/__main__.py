@@ -1,0 +1,72 @@
+import argparse
+import asyncio
+import importlib.metadata
+import json
+import platform
+from pathlib import Path
+
+from tests.support import servers
+
+from . import costs, ratios, search, soak
+
+PARTS = {
+    "ratios": ratios.run,
+    "storage": costs.storage,
+    "growth": costs.growth,
+    "memory": costs.memory,
+    "threads": search.threads,
+    "status": search.status,
+    "soak": soak.run,
+}
+
+
+def cell(value):
+    if isinstance(value, float):
+        return f"{value:.3f}" if value < 10 else f"{value:.0f}"
+    return "-" if value is None else str(value)
+
+
+def print_row(cells):
+    print(
+        "".join(f"{text:<19}" if n == 0 else f"  {text:>13}" for n, text in enumerate(cells)),
+        flush=True,
+    )
+
+
+async def measure(options, postgres):
+    results = {
+        "langgraph": importlib.metadata.version("langgraph"),
+        "python": platform.python_version(),
+    }
+    for part in options.parts or ["ratios", "storage"]:
+        print(f"\n{part} (LangGraph {results['langgraph']}, Python {results['python']})")
+        rows = results[part] = []
+        async for row in PARTS[part](options, postgres):
+            if not rows:
+                print_row(row)
+            print_row(map(cell, row.values()))
+            rows.append(row)
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Wrapped beside bare."
+    )
+    parser.add_argument(
+        "parts", nargs="*", help=f"from {', '.join(PARTS)}; the first two by default"
+    )
+    parser.add_argument("--seconds", type=float, default=8, help="for each ratio (default: 8)")
+    parser.add_argument("--only", action="append", default=[], help="ratios with this in their row")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    with servers.postgres(fsync=True) as postgres:
+        results = asyncio.run(measure(options, postgres))
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

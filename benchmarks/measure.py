@@ -1,0 +1,74 @@
+"""Timing two things in turns, and the stores to time them on."""
+
+import asyncio
+import contextlib
+import gc
+import statistics
+import tempfile
+import time
+
+from tests.support import servers
+from tests.support.savers import aopen_saver, open_saver
+
+STORES = ("memory", "sqlite", "postgres")
+
+
+class Side:
+    """Calls the sync or the async form of a method, from a coroutine."""
+
+    def __init__(self, is_async):
+        self.is_async = is_async
+
+    async def __call__(self, target, method, *args):
+        if self.is_async:
+            return await getattr(target, "a" + method)(*args)
+        return getattr(target, method)(*args)
+
+    async def all(self, target, method, *args):
+        if self.is_async:
+            return [item async for item in getattr(target, "a" + method)(*args)]
+        return list(getattr(target, method)(*args))
+
+    @contextlib.asynccontextmanager
+    async def saver(self, store, address):
+        if self.is_async:
+            async with aopen_saver(store, address) as saver:
+                yield saver
+        else:
+            with open_saver(store, address) as saver:
+                yield saver
+
+
+@contextlib.contextmanager
+def address(store, postgres):
+    """Where an empty store of this kind is."""
+    if store == "postgres":
+        with servers.schema(postgres) as conninfo:
+            yield conninfo
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"{folder}/runs.db"
+
+
+async def timed(work):
+    gc.collect(1)
+    began = time.perf_counter()
+    await work()
+    return time.perf_counter() - began
+
+
+async def compare(prepare_bare, prepare_wrapped, seconds):
+    """Time both in pairs, in alternating order. Each `prepare` returns the work to time."""
+    pairs, deadline = [], time.monotonic() + seconds
+    gc.collect()
+    gc.freeze()
+    while len(pairs) < 7 or time.monotonic() < deadline:
+        order = 1 if len(pairs) % 2 else -1
+        works = [await prepare() for prepare in (prepare_bare, prepare_wrapped)[::order]]
+        pairs.append([await timed(work) for work in works][::order])
+        await asyncio.sleep(0)
+    gc.unfreeze()
+    pairs = pairs[1:]  # the first warms up
+    low, ratio, high = statistics.quantiles([w / b for b, w in pairs], n=4, method="inclusive")
+    bare = statistics.median(b for b, _ in pairs)
+    return {"ratio": ratio, "low": low, "high": high, "bare_ms": 1000 * bare, "pairs": len(pairs)}

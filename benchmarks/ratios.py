@@ -1,0 +1,19 @@
+"""Wrapped time over bare time, for each work, store and side."""
+
+from status_saver import StatusSaver
+
+from .measure import STORES, Side, address, compare
+from .works import WORKS
+
+
+async def run(options, postgres):
+    for name, (work, targets) in WORKS.items():
+        for store, target in zip(STORES, targets, strict=True):
+            for side in ("sync", "async"):
+                if all(word in f"{name} {store} -{side}" for word in options.only):
+                    call = Side(side == "async")
+                    with address(store, postgres) as place:
+                        async with call.saver(store, place) as inner:
+                            bare, wrapped = work(call, inner), work(call, StatusSaver(inner))
+                            figures = await compare(bare, wrapped, options.seconds)
+                    yield {"work": name, "store": store, "side": side, **figures, "target": target}

@@ -1,0 +1,104 @@
+"""`threads` and `status` beside `get_state`."""
+
+import statistics
+import tracemalloc
+
+from langgraph.graph import END
+from langgraph.types import Command, interrupt
+
+from status_saver import StatusSaver
+from tests.support.graphs import chain, config
+from tests.support.savers import open_saver
+
+from .measure import Side, address, compare, timed
+from .works import new_thread, questions
+
+TABLES = {
+    "sqlite": ("checkpoints", "writes"),
+    "postgres": ("checkpoints", "checkpoint_blobs", "checkpoint_writes"),
+}
+
+
+def approvals(saver):
+    """A thread has 20 checkpoints when it asks, and 21 when it is done."""
+
+    def step(state):
+        if state["amount"] == 18:
+            interrupt("pay")
+        return {"amount": state["amount"] + 1}
+
+    builder = chain(step=step)
+    builder.add_conditional_edges("step", lambda state: END if state["amount"] == 19 else "step")
+    return builder.compile(checkpointer=saver)
+
+
+def fill(store, inner, graph, count):
+    """Run one waiting and one finished thread, and copy their rows under new ids."""
+    for model in ("waiting", "done"):
+        graph.invoke({"amount": 0}, config(model))
+    graph.invoke(Command(resume="yes"), config("done"))
+    conn = inner.conn
+    for table in TABLES[store]:
+        columns = [c[0] for c in conn.execute(f"SELECT * FROM {table} LIMIT 0").description]
+        values = ", ".join("'t' || n" if name == "thread_id" else name for name in columns)
+        conn.execute(
+            f"WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {count}) "
+            f"INSERT INTO {table} SELECT {values} FROM s JOIN {table} "
+            f"ON thread_id = CASE WHEN n % 100 = 0 THEN 'waiting' ELSE 'done' END"
+        )
+        conn.execute(f"DELETE FROM {table} WHERE thread_id IN ('waiting', 'done')")
+        conn.execute(f"ANALYZE {table}") if store == "postgres" else conn.commit()
+
+
+async def search(store, inner, count):
+    graph, saver = approvals(inner), StatusSaver(inner)
+    fill(store, inner, graph, count)
+
+    async def by_search():
+        assert sum(1 for _ in saver.threads("waiting")) == count // 100
+
+    async def by_get_state():
+        waiting = sum(bool(graph.get_state(config(f"t{n + 1}")).interrupts) for n in range(count))
+        assert waiting == count // 100
+
+    seconds = statistics.median([await timed(by_search) for _ in range(9)])
+    tracemalloc.start()
+    await by_search()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    speedup = await timed(by_get_state) / seconds if count == 10_000 else None
+    return {
+        "threads": count,
+        "search_ms": 1000 * seconds,
+        "peak_kb": peak / 1024,
+        "speedup": speedup,
+    }
+
+
+async def threads(options, postgres):
+    for store in TABLES:
+        for count in (10_000, 100_000):
+            with address(store, postgres) as place, open_saver(store, place) as inner:
+                yield {"store": store, **await search(store, inner, count)}
+
+
+async def status(options, postgres):
+    """On a thread with 1,000 open questions."""
+    call = Side(False)
+    for store in TABLES:
+        with address(store, postgres) as place, open_saver(store, place) as inner:
+            graph, saver, thread = questions(call, inner), StatusSaver(inner), new_thread()
+            graph.invoke({"log": []}, thread)
+
+            async def by_get_state(graph=graph, thread=thread):
+                return lambda: call(graph, "get_state", thread)
+
+            async def by_status(saver=saver, thread=thread):
+                return lambda: call(saver, "status", thread)
+
+            figures = await compare(by_get_state, by_status, options.seconds)
+            yield {
+                "store": store,
+                "get_state_ms": figures["bare_ms"],
+                "speedup": 1 / figures["ratio"],
+            }

@@ -1,0 +1,80 @@
+"""Runs the tests on several LangGraph releases and Pythons, each in an environment of its own.
+
+python -m tests.matrix [NAME ...] [-- PYTEST ARGUMENTS]
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+UV = [sys.executable, "-m", "uv"]
+
+# The ends of each minor release, and both sides of each change in what we lean on.
+RELEASES = {
+    "1.0.0": "the floor",
+    "1.0.1": "the last to store a Send whole",
+    "1.0.2": "strips untracked keys from Sends",
+    "1.0.4": "the first of the published cases",
+    "1.0.8": "the last in which a caller and its @task each take an answer",
+    "1.0.9": "mends that",
+    "1.0.10": "the last with skip_done_tasks",
+    "1.1.0": "is_replaying; subgraphs replay through list()",
+    "1.1.6": "the last in which time travel makes no checkpoint",
+    "1.1.8": "time travel forks",
+    "1.1.10": "the last 1.1",
+    "1.2.0": "error handlers and delta channels",
+    "1.2.12": "the last without the status fix",
+    "1.2.13": "the status fix",
+    "1.2.15": "the last to replay every resumed subgraph",
+    "1.2.16": "reads the head after a checkpoint by id",
+    "1.2.19": "the last in which a task's questions share an id",
+    "1.2.20": "numbered ids, strict resume, and answers kept over a retry",
+    "1.2.25": "the last 1.2, and the last for Python 3.10",
+    "1.3.1": "the first 1.3",
+    "newest": "whatever is newest",
+}
+# Each of these gets the newest LangGraph that supports it. uv must find or fetch the interpreter.
+PYTHONS = ["python3.10", "python3.14"]
+
+
+def requirements(name):
+    if name not in RELEASES or name == "newest":
+        return ["--upgrade", "--group", "savers"]
+    release = tuple(map(int, name.split(".")))
+    pins = [f"langgraph=={name}"]
+    # These allow newer companions than they can import.
+    if release < (1, 0, 2):
+        pins += [f"langgraph-prebuilt=={name}", "aiosqlite<0.22"]
+    elif release < (1, 2):
+        pins.append(f"langgraph-prebuilt<={'1.0.5' if release < (1, 0, 6) else '1.0.8'}")
+        pins = pins[:1] if release >= (1, 1, 8) else pins
+    return pins
+
+
+def passes(name, arguments):
+    folder = ROOT / ".venvs" / name
+    python = name if name in PYTHONS else sys.executable
+    install = ["-p", folder, "-e", ".[sqlite,postgres,cli]", "--group", "test", *requirements(name)]
+    steps = (
+        [*UV, "venv", "-q", "--allow-existing", "-p", python, folder],
+        [*UV, "pip", "install", "-q", *install],
+        [folder / "bin" / "python", "-m", "pytest", *arguments],
+    )
+    print(f"\n=== {name}: {RELEASES.get(name, 'with the newest LangGraph for it')}", flush=True)
+    env = {"UV_SYSTEM_CERTS": "1", **os.environ}
+    return all(subprocess.run(step, cwd=ROOT, env=env).returncode == 0 for step in steps)
+
+
+def main(arguments):
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    names = arguments[:split] or [*RELEASES, *PYTHONS]
+    if unknown := set(names) - {*RELEASES, *PYTHONS}:
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join([*RELEASES, *PYTHONS])}.")
+    if failed := [name for name in names if not passes(name, arguments[split + 1 :])]:
+        sys.exit(f"\nFailed on {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
