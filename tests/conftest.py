@@ -39,6 +39,14 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, values)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        own = {mark.args[0] for mark in item.iter_markers("parametrize")}
+        if "store" in item.fixturenames and "store" not in own:
+            item.add_marker("scenario")
+
+
 @contextlib.contextmanager
 def required(server):
     try:

@@ -3,7 +3,6 @@
 python -m tests.matrix [NAME ...] [-- PYTEST ARGUMENTS]
 """
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -63,8 +62,7 @@ def passes(name, arguments):
         [folder / "bin" / "python", "-m", "pytest", *arguments],
     )
     print(f"\n=== {name}: {RELEASES.get(name, 'with the newest LangGraph for it')}", flush=True)
-    env = {"UV_SYSTEM_CERTS": "1", **os.environ}
-    return all(subprocess.run(step, cwd=ROOT, env=env).returncode == 0 for step in steps)
+    return all(subprocess.run(step, cwd=ROOT).returncode == 0 for step in steps)
 
 
 def main(arguments):

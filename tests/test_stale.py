@@ -142,6 +142,20 @@ def test_a_job_sent_again_does_not_reach_a_question_asked_beside_the_failure(app
     assert g.resume("yes")["log"] == ["pay=yes", "wire=yes"]
 
 
+def test_a_different_answer_does_not_reach_a_question_that_a_failed_subgraph_hides(app):
+    g = app.start(chain(gate=ask("pay"), team=fan(a=ask("wire"), b=fails_last()).compile()))
+    g.fail(Command(resume="yes"))
+    g.refused(StaleResumeError, Command(resume="no"), match="different")
+
+
+def test_an_id_from_before_an_edit_is_stale_once_the_question_is_asked_anew(app):
+    g = app.start(chain(prep=say("prep"), n=ask("pay")))
+    old = g.id_of("pay")
+    g.update({"amount": 1}, "prep")
+    g.invoke(None)
+    assert g.refused(StaleResumeError, Command(resume={old: "yes"})).open_ids == (g.id_of("pay"),)
+
+
 def test_an_answer_to_a_thread_that_failed_before_it_asked_is_not_kept(app):
     blip = fails()
     g = app.compile(chain(n=lambda s: blip() or ask("pay")(s)))

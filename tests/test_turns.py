@@ -7,6 +7,7 @@ import time
 
 import anyio
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import InvalidUpdateError
 from langgraph.types import Command, interrupt
 
@@ -311,6 +312,23 @@ async def test_a_resume_cancelled_at_any_moment_leaves_the_lock_free(store, addr
             task.cancel()
             await asyncio.wait([task])
             assert (await graph.ainvoke(Command(resume="ok"), thread))["log"] == ["pay=ok"]
+
+
+@pytest.mark.parametrize("shutdown", ["orderly", "abrupt"])
+def test_a_run_whose_event_loop_has_closed_holds_no_lock(shutdown):
+    saver = StatusSaver(InMemorySaver(), lock_timeout=0)
+    graph = chain(a=say("a"), b=say("b"), c=say("c")).compile(checkpointer=saver)
+
+    async def leave():
+        async for _ in graph.astream({"log": []}, T, durability="sync"):
+            break
+
+    if shutdown == "orderly":
+        asyncio.run(leave())
+    else:
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(leave())
+    assert graph.invoke(None, T)["log"] == ["a", "b", "c"]
 
 
 @needs_async_context

@@ -35,10 +35,11 @@ class Turn:
         self._key = (backend.scope, thread_id)
         self._locked = False
         self._mutex = threading.Lock()
+        self._event_loop: asyncio.AbstractEventLoop | None = None
         self._releasing: asyncio.Future[None] | None = None
 
     def take(self) -> bool:
-        if _live.setdefault(self._key, self) is self:
+        if self._claim():
             try:
                 self._locked = self._backend.acquire(self._thread_id)
             finally:
@@ -46,9 +47,10 @@ class Turn:
         return self._locked
 
     async def atake(self) -> bool:
+        self._event_loop = asyncio.get_running_loop()
         if not self._backend.blocks:
             return self.take()
-        if _live.setdefault(self._key, self) is not self:
+        if not self._claim():
             return False
         attempt = detach(self._aacquire())
         try:
@@ -82,6 +84,15 @@ class Turn:
             self._releasing = self._releasing or detach(self._arelease())
             await asyncio.shield(self._releasing)
 
+    def _claim(self) -> bool:
+        holder = _live.setdefault(self._key, self)
+        if holder is not self and holder._event_loop and holder._event_loop.is_closed():
+            # Its run can neither write nor clean up any more.
+            holder.release()
+            holder._leave()
+            holder = _live.setdefault(self._key, self)
+        return holder is self
+
     async def _aacquire(self) -> None:
         try:
             self._locked = await self._backend.aacquire(self._thread_id)
@@ -102,7 +113,8 @@ class Turn:
 
     def _leave(self) -> None:
         self._locked = False
-        _live.pop(self._key, None)
+        if _live.get(self._key) is self:
+            _live.pop(self._key, None)
 
     def _log_failure(self) -> None:
         # Not raised: the run's own result or error is what its caller needs.

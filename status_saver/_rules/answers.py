@@ -231,11 +231,11 @@ class _Router:
             raise self.ambiguous([*hidden, *(a.id for a in correctable if a.id)])
         if correctable:
             return Plan([correctable[0]._replace(value=value, round=self.round, by_id=False)])
-        if hidden:
-            return self._only(_Target(next(iter(hidden))), value)
         # Only a thread written wrapped tells a crash from a breakpoint.
         if any(t.contradicts(value) and (self.failed or t.round) for t in last):
             raise self.stale(_CONFLICT)
+        if hidden:
+            return self._only(_Target(next(iter(hidden))), value)
         if self.failed:
             return Plan(dropped=["the answer, for which no question was asked,"])
         return self._only(_Target(None, loose=True), value)

@@ -69,7 +69,7 @@ class History:
         self._resume, self._every_step = resume, every_step
         self._cut_off = False
         self._head = self._oldest = head
-        self._only_edits = self.edited
+        self._only_edits = self.edited and not self.step.questions
 
     def wanted(self) -> RunnableConfig | None:
         """The next checkpoint to `add`, if any."""

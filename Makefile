@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+# Many tests wait rather than compute, so use more workers than cores.
+PYTEST := -q -n 6
+
+.PHONY: demo test savers matrix lint format bench bench-all
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest $(PYTEST) $(ARGS)
+
+savers: $(READY)
+	$(BIN)/python -m pytest $(PYTEST) --stores more -m scenario $(ARGS)
+	LANGGRAPH_STRICT_MSGPACK=true $(BIN)/python -m pytest $(PYTEST) --stores sqlite -m scenario $(ARGS)
+
+matrix: $(READY)
+	$(BIN)/python -m tests.matrix $(ON) -- $(PYTEST) $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict status_saver
+
+format: $(READY)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+bench: $(READY)
+	mkdir -p build
+	$(BIN)/python -m tests.matrix 1.2.12 -- --version
+	.venvs/1.2.12/bin/python -m benchmarks --json build/bench-1.2.12.json $(ARGS)
+	$(BIN)/python -m benchmarks --json build/bench.json $(ARGS)
+	$(BIN)/python -m uv pip install -q -p .venv --group chart
+	$(BIN)/python -m benchmarks.chart build/bench.json docs/speed.svg
+
+bench-all: bench
+	$(BIN)/python -m benchmarks growth memory threads status soak
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q uv
+	$(BIN)/python -m uv pip install -q -p .venv -e '.[sqlite,postgres,cli]' \
+		--group test --group savers --group lint
+	touch $@

@@ -1,0 +1,99 @@
+"""Every snippet and example runs, and prints what the docs say that it prints."""
+
+import contextlib
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .support.graphs import STRIPS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+pytestmark = pytest.mark.skipif(not STRIPS, reason="the docs show a LangGraph that strips Sends")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def normal(text):
+    """Without the ids, times and padding that differ from run to run."""
+    text = re.sub(r"\b[0-9a-f]{32}\b", "ID", re.sub(r"\d{4}-\d\d-\d\dT[\d:.+]+", "TIME", text))
+    return re.sub(r" +", " ", re.sub(r"\b\d+[sm]\b", "AGE", text)).strip()
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_a_page_runs(page, tmp_path, monkeypatch, request):
+    """A `text` block holds what the Python before it prints; a `console` block, real commands."""
+    if "DATABASE_URL" in page.read_text():
+        monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("postgres"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.chdir(tmp_path)
+    names, printed = {"__name__": "__main__"}, ""
+    for language, code in blocks(page):
+        if language == "python":
+            assert printed == ""
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                exec(compile(code, page.name, "exec"), names)
+            printed = output.getvalue()
+        elif language == "text":
+            assert normal(printed) == normal(code)
+            printed = ""
+        elif language == "console":
+            for command, shown in re.findall(
+                r"^\$ status-saver (.*)\n((?:(?!\$).*\n)*)", code, re.M
+            ):
+                assert normal(run("-m", "status_saver", *shlex.split(command))) == normal(shown)
+    assert printed == ""
+
+
+def run(*arguments):
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return subprocess.check_output([sys.executable, *arguments], env=env, text=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_demo_shows_refusal_and_then_recovery():
+    output = run(ROOT / "examples/demo.py")
+    assert re.findall(r"wrapped: (.*)", output) == [
+        "['Budget?']",
+        "raised StaleResumeError",
+        "['Wire 9,000?']",
+        "returned ['legal: ok']",
+        "['Wire 9,000?']",
+        "raised ConnectionError",
+        "raised MissingInputError",
+        "returned ['item 1 shipped on connection 2']",
+    ]
+    assert "bare:    returned ['item 1 shipped on None']" in output
+
+
+def test_a_fan_out_finishes_in_a_second_process():
+    assert run(ROOT / "examples/restore_connection.py").splitlines() == [
+        "failed: the carrier is down",
+        "failed, with shipments ['desk']",
+        "opening db again for ship({'item': 'lamp'})",
+        "done, with shipments ['desk', 'lamp']",
+    ]
+
+
+def test_the_inbox_answers_what_is_waiting():
+    assert run(ROOT / "examples/inbox.py").splitlines() == [
+        "refund-9000 {'amount': 9000, 'approved': False}",
+        "refund-300 {'amount': 300, 'approved': True}",
+        "still waiting: 0",
+    ]
