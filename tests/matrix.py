@@ -35,7 +35,7 @@ RELEASES = {
     "newest": "whatever is newest",
 }
 # Each of these gets the newest LangGraph that supports it. uv must find or fetch the interpreter.
-PYTHONS = ["python3.10", "python3.14"]
+PYTHONS = ["python3.10", "python3.15"]
 
 
 def requirements(name):

@@ -113,10 +113,11 @@ async def test_attributes_serde_and_context_managers_are_the_inner_savers():
     inner.stack.callback(closed.append, True)
     inner.aget_iter = "a shortcut around the proxy"
     saver = StatusSaver(inner)
+    expected = saver if inner.__enter__() is inner else inner.stack  # langgraph-checkpoint 2
     with saver as entered:
-        assert entered is saver
+        assert entered is expected
     async with saver as entered:
-        assert entered is saver
+        assert entered is expected
     saver.serde = serde = JsonPlusSerializer()
     assert (closed, inner.serde, saver.storage) == ([True], serde, inner.storage)
     assert not hasattr(saver, "aget_iter") and not hasattr(saver, "setup")

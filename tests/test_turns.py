@@ -13,9 +13,9 @@ from langgraph.types import Command, interrupt
 
 from status_saver import StaleResumeError, StatusSaver, ThreadBusyError
 
-from .support.app import T, needs_async_context
+from .support.app import Graph, T, needs_async_context
 from .support.graphs import Boom, ask, chain, config, fan, say
-from .support.savers import aopen_saver, spy
+from .support.savers import Forwarding, aopen_saver, spy
 
 
 class Gate:
@@ -66,6 +66,30 @@ def test_a_repeat_is_refused_while_the_first_is_at_work(app, by_id, where):
     with gate.holding(app, g.resume, click), pytest.raises(StaleResumeError, match="already"):
         g.resume(click)
     assert (len(gate.passed), g.waiting) == (1, ["more"])
+
+
+def test_a_repeat_that_came_before_the_answer_was_stored_is_refused_all_the_same(app):
+    storing, working = Gate(), Gate()
+
+    class Slow(Forwarding):
+        def put_writes(self, *args):
+            storing()
+            super().put_writes(*args)
+
+        async def aput_writes(self, *args):
+            await asyncio.to_thread(storing)
+            await super().aput_writes(*args)
+
+    builder = chain(ok=ask("pay"), pay=working)
+    app.start(builder)
+    g = Graph(app, builder.compile(checkpointer=StatusSaver(Slow(app.inner))))
+    with storing.holding(app, g.resume, "yes"):
+        second = waiting(app, g.resume, "yes")
+        storing.open()
+        try:
+            assert isinstance(second.exception(timeout=10), StaleResumeError)
+        finally:
+            working.open()
 
 
 def test_an_answer_to_another_question_waits_and_goes_through(app):

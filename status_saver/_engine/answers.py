@@ -94,17 +94,16 @@ class Answers:
     def puts(self, entries: Iterable[Entry]) -> Iterator[Put]:
         """The writes that store `entries`. Make each before you take the next.
 
-        Two threads may store one entry at once, and the older state may land last. So whoever
-        finds that the entry has changed under its write stores it again.
+        Two graphs may store one entry at once, and the older state may land last. So whoever finds
+        that the entry has changed under its write stores it again.
         """
         for entry in entries:
-            saved = False
-            while not saved:
+            while self.ledger.is_unsaved(entry):
                 record = entry.record
                 for config in (self._config, *entry.places):
                     yield config, *dump_record(record)
                 with self._mutex:
-                    saved = self.ledger.saved(entry, record)
+                    self.ledger.saved(entry, record)
 
     def spending(self, entries: Iterable[Entry]) -> Iterator[Put]:
         for entry in entries:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ class Writer:
         self._put_checkpoint = loop._checkpointer_put_after_previous
         self._job = self._arun if is_async else self._run
         self._gate = threading.Lock()
+        # Two writes may wait for one record, and MongoDB fails if both insert it at once.
+        self._one_at_a_time: Any = asyncio.Lock() if is_async else threading.Lock()
         loop.submit = self.submit
 
     @contextmanager
@@ -74,14 +77,16 @@ class Writer:
         self._queue(None, (), Around(puts))
 
     def put(self, puts: Iterable[Put]) -> None:
-        for put in puts:
-            self.check_lock()
-            self._put_writes(*put)
+        with self._one_at_a_time:
+            for put in puts:
+                self.check_lock()
+                self._put_writes(*put)
 
     async def aput(self, puts: Iterable[Put]) -> None:
-        for put in puts:
-            self.check_lock()
-            await self._put_writes(*put)
+        async with self._one_at_a_time:
+            for put in puts:
+                self.check_lock()
+                await self._put_writes(*put)
 
     def check_lock(self) -> None:
         if self._turn and (error := self._turn.error()):

@@ -105,8 +105,7 @@ def unclear_answer(thread_id: str, step: Step) -> StaleResumeError:
 
 def is_repeat(resume: Any, history: History, arrival: Collection[Edition]) -> bool:
     """Whether a resume that finds the thread busy brings only answers that were taken already."""
-    step = history.step
-    waiting = {id for id, round in arrival if not _answered_since(step, id, round)}
+    waiting = {id for id, round in arrival if not _answered_since(history, id, round)}
     if not is_map(resume):
         return not waiting and any(taken.repeats(resume) for taken in history.last)
     return all(
@@ -115,9 +114,10 @@ def is_repeat(resume: Any, history: History, arrival: Collection[Edition]) -> bo
     )
 
 
-def _answered_since(step: Step, id: str, round: int) -> bool:
-    answer = step.answers.get(id)
-    return answer is not None and answer.state != "unseen" and answer.round > round
+def _answered_since(history: History, id: str, round: int) -> bool:
+    if answer := history.step.answers.get(id):
+        return answer.state != "unseen" and answer.round > round
+    return history.find(id) is not None  # the thread has moved on
 
 
 class _Router:

@@ -177,11 +177,14 @@ class Ledger:
             or all(a == b for a, b in zip(entry.lineage, lineage, strict=False))
         ]
 
-    def saved(self, entry: Entry, record: Answer) -> bool:
-        """Note that `record` was stored. False if the entry has changed since, and must be too."""
+    def is_unsaved(self, entry: Entry) -> bool:
+        return entry in self._unsaved
+
+    def saved(self, entry: Entry, record: Answer) -> None:
+        """Note that `record` was stored, which is not enough if the entry has changed since."""
+        self._unsaved[entry] = None
         if entry.record is record:
-            self._unsaved.pop(entry, None)
-        return entry.record is record
+            del self._unsaved[entry]
 
     @property
     def round(self) -> int:
@@ -196,6 +199,8 @@ class Ledger:
         if len(given) != entry.record.slot:
             return False
         given.append(entry.value)
+        if entry.places:  # a correction, or a crash, leaves the subgraphs' copies behind
+            self._unsaved[entry] = None
         return True
 
     def _named(self, task: Asker, slot: int, questions: Collection[Any]) -> Entry | None:
