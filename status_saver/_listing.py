@@ -15,32 +15,35 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, Check
 from ._databases import Database
 from ._langgraph import CONF, ERROR, INTERRUPT
 
-# Hops along the primary key from each thread to the next, so it reads one row a thread.
-_HEADS = """
-    WITH RECURSIVE heads(thread_id, checkpoint_id) AS ({heads})
-    SELECT thread_id FROM heads h WHERE checkpoint_id IS NOT NULL {conditions}
-    ORDER BY checkpoint_id {collate} DESC
-"""
+# Each hops along the primary key from each thread to the next, so it reads one row a thread.
 _SQLITE_HEADS = """
-    WITH RECURSIVE threads(id) AS (
+    threads(id) AS (
         SELECT min(thread_id) FROM checkpoints
         UNION ALL
         SELECT (SELECT min(thread_id) FROM checkpoints WHERE thread_id > id)
         FROM threads WHERE id IS NOT NULL
+    ), heads(thread_id, checkpoint_id) AS (
+        SELECT id, (
+            SELECT max(checkpoint_id) FROM checkpoints WHERE thread_id = id AND checkpoint_ns = ''
+        ) FROM threads LIMIT -1  -- the limit has each head looked up once, not once for each use
     )
-    SELECT id, (
-        SELECT max(checkpoint_id) FROM checkpoints WHERE thread_id = id AND checkpoint_ns = ''
-    ) FROM threads LIMIT -1
 """
 _POSTGRES_HEADS = """
-    (SELECT thread_id, checkpoint_id FROM checkpoints WHERE checkpoint_ns = ''
-     ORDER BY thread_id DESC, checkpoint_ns DESC, checkpoint_id DESC LIMIT 1)
-    UNION ALL
-    SELECT next.* FROM heads h, LATERAL (
-        SELECT thread_id, checkpoint_id FROM checkpoints
-        WHERE thread_id < h.thread_id AND checkpoint_ns = ''
-        ORDER BY thread_id DESC, checkpoint_ns DESC, checkpoint_id DESC LIMIT 1
-    ) next
+    heads(thread_id, checkpoint_id) AS (
+        (SELECT thread_id, checkpoint_id FROM checkpoints WHERE checkpoint_ns = ''
+         ORDER BY thread_id DESC, checkpoint_ns DESC, checkpoint_id DESC LIMIT 1)
+        UNION ALL
+        SELECT next.* FROM heads h, LATERAL (
+            SELECT thread_id, checkpoint_id FROM checkpoints
+            WHERE thread_id < h.thread_id AND checkpoint_ns = ''
+            ORDER BY thread_id DESC, checkpoint_ns DESC, checkpoint_id DESC LIMIT 1
+        ) next
+    )
+"""
+_SEARCH = """
+    WITH RECURSIVE {heads}
+    SELECT thread_id FROM heads h WHERE checkpoint_id IS NOT NULL {conditions}
+    ORDER BY checkpoint_id {collate} DESC
 """
 _HAS_ROW = """
     AND (SELECT 1 FROM {table} WHERE thread_id = h.thread_id AND checkpoint_ns = ''
@@ -98,7 +101,7 @@ def _query(database: Database, state: str | None, filter: Any) -> tuple[str, lis
             condition, params = "metadata @> %s::jsonb", [json.dumps(filter)]
         conditions += _HAS_ROW.format(table="checkpoints", condition=condition)
     heads, collate = (_SQLITE_HEADS, "") if sqlite else (_POSTGRES_HEADS, 'COLLATE "C"')
-    return _HEADS.format(heads=heads, conditions=conditions, collate=collate), params
+    return _SEARCH.format(heads=heads, conditions=conditions, collate=collate), params
 
 
 Place = tuple[str, str, str]

@@ -1,11 +1,14 @@
-"""The options of a `StatusSaver`, checked once."""
+"""The arguments of a `StatusSaver`, checked once."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from ._rules.inputs import Factory
 
@@ -22,7 +25,7 @@ class Options:
     lock_timeout: float
 
     def over(self, inner: Options) -> Options:
-        """The options of a second wrapping, which keeps what the first asked for."""
+        """The arguments of a second wrapping, which keeps what the first asked for."""
         return Options(
             {**inner.restore, **self.restore},
             inner.allow_missing | self.allow_missing,
@@ -31,6 +34,30 @@ class Options:
             inner.lock if self.lock is ... else self.lock,
             inner.lock_timeout if self.lock_timeout == LOCK_TIMEOUT else self.lock_timeout,
         )
+
+
+def check_saver(inner: Any) -> None:
+    if isinstance(inner, BaseCheckpointSaver):
+        return
+    if isinstance(inner, type):
+        advice = f"Pass an instance, not the class: StatusSaver({inner.__name__}(...))."
+    elif isinstance(
+        inner, contextlib.AbstractContextManager | contextlib.AbstractAsyncContextManager
+    ):
+        advice = (
+            "If this came from from_conn_string(), open it first: `with ... as inner:` (or "
+            "`async with`), then StatusSaver(inner)."
+        )
+    elif inner is None or isinstance(inner, bool):
+        advice = (
+            "Pass a saver, such as StatusSaver(InMemorySaver()). A subgraph needs no wrapping: it "
+            "uses the saver of its parent."
+        )
+    else:
+        advice = "Pass a saver, such as StatusSaver(InMemorySaver())."
+    raise TypeError(
+        f"StatusSaver wraps a BaseCheckpointSaver, not {type(inner).__name__}. {advice}"
+    )
 
 
 def checked_restore(restore: Any) -> dict[str, Factory]:

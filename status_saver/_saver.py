@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import copy
 import inspect
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,18 +19,19 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from . import _listing, _options
+from . import _options
 from ._engine import caller
 from ._engine.run import Run
-from ._entry import Entry
+from ._first_read import FirstRead
 from ._langgraph import CONF, check_release
 from ._locks.turns import Turns
 from ._mirror import mirror
 from ._rules.inputs import Factory
 from ._rules.records import Write
 from ._rules.status import needs_view, view
-from ._rules.threads import STATES, State, ThreadStatus, thread_status
+from ._rules.threads import State, ThreadStatus
 from ._rules.writes import batches
+from ._search import Search, head_config, status_of
 
 Self = TypeVar("Self", bound="StatusSaver")
 
@@ -82,7 +82,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         lock: ThreadLock | EllipsisType | None = ...,
         lock_timeout: float = _options.LOCK_TIMEOUT,
     ) -> None:
-        _check_saver(inner)
+        _options.check_saver(inner)
         check_release()
         options = _options.Options(
             _options.checked_restore(restore),
@@ -104,13 +104,13 @@ class StatusSaver(BaseCheckpointSaver[Any]):
 
     def status(self, thread: str | RunnableConfig) -> ThreadStatus:
         """Where a thread stands, given its id or config. Raises LookupError if there is none."""
-        config = _thread_config(thread)
-        return _status(self.inner.get_tuple(config), config)
+        config = head_config(thread)
+        return status_of(self.inner.get_tuple(config), config)
 
     async def astatus(self, thread: str | RunnableConfig) -> ThreadStatus:
         """Where a thread stands, given its id or config. Raises LookupError if there is none."""
-        config = _thread_config(thread)
-        return _status(await self.inner.aget_tuple(config), config)
+        config = head_config(thread)
+        return status_of(await self.inner.aget_tuple(config), config)
 
     def threads(
         self,
@@ -123,18 +123,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
 
         Each is loaded as it is reached, so the body of the loop may resume it.
         """
-        _check_search(state, filter, limit)
-
-        def search() -> Iterator[ThreadStatus]:
-            found = 0
-            for id in _listing.thread_ids(self.inner, state, filter):
-                if found == limit:
-                    return
-                if status := _matching(self.inner.get_tuple(_thread_config(id)), state):
-                    found += 1
-                    yield status
-
-        return search()
+        return Search(state, filter, limit).run(self.inner)
 
     def athreads(
         self,
@@ -144,18 +133,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> AsyncIterator[ThreadStatus]:
         """`threads`, for `async for`."""
-        _check_search(state, filter, limit)
-
-        async def search() -> AsyncIterator[ThreadStatus]:
-            found = 0
-            for id in await _listing.athread_ids(self.inner, state, filter):
-                if found == limit:
-                    return
-                if status := _matching(await self.inner.aget_tuple(_thread_config(id)), state):
-                    found += 1
-                    yield status
-
-        return search()
+        return Search(state, filter, limit).arun(self.inner)
 
     # Reads
 
@@ -168,11 +146,11 @@ class StatusSaver(BaseCheckpointSaver[Any]):
                 if reader.unknown or (saved and saved.pending_writes)
                 else saved
             )
-        if (entry := self._enter(reader, config)) is None:
+        if (first := self._enter(reader, config)) is None:
             return self.inner.get_tuple(config)
         if self._turns:
-            entry.take(self._turns.turn(entry.thread_id), self._options.lock_timeout)
-        return entry.read()
+            first.take(self._turns.turn(first.thread_id), self._options.lock_timeout)
+        return first.read()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         reader = caller.reader()
@@ -183,11 +161,11 @@ class StatusSaver(BaseCheckpointSaver[Any]):
                 if reader.unknown or (saved and saved.pending_writes)
                 else saved
             )
-        if (entry := self._enter(reader, config)) is None:
+        if (first := self._enter(reader, config)) is None:
             return await self.inner.aget_tuple(config)
         if self._turns:
-            await entry.atake(await self._turns.aturn(entry.thread_id), self._options.lock_timeout)
-        return await entry.aread()
+            await first.atake(await self._turns.aturn(first.thread_id), self._options.lock_timeout)
+        return await first.aread()
 
     def list(
         self,
@@ -214,10 +192,10 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
         return _aas_history(checkpoints) if for_state else checkpoints
 
-    def _enter(self, reader: caller.Reader, config: RunnableConfig) -> Entry | None:
+    def _enter(self, reader: caller.Reader, config: RunnableConfig) -> FirstRead | None:
         """Hook a starting run. None unless it is a top-level run at its first read."""
         run = Run.attach(reader, self._options)
-        return Entry(self.inner, config, run, run.request) if run and run.request else None
+        return FirstRead(self.inner, config, run, run.request) if run and run.request else None
 
     def _lists_for_state(self, reader: caller.Reader) -> bool:
         if reader.loop is not None:  # a subgraph that is being replayed reads this way
@@ -351,59 +329,6 @@ def _as_history(saved: CheckpointTuple) -> CheckpointTuple:
 async def _aas_history(checkpoints: Any) -> AsyncIterator[CheckpointTuple]:
     async for saved in checkpoints:  # `aget_state_history` always reads to the end
         yield _as_history(saved)
-
-
-def _thread_config(thread: Any) -> RunnableConfig:
-    keys = thread.get(CONF) or {} if isinstance(thread, Mapping) else {"thread_id": thread}
-    if keys.get("thread_id") is None:
-        raise TypeError("Pass a thread id, or a config with config['configurable']['thread_id'].")
-    keys = {key: value for key, value in keys.items() if key != "checkpoint_id"}
-    return {CONF: {**keys, "thread_id": str(keys["thread_id"]), "checkpoint_ns": ""}}
-
-
-def _status(saved: CheckpointTuple | None, config: RunnableConfig) -> ThreadStatus:
-    if saved is None:
-        thread_id = config[CONF]["thread_id"]
-        raise LookupError(f"Thread {thread_id!r} has no checkpoint. Check the id and the database.")
-    return thread_status(saved)
-
-
-def _matching(saved: CheckpointTuple | None, state: State | None) -> ThreadStatus | None:
-    status = saved and thread_status(saved)  # it may have been deleted or resumed since the search
-    return status if status and state in (None, status.state) else None
-
-
-def _check_search(state: Any, filter: Any, limit: Any) -> None:
-    if state is not None and state not in STATES:
-        raise ValueError(f"Unknown state {state!r}. Use one of: {', '.join(STATES)}.")
-    if not (filter is None or isinstance(filter, dict)):
-        raise TypeError("filter must be a dict of metadata keys and values.")
-    if limit is not None and (not isinstance(limit, int) or limit < 0):
-        raise ValueError("limit must be a whole number, 0 or more.")
-
-
-def _check_saver(inner: Any) -> None:
-    if isinstance(inner, BaseCheckpointSaver):
-        return
-    if isinstance(inner, type):
-        advice = f"Pass an instance, not the class: StatusSaver({inner.__name__}(...))."
-    elif isinstance(
-        inner, contextlib.AbstractContextManager | contextlib.AbstractAsyncContextManager
-    ):
-        advice = (
-            "If this came from from_conn_string(), open it first: `with ... as inner:` (or "
-            "`async with`), then StatusSaver(inner)."
-        )
-    elif inner is None or isinstance(inner, bool):
-        advice = (
-            "Pass a saver, such as StatusSaver(InMemorySaver()). A subgraph needs no wrapping: it "
-            "uses the saver of its parent."
-        )
-    else:
-        advice = "Pass a saver, such as StatusSaver(InMemorySaver())."
-    raise TypeError(
-        f"StatusSaver wraps a BaseCheckpointSaver, not {type(inner).__name__}. {advice}"
-    )
 
 
 def _takes_path(put_writes: Any) -> bool:

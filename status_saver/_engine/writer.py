@@ -107,7 +107,9 @@ class Writer:
         self.put(around.after)
 
     async def _arun(self, fn: Any, args: tuple[Any, ...], around: Around) -> None:
-        if self.cancelled:  # no need for the gate: nothing awaits while it is held
+        if self._gate.locked():  # from Python 3.12, LangGraph starts a task as it submits it
+            await asyncio.sleep(0)  # nothing awaits while the gate is held, so once is enough
+        if self.cancelled:
             return
         await self.aput(around.before)
         if fn:

@@ -140,7 +140,7 @@ class _Router:
         plan = Plan()
         repeated = contradicted = False
         for id, value in answers.items():
-            if target := self._target_of(id, value):
+            if target := self._target_of(id):
                 plan.accepted.append(self._accept(target, value, by_id=True))
                 continue
             record = next((a for a in self.in_progress if a.id == id), None)
@@ -221,11 +221,9 @@ class _Router:
     def _after_stall(self, value: Any) -> Plan:
         """No question is listed, because the last run failed or died."""
         last = self.history.last
-        if any(taken.repeats(value) for taken in last) or any(
-            same(value, a.value) for a in self.in_progress if self._correctable(a)
-        ):
-            return Plan()
         correctable = [a for a in self.in_progress if self._correctable(a)]
+        if any(t.repeats(value) for t in last) or any(same(value, a.value) for a in correctable):
+            return Plan()
         hidden = self.history.hidden
         if len(correctable) + len(hidden) > 1:
             raise self.ambiguous([*hidden, *(a.id for a in correctable if a.id)])
@@ -240,7 +238,7 @@ class _Router:
             return Plan(dropped=["the answer, for which no question was asked,"])
         return self._only(_Target(None, loose=True), value)
 
-    def _target_of(self, id: str, value: Any) -> _Target | None:
+    def _target_of(self, id: str) -> _Target | None:
         """The question that `id` names, if it can take an answer."""
         if self.waited:
             edition = self.step.edition(id)

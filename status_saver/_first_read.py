@@ -18,7 +18,7 @@ from ._rules.history import History
 from ._rules.waiting import Wait
 
 
-class Entry:
+class FirstRead:
     def __init__(
         self, inner: BaseCheckpointSaver[Any], config: RunnableConfig, run: Run, request: Request
     ) -> None:
