@@ -27,7 +27,7 @@ RELEASES = {
     "1.2.12": "the last without the status fix",
     "1.2.13": "the status fix",
     "1.2.15": "the last to replay every resumed subgraph",
-    "1.2.16": "reads the head after a checkpoint by id",
+    "1.2.16": "replays only on time travel",
     "1.2.19": "the last in which a task's questions share an id",
     "1.2.20": "numbered ids, strict resume, and answers kept over a retry",
     "1.2.25": "the last 1.2, and the last for Python 3.10",
@@ -46,9 +46,9 @@ def requirements(name):
     # These allow newer companions than they can import.
     if release < (1, 0, 2):
         pins += [f"langgraph-prebuilt=={name}", "aiosqlite<0.22"]
-    elif release < (1, 2):
-        pins.append(f"langgraph-prebuilt<={'1.0.5' if release < (1, 0, 6) else '1.0.8'}")
-        pins = pins[:1] if release >= (1, 1, 8) else pins
+    elif release < (1, 1, 8):
+        prebuilt = "1.0.5" if release < (1, 0, 6) else "1.0.8" if release < (1, 1, 6) else "1.0.9"
+        pins.append(f"langgraph-prebuilt<={prebuilt}")
     return pins
 
 

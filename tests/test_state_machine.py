@@ -169,7 +169,10 @@ class Machine(RuleBasedStateMachine):
         question = data.draw(st.sampled_from(sorted(self.answers)))
         if self.ids[question] not in map(self.g.id_of, self.open):  # old releases share ids
             click = Command(resume={self.ids[question]: self.answers[question]})
-            self.g.refused(StaleResumeError, click)
+            if any(task.error for task in self.g.state().tasks):
+                self.g.invoke(click)  # a job sent again: it retries, and reaches no question
+            else:
+                self.g.refused(StaleResumeError, click)
 
     @rule()
     def answer_a_typo(self):

@@ -92,7 +92,7 @@ class Editor:
     ) -> tuple[Sequence[Write], Around | None]:
         checkpoint_id = self._loop.checkpoint["id"]
         if task in self._unwritten and config[lg.CONF]["checkpoint_id"] == checkpoint_id:
-            return (), None  # before 1.2.13, durability="exit" stores again all that it loaded
+            return (), None  # before 1.2.16, durability="exit" stores again all that it loaded
         asked = writes[0][1] if writes and writes[0][0] == lg.INTERRUPT else None
         if not self._inputs.idle:
             writes = self._inputs.batch(writes, task)
