@@ -10,6 +10,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -272,8 +273,11 @@ def test_nothing_is_kept_of_a_run_that_has_ended(app):
     alive = weakref.ref(value)
     g.resume(value)
     del value
-    g.state()
-    gc.collect()
+    for _ in range(100):  # a worker thread may take a moment to let go of its last job
+        gc.collect()
+        if alive() is None:
+            break
+        time.sleep(0.02)
     assert alive() is None
 
 

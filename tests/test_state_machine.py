@@ -167,7 +167,12 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data())
     def repeat(self, data):
         question = data.draw(st.sampled_from(sorted(self.answers)))
-        if self.ids[question] not in map(self.g.id_of, self.open):  # old releases share ids
+        # Old releases give all questions of a task one id.
+        later = [self.ids[q] for q in self.answers if q > question]
+        if self.ids[question] not in (
+            *later,
+            *map(self.g.id_of, self.open),
+        ):
             click = Command(resume={self.ids[question]: self.answers[question]})
             if any(task.error for task in self.g.state().tasks):
                 self.g.invoke(click)  # a job sent again: it retries, and reaches no question

@@ -58,6 +58,8 @@ class Answers:
 
     def follow(self, lineage: Lineage, writes: Sequence[Write]) -> None:
         """A task has ended with `writes`."""
+        if not self.ledger.concerns(lineage):
+            return  # most do not, and a thousand threads would queue for the mutex
         with self._mutex:
             if writes[0][0] == lg.INTERRUPT:
                 self.ledger.paused(lineage)
@@ -88,6 +90,8 @@ class Answers:
             )
 
     def unsaved(self, lineage: Lineage) -> list[Entry]:
+        if self.ledger.all_saved:
+            return []
         with self._mutex:
             return self.ledger.unsaved(lineage)
 

@@ -71,7 +71,7 @@ class Inputs:
     def has_marks(self, step: Step) -> bool:
         """Whether `restore` has anything to do."""
         values = self._loop.checkpoint["channel_values"]
-        writes = (*step.input, *(write for task in step.tasks.values() for write in task.output))
+        writes = (*step.input, *(write for output in step.output.values() for write in output))
         sends = (
             *(values.get(lg.TASKS) or ()),
             *(v for channel, v in writes if channel == lg.TASKS),
@@ -83,8 +83,8 @@ class Inputs:
         """A resumed subgraph ignores its input, so put the parent's values into its channels."""
         checkpoint = self._loop.checkpoint
         versions = checkpoint["versions_seen"].get(records.INHERITED, {})
-        for task in step.tasks.values():
-            for write in task.output:
+        for output in step.output.values():
+            for write in output:
                 for key in records.load_overwritten(*write):
                     versions.pop(key, None)
         for key, version in versions.items():

@@ -99,8 +99,7 @@ def halt(loop: Any, step: Step) -> None:
         if tick():
             for id in loop.tasks:
                 if step.waiting(id):
-                    questions = step.tasks[id].pending_interrupts
-                    loop.output_writes(id, [(lg.INTERRUPT, questions)], cached=True)
+                    loop.output_writes(id, [(lg.INTERRUPT, step.pending[id])], cached=True)
         loop.status = "done"
         return False
 

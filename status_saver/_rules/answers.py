@@ -128,7 +128,7 @@ class _Router:
         self.waited = situation.arrival is not None
         self.round = 1 + max((a.round for a in step.answers.values()), default=0)
         self.open = open_questions(step, situation.tasks)
-        self.failed = [task for task in step.tasks if step.failed(task) and task in self.at.tasks]
+        self.failed = [task for task in step.errors if step.failed(task) and task in self.at.tasks]
         self.in_progress = [
             a
             for a in step.answers.values()
@@ -263,11 +263,11 @@ class _Router:
         # After a fork or an edit of a subgraph, or in one without checkpoints, the question comes
         # under a new id. That is safe to follow if the holder has no other.
         if holder:
-            loose = all(other.id == id for other in self.step.tasks[holder].pending_interrupts)
+            loose = all(other.id == id for other in self.step.pending.get(holder, ()))
         else:
             # Its task is gone (`goto` replaced it, or the checkpoint was migrated), unless it is a
             # `@task` or an error handler under one that has begun.
-            begun = (task for task in self.step.tasks if task in self.at.tasks)
+            begun = (task for task in self.step.output if task in self.at.tasks)
             loose = all(self.step.finished(task) for task in begun) and not self.step.handled
         return _Target(id, holder, loose, (question.interrupt.value,) if by_id and loose else ())
 

@@ -95,17 +95,17 @@ class Ledger:
         self._started[task.address] = self._clock()
         entries = sorted(self._by_asker.get(task.address, ()), key=lambda e: e.record.slot)
         placed = [entry for entry in entries if replay and self._replays(entry, task, given)]
-        stored = task.step.tasks.get(task.address)
-        if stored is None or not stored.interrupts:
+        if not (asked := task.step.asked.get(task.address)):
             return placed
         # A finished task that runs again is being replayed, and its last question is the open one.
-        slot = len(given) - 1 if stored.finished and given else len(given)
-        entry = self._named(task, slot, stored.interrupts)
-        if entry is None and stored.finished and given and task.pinned:
-            entry = self._loose(task, slot, stored.interrupts[0].value)
+        reopened = task.step.finished(task.address) and bool(given)
+        slot = len(given) - reopened
+        entry = self._named(task, slot, asked)
+        if entry is None and reopened and task.pinned:
+            entry = self._loose(task, asked[0].value)
         if entry is None:
             return placed
-        if given and stored.error is not None and not stored.finished:
+        if given and task.step.failed(task.address):
             self._check_clear(entry, task, given)
         given[slot:] = [entry.value]
         self._bind(entry, task, slot)
@@ -119,7 +119,7 @@ class Ledger:
                 self._place(entry, task)
                 break
         else:
-            if (loose := self._loose(task, slot, value)) is None or loose.value is None:
+            if (loose := self._loose(task, value)) is None or loose.value is None:
                 return None  # interrupt() takes None for "no answer" here
             self._bind(entry := loose, task, slot)
         entry.seen = True
@@ -177,6 +177,14 @@ class Ledger:
             or all(a == b for a, b in zip(entry.lineage, lineage, strict=False))
         ]
 
+    def concerns(self, lineage: Lineage) -> bool:
+        """Whether any answer is for a task under the same top-level task, or for any task."""
+        return lineage[0] in self._under or "" in self._under
+
+    @property
+    def all_saved(self) -> bool:
+        return not self._unsaved
+
     def is_unsaved(self, entry: Entry) -> bool:
         return entry in self._unsaved
 
@@ -212,9 +220,8 @@ class Ledger:
                 return entry
         return None
 
-    def _loose(self, task: Asker, slot: int, value: Any) -> Entry | None:
-        stored = task.step.tasks.get(task.address)
-        asked_before = bool(stored and stored.interrupts) and not task.pinned
+    def _loose(self, task: Asker, value: Any) -> Entry | None:
+        asked_before = task.address in task.step.asked and not task.pinned
         for entry in self._offered_to(task.lineage[0]):
             record = entry.record
             if (

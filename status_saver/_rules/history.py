@@ -150,7 +150,7 @@ class History:
         return set(self._resume).difference(known, self.dropped.open if self.dropped else ())
 
     def _any_failed(self) -> bool:
-        return any(map(self.step.failed, self.step.tasks))
+        return any(map(self.step.failed, self.step.errors))
 
 
 def _latest(taken: list[Taken]) -> list[Taken]:

@@ -12,8 +12,9 @@ The order of rows says nothing about time, so these rules never rest on it:
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,21 +68,20 @@ class Step:
     """The writes of one checkpoint, sorted by meaning."""
 
     def __init__(self, rows: Iterable[PendingWrite] | None) -> None:
-        self.tasks: dict[str, TaskStatus] = {}
+        self.output: dict[str, list[Write]] = {}  # has every task that has a row
+        self.asked: dict[str, tuple[Any, ...]] = {}
+        self.pending: dict[str, tuple[Any, ...]] = {}  # the open ones of `asked`
+        self.errors: dict[str, Any] = {}
         self.given: dict[str, list[Any]] = {}  # each task's answers, up to its last pause or output
         self.handled: set[str] = set()  # tasks that an error handler took over
         self.answers: dict[str, Answer] = {}
         self.breakpoint: int | None = None  # the round after which a run stopped at a breakpoint
         self.input: list[Write] = []  # what Commands wrote to the step
-        self.questions: dict[str, Question] = {}  # every question that a task lists
-        self.open: dict[str, Question] = {}
         if rows:
             self._read(rows)
 
     def _read(self, rows: Iterable[PendingWrite]) -> None:
-        output: dict[str, list[Write]] = {}
-        asked: dict[str, tuple[Any, ...]] = {}
-        errors: dict[str, Any] = {}
+        output, asked, errors = self.output, self.asked, self.errors
         for task, channel, value in rows:
             task = str(task)
             if task == NULL_TASK_ID:
@@ -107,17 +107,30 @@ class Step:
         over = {task for task in asked if output[task] or task in self.handled}
         closed = {id_of(q) for task in over for q in asked[task] if is_question_id(id_of(q))}
         closed.update(a.id for a in self.answers.values() if a.id and self._closes(a))
-        for task, writes in output.items():
-            questions = asked.get(task, ())
-            pending = () if task in over else tuple(q for q in questions if id_of(q) not in closed)
-            _index(self.questions, task, questions)
-            _index(self.open, task, pending)
-            self.tasks[task] = TaskStatus(
-                output=tuple(writes),
-                interrupts=questions,
-                pending_interrupts=pending,
-                error=errors.get(task),
-            )
+        for task, questions in asked.items():
+            if closed:
+                questions = tuple(q for q in questions if id_of(q) not in closed)
+            if questions and task not in over:
+                self.pending[task] = questions
+
+    @functools.cached_property
+    def questions(self) -> dict[str, Question]:
+        """Every question that a task lists, by id."""
+        return _by_id(self.asked)
+
+    @functools.cached_property
+    def open(self) -> dict[str, Question]:
+        return _by_id(self.pending)
+
+    def status(self, task: str, name: str | None = None, lost: tuple[str, ...] = ()) -> TaskStatus:
+        return TaskStatus(
+            output=tuple(self.output.get(task, ())),
+            interrupts=self.asked.get(task, ()),
+            pending_interrupts=self.pending.get(task, ()),
+            error=self.errors.get(task),
+            name=name,
+            lost=lost,
+        )
 
     def _closes(self, answer: Answer) -> bool:
         # Before 1.2.20 a node's next question has the same id. The run marks the record as spent,
@@ -129,17 +142,21 @@ class Step:
         return len(self.given.get(answer.asker or "", ())) > answer.slot
 
     def finished(self, task: str | None) -> bool:
-        return task in self.tasks and self.tasks[task].finished
+        return bool(self.output.get(task or ""))
 
     def over(self, task: str | None) -> bool:
         """Whether the task will not run again."""
         return self.finished(task) or task in self.handled
 
     def failed(self, task: str) -> bool:
-        return task in self.tasks and self.tasks[task].error is not None and not self.over(task)
+        return self.errors.get(task) is not None and not self.over(task)
+
+    def recovered(self, task: str) -> bool:
+        """Whether any error that it has is past."""
+        return self.finished(task) and task not in self.handled
 
     def waiting(self, task: str | None) -> bool:
-        return task in self.tasks and bool(self.tasks[task].pending_interrupts)
+        return task in self.pending
 
     @property
     def round(self) -> int:
@@ -154,7 +171,8 @@ class Step:
 
 def read_task_statuses(pending_writes: Iterable[PendingWrite] | None) -> dict[str, TaskStatus]:
     """The status of each task that has writes in a `CheckpointTuple.pending_writes`, by task id."""
-    return Step(pending_writes).tasks
+    step = Step(pending_writes)
+    return {task: step.status(task) for task in step.output}
 
 
 def open_questions(step: Step, tasks: Collection[str]) -> dict[str, Question]:
@@ -177,17 +195,17 @@ def view(rows: list[PendingWrite], *, latest: bool, for_state: bool) -> list[Pen
     step = Step(rows)
     shown = []
     for row in rows:
-        task, channel, _ = row
-        if (status := step.tasks.get(str(task))) is None:
+        task, channel = str(row[0]), row[1]
+        if task not in step.output:
             pass
         elif channel == INTERRUPT and latest:
-            if not status.pending_interrupts:
+            if not step.waiting(task):
                 continue
-            if len(status.pending_interrupts) < len(status.interrupts):
-                row = (task, channel, list(status.pending_interrupts))
+            if len(step.pending[task]) < len(step.asked[task]):
+                row = (row[0], channel, list(step.pending[task]))
         elif for_state and (
-            (channel == RESUME and not status.finished)
-            or (channel == ERROR and latest and status.finished and task not in step.handled)
+            (channel == RESUME and not step.finished(task))
+            or (channel == ERROR and latest and step.recovered(task))
         ):
             continue
         shown.append(row)
@@ -207,6 +225,12 @@ def id_of(question: Any) -> str:
     return getattr(question, "id", "")
 
 
-def _index(index: dict[str, Question], task: str, questions: Sequence[Interrupt]) -> None:
-    for question in questions:
-        index.setdefault(id_of(question), Question(question, [])).holders.append(task)
+def _by_id(listed: dict[str, tuple[Any, ...]]) -> dict[str, Question]:
+    index: dict[str, Question] = {}
+    for task, questions in listed.items():
+        for question in questions:
+            if (id := id_of(question)) in index:
+                index[id].holders.append(task)
+            else:
+                index[id] = Question(question, [task])
+    return index

@@ -18,7 +18,7 @@ from langgraph.types import Interrupt, Send
 
 from .._langgraph import BRANCH_PREFIX, CONF, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
 from .records import Write, split_loss
-from .status import Step, TaskStatus, open_questions
+from .status import Step, TaskStatus, id_of, open_questions
 
 State = Literal["waiting", "failed", "pending", "done"]
 STATES: tuple[State, ...] = get_args(State)
@@ -50,25 +50,20 @@ class Scheduled(NamedTuple):
 def thread_status(saved: CheckpointTuple) -> ThreadStatus:
     step = Step(saved.pending_writes)
     own = _identify(saved, step)
-    tasks = {
-        id: dataclasses.replace(status, error=None)
-        if status.finished and id not in step.handled
-        else status
-        for id, status in step.tasks.items()
-    }
+    tasks = {id: step.status(id) for id in step.output if id not in own}
     for id, task in own.items():
-        status = tasks.pop(id, None) or TaskStatus()
-        tasks[id] = dataclasses.replace(status, name=task.name, lost=_lost(task, status))
+        tasks[id] = step.status(id, task.name, _lost(task, step.output.get(id)))
+    for id in filter(step.recovered, step.errors):
+        tasks[id] = dataclasses.replace(tasks[id], error=None)
 
-    order = {id: n for n, id in enumerate(own)}
-    questions = sorted(
-        open_questions(step, own).values(),
-        key=lambda q: min(order.get(task, len(order)) for task in q.holders),
-    )
+    # In the order of `get_state`, then those that only a `@task` or an error handler lists.
+    listed = {id_of(q): q for id in own for q in step.pending.get(id, ())}
+    if not step.pending.keys() <= own.keys():
+        listed |= {id: q.interrupt for id, q in open_questions(step, own).items()}
     # The error of a `@task` that its caller caught is no failure of the thread's.
-    suspects = [*own, *step.tasks] if step.handled or not own else own
+    suspects = [*own, *step.output] if step.handled or not own else own
     state: State
-    if questions:
+    if listed:
         state = "waiting"
     elif any(map(step.failed, suspects)):
         state = "failed"
@@ -78,7 +73,7 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         thread_id=str(saved.config[CONF]["thread_id"]),
         state=state,
         next=tuple(task.name for id, task in own.items() if not step.finished(id)),
-        interrupts=tuple(question.interrupt for question in questions),
+        interrupts=tuple(listed.values()),
         tasks=tasks,
         updated_at=datetime.fromisoformat(saved.checkpoint["ts"].replace("Z", "+00:00")),
     )
@@ -125,8 +120,8 @@ def _identify(saved: CheckpointTuple, step: Step) -> dict[str, Scheduled]:
     }
     # An id also depends on what the store may not show: the name of an entrypoint, or a join that
     # nothing has reached yet. Writes that no other task accounts for must be that task's.
-    unmatched = [id for id in own if id not in step.tasks and own[id].path[0] == PULL]
-    strays = [id for id in step.tasks if id not in own]
+    unmatched = [id for id in own if id not in step.output and own[id].path[0] == PULL]
+    strays = [id for id in step.output if id not in own]
     if len(unmatched) == 1 and (stray := next(_likeliest(step, strays, own[unmatched[0]]), None)):
         return {stray if id == unmatched[0] else id: task for id, task in own.items()}
     return own
@@ -134,7 +129,7 @@ def _identify(saved: CheckpointTuple, step: Step) -> dict[str, Scheduled]:
 
 def _likeliest(step: Step, strays: list[str], task: Scheduled) -> Iterator[str]:
     """The strays that could be `task`, and not a `@task` that another one called."""
-    returned = {id: [channel for channel, _ in step.tasks[id].output] for id in strays}
+    returned = {id: [channel for channel, _ in step.output[id]] for id in strays}
     if task.path == (PULL, START):
         yield from (id for id in strays if END in returned[id])
         yield from (id for id in strays if step.failed(id) and not step.open)
@@ -143,9 +138,12 @@ def _likeliest(step: Step, strays: list[str], task: Scheduled) -> Iterator[str]:
         yield strays[0]
 
 
-def _lost(task: Scheduled, status: TaskStatus) -> tuple[str, ...]:
-    sent = [getattr(send, "arg", None) for channel, send in status.output if channel == TASKS]
-    losses = [split_loss(arg)[1] for arg in (sent if status.finished else [task.arg])]
+def _lost(task: Scheduled, output: list[Write] | None) -> tuple[str, ...]:
+    if not output:
+        loss = split_loss(task.arg)[1]
+        return loss.keys if loss else ()
+    sent = [getattr(send, "arg", None) for channel, send in output if channel == TASKS]
+    losses = [split_loss(arg)[1] for arg in sent]
     return tuple(dict.fromkeys(key for loss in losses if loss for key in loss.keys))
 
 

@@ -59,12 +59,12 @@ def amend(writes: Sequence[Write], task: str, step: Step, *, recorded: bool) -> 
         if recorded and ERROR_SOURCE_NODE not in channels:
             # Else "raised on answer 1" and "failed on the way to question 2" are stored alike.
             return [write for write in writes if write[0] != RESUME]
-    elif INTERRUPT in channels and (stored := step.tasks.get(task)):
-        if stored.error is not None:
+    elif INTERRUPT in channels and task in step.output:
+        if step.errors.get(task) is not None:
             return [*writes, (ERROR, None)]
         new = dict(writes)
         given = step.given.get(task, [])
-        if same(as_questions(new[INTERRUPT]), stored.interrupts) and same(
+        if same(as_questions(new[INTERRUPT]), step.asked.get(task, ())) and same(
             new.get(RESUME, given), given
         ):
             return []
