@@ -57,7 +57,7 @@ def main():
         "parts", nargs="*", help=f"from {', '.join(PARTS)}; the first two by default"
     )
     parser.add_argument("--seconds", type=float, default=8, help="for each ratio (default: 8)")
-    parser.add_argument("--only", action="append", default=[], help="ratios with this in their row")
+    parser.add_argument("--only", action="append", default=[], help="only rows with this text")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -7,7 +7,7 @@ from langgraph.graph import END
 from langgraph.types import Command, interrupt
 
 from status_saver import StatusSaver
-from tests.support.graphs import chain, config
+from tests.support.graphs import ask, chain, config, say
 from tests.support.savers import open_saver
 
 from .measure import Side, address, compare, timed
@@ -19,8 +19,14 @@ TABLES = {
 }
 
 
-def approvals(saver):
-    """A thread has 20 checkpoints when it asks, and 21 when it is done."""
+def pipeline(saver):
+    """19 nodes that each log a line. A thread has 20 checkpoints at its question, 21 when done."""
+    steps = {f"step{n}": say(f"step {n} went well") for n in range(18)}
+    return chain(**steps, gate=ask("pay")).compile(checkpointer=saver)
+
+
+def counter(saver):
+    """As many checkpoints from one node and one number, the least that `get_state` can cost."""
 
     def step(state):
         if state["amount"] == 18:
@@ -50,8 +56,8 @@ def fill(store, inner, graph, count):
         conn.execute(f"ANALYZE {table}") if store == "postgres" else conn.commit()
 
 
-async def search(store, inner, count):
-    graph, saver = approvals(inner), StatusSaver(inner)
+async def search(store, inner, build, count):
+    graph, saver = build(inner), StatusSaver(inner)
     fill(store, inner, graph, count)
 
     async def by_search():
@@ -77,9 +83,12 @@ async def search(store, inner, count):
 
 async def threads(options, postgres):
     for store in TABLES:
-        for count in (10_000, 100_000):
+        for build, count in ((pipeline, 10_000), (counter, 10_000), (counter, 100_000)):
+            if not all(word in f"{store} {build.__name__}" for word in options.only):
+                continue
             with address(store, postgres) as place, open_saver(store, place) as inner:
-                yield {"store": store, **await search(store, inner, count)}
+                figures = await search(store, inner, build, count)
+            yield {"store": store, "graph": build.__name__, **figures}
 
 
 async def status(options, postgres):
