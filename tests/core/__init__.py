@@ -1,0 +1,1 @@
+"""Direct tests of the core: plain values in, plain values out."""
