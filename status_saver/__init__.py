@@ -1,5 +1,8 @@
 """Trustworthy pause and resume for LangGraph: `compile(checkpointer=StatusSaver(inner))`."""
 
+from ._core.step import TaskStatus, read_task_statuses
+from ._core.threads import ThreadStatus
+from ._core.untracked import LostInput
 from ._errors import (
     AmbiguousResumeError,
     MissingInputError,
@@ -8,9 +11,6 @@ from ._errors import (
     ThreadBusyError,
 )
 from ._locks.postgres import PostgresLock
-from ._rules.inputs import LostInput
-from ._rules.status import TaskStatus, read_task_statuses
-from ._rules.threads import ThreadStatus
 from ._saver import StatusSaver
 
 __all__ = [

@@ -10,14 +10,14 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from ._rules.inputs import Factory
+from ._core.untracked import RestoreFactory
 
 LOCK_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    restore: Mapping[str, Factory]
+    restore: Mapping[str, RestoreFactory]
     allow_missing: frozenset[str]
     scrub: bool
     strict: bool
@@ -60,7 +60,7 @@ def check_saver(inner: Any) -> None:
     )
 
 
-def checked_restore(restore: Any) -> dict[str, Factory]:
+def checked_restore(restore: Any) -> dict[str, RestoreFactory]:
     if restore is None:
         return {}
     if not isinstance(restore, Mapping) or not all(isinstance(key, str) for key in restore):

@@ -19,19 +19,23 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from . import _io as io
 from . import _options
-from ._engine import caller
-from ._engine.run import Run
-from ._first_read import FirstRead
-from ._langgraph import CONF, check_release
+from ._core.codec import Write
+from ._core.threads import ThreadState, ThreadStatus
+from ._core.untracked import RestoreFactory, Scrubber
+from ._core.view import view
+from ._core.writes import batches
+from ._langgraph import caller
+from ._langgraph.loop import Loop
+from ._langgraph.names import CONF
+from ._langgraph.release import check_release
 from ._locks.turns import Turns
 from ._mirror import mirror
-from ._rules.inputs import Factory
-from ._rules.records import Write
-from ._rules.status import needs_view, view
-from ._rules.threads import State, ThreadStatus
-from ._rules.writes import batches
-from ._search import Search, head_config, status_of
+from ._run.first_read import first_read
+from ._run.graph import GraphRun
+from ._run.run import Run
+from ._search.search import Search, head_config, status_of
 
 Self = TypeVar("Self", bound="StatusSaver")
 
@@ -75,7 +79,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         self,
         inner: BaseCheckpointSaver[Any],
         *,
-        restore: Mapping[str, Factory] | None = None,
+        restore: Mapping[str, RestoreFactory] | None = None,
         allow_missing: Iterable[str] | None = None,
         scrub: bool = False,
         strict: bool = True,
@@ -114,7 +118,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
 
     def threads(
         self,
-        state: State | None = None,
+        state: ThreadState | None = None,
         *,
         filter: dict[str, Any] | None = None,
         limit: int | None = None,
@@ -127,7 +131,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
 
     def athreads(
         self,
-        state: State | None = None,
+        state: ThreadState | None = None,
         *,
         filter: dict[str, Any] | None = None,
         limit: int | None = None,
@@ -140,32 +144,18 @@ class StatusSaver(BaseCheckpointSaver[Any]):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         reader = caller.reader()
         if reader.loop is None:
-            saved = self.inner.get_tuple(config)
-            return (
-                _shown(saved, config, reader)
-                if reader.unknown or (saved and saved.pending_writes)
-                else saved
-            )
-        if (first := self._enter(reader, config)) is None:
-            return self.inner.get_tuple(config)
-        if self._turns:
-            first.take(self._turns.turn(first.thread_id), self._options.lock_timeout)
-        return first.read()
+            return _shown(self.inner.get_tuple(config), config, reader)
+        if run := self._hook(reader.loop):
+            return io.run(first_read(self.inner, config, run, self._turns))
+        return self.inner.get_tuple(config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         reader = caller.reader()
         if reader.loop is None:
-            saved = await self.inner.aget_tuple(config)
-            return (
-                _shown(saved, config, reader)
-                if reader.unknown or (saved and saved.pending_writes)
-                else saved
-            )
-        if (first := self._enter(reader, config)) is None:
-            return await self.inner.aget_tuple(config)
-        if self._turns:
-            await first.atake(await self._turns.aturn(first.thread_id), self._options.lock_timeout)
-        return await first.aread()
+            return _shown(await self.inner.aget_tuple(config), config, reader)
+        if run := self._hook(reader.loop):
+            return await io.arun(first_read(self.inner, config, run, self._turns))
+        return await self.inner.aget_tuple(config)
 
     def list(
         self,
@@ -192,15 +182,20 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
         return _aas_history(checkpoints) if for_state else checkpoints
 
-    def _enter(self, reader: caller.Reader, config: RunnableConfig) -> FirstRead | None:
-        """Hook a starting run. None unless it is a top-level run at its first read."""
-        run = Run.attach(reader, self._options)
-        return FirstRead(self.inner, config, run, run.request) if run and run.request else None
+    def _hook(self, loop: Loop) -> Run | None:
+        """Hook a starting graph. Returns its run, if this is the first read of a top-level one."""
+        if loop.listener is not None:  # an earlier read has, or an outer wrapper
+            return None
+        graph = GraphRun(loop, self._options, self._reload)
+        return None if loop.is_nested else graph.run
 
     def _lists_for_state(self, reader: caller.Reader) -> bool:
         if reader.loop is not None:  # a subgraph that is being replayed reads this way
-            Run.attach(reader, self._options)
+            self._hook(reader.loop)
         return reader.for_state
+
+    def _reload(self, value: Any) -> Any:
+        return self.serde.loads_typed(self.serde.dumps_typed(value))
 
     # Writes
 
@@ -298,32 +293,25 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
 
 def _scrubbed(writes: Sequence[Write]) -> Sequence[Write]:
     """A run's writes are scrubbed by its hooks; `update_state` has no loop to hook."""
-    scrubber = caller.edit_scrubber()
-    return scrubber.writes(writes) if scrubber else writes
+    untracked = caller.untracked_in_edit()
+    return Scrubber(untracked).writes(writes) if untracked else writes
 
 
 def _scrubbed_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
-    scrubber = caller.edit_scrubber()
-    return scrubber.checkpoint(checkpoint) if scrubber else checkpoint
+    untracked = caller.untracked_in_edit()
+    return Scrubber(untracked).checkpoint(checkpoint) if untracked else checkpoint
 
 
 def _shown(
     saved: CheckpointTuple | None, config: RunnableConfig, reader: caller.Reader
 ) -> CheckpointTuple | None:
-    if reader.unknown and caller.is_unseen_run(config):
+    if (reader.unknown and caller.is_unseen_run(config)) or not (saved and saved.pending_writes):
         return saved
-    if saved is None or not needs_view(saved.pending_writes):
-        return saved
-    latest = not config[CONF].get("checkpoint_id")
-    rows = view(saved.pending_writes or [], latest=latest, for_state=reader.for_state)
-    return saved._replace(pending_writes=rows)
+    return view(saved, latest=not config[CONF].get("checkpoint_id"), for_state=reader.for_state)
 
 
 def _as_history(saved: CheckpointTuple) -> CheckpointTuple:
-    if not needs_view(saved.pending_writes):
-        return saved
-    rows = view(saved.pending_writes or [], latest=False, for_state=True)
-    return saved._replace(pending_writes=rows)
+    return view(saved, latest=False, for_state=True)
 
 
 async def _aas_history(checkpoints: Any) -> AsyncIterator[CheckpointTuple]:

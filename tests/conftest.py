@@ -1,6 +1,7 @@
 import contextlib
 import importlib.metadata
 import os
+import zlib
 
 import pytest
 
@@ -17,6 +18,11 @@ def pytest_addoption(parser):
         "--stores",
         default=MAIN_STORES,
         help=f"the savers that scenarios run on, from {MAIN_STORES},{MORE_STORES}; or `more`",
+    )
+    parser.addoption(
+        "--sample",
+        action="store_true",
+        help="run each scenario twice, and not on every store, side and durability",
     )
 
 
@@ -40,11 +46,24 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("sample"):
+        items[:] = sample(items)
     for item in items:
         own = {mark.args[0] for mark in item.iter_markers("parametrize")}
         if "store" in item.fixturenames and "store" not in own:
             item.add_marker("scenario")
+
+
+def sample(items):
+    """Of each test, one sync and one async setting. Its name picks them, so all are in use."""
+    groups = {}
+    for item in items:
+        params = getattr(item, "callspec", None) and item.callspec.params
+        own = {k: v for k, v in (params or {}).items() if k not in ("store", "durability")}
+        name = f"{item.nodeid.partition('[')[0]}{own}"
+        groups.setdefault(name, []).append(item)
+    return [group[zlib.crc32(group[0].nodeid.encode()) % len(group)] for group in groups.values()]
 
 
 @contextlib.contextmanager

@@ -6,11 +6,13 @@ import pytest
 from langgraph.types import Interrupt
 
 from status_saver import read_task_statuses
+from status_saver._core.codec import Answer, dump_record, split_loss
+from status_saver._core.values import same
+from status_saver._core.view import view
+from status_saver._core.writes import batches
 from status_saver._locks.backend import key
-from status_saver._rules.records import Answer, dump_record, split_loss
-from status_saver._rules.status import view
-from status_saver._rules.values import same
-from status_saver._rules.writes import batches
+
+from .core.rows import saved
 
 ASK, GIVEN, ERROR, NONE = "__interrupt__", "__resume__", "__error__", "__no_writes__"
 NULL = "00000000-0000-0000-0000-000000000000"
@@ -34,7 +36,7 @@ def record(question, **fields):
         ([("t", ASK, [A, B]), record(A)], False, (B,)),
         ([("t", ASK, [A]), record(A, state="spent")], False, (A,)),
         ([("t", ASK, [A]), record(A, state="unseen")], False, (A,)),
-        ([("t", ASK, [A]), ("t", GIVEN, ["yes"]), record(A, holder="t", asker="t")], False, (A,)),
+        ([("t", ASK, [A]), ("t", GIVEN, ["yes"]), record(A, root_task="t", task="t")], False, (A,)),
     ],
 )
 def test_status_from_rows_in_either_order(rows, finished, pending):
@@ -50,9 +52,9 @@ def test_input_and_our_records_are_no_tasks():
 
 def test_an_unknown_reader_loses_only_answered_questions():
     rows = [("t", ASK, [A]), ("t", ERROR, "old"), ("t", "log", 1), ("u", GIVEN, [1])]
-    assert view(rows, latest=True, for_state=False) == rows[1:]
-    assert view(rows, latest=False, for_state=False) == rows
-    assert view(rows, latest=True, for_state=True) == [rows[2]]
+    assert view(saved(*rows), latest=True, for_state=False).pending_writes == rows[1:]
+    assert view(saved(*rows), latest=False, for_state=False).pending_writes == rows
+    assert view(saved(*rows), latest=True, for_state=True).pending_writes == [rows[2]]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ class Form:
     ("a", "b", "expected"),
     [
         ((1, {"a": 1, "b": 2}), [1, {"b": 2, "a": 1}], True),
-        (Form(1), {"total": 1}, True),
+        (Form(1), {"total": 1}, False),
         (float("nan"), float("nan"), True),
         ([True], [1], False),
         (Form(1), Form(2), False),

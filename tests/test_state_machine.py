@@ -212,7 +212,7 @@ class Machine(RuleBasedStateMachine):
 
         answered = {q: value for q, value in self.answers.items() if q != self.failed}
         expected = sorted(set(frontier(self.plan, answered)) - {self.failed})
-        assert self.g.waiting == expected
+        assert self.g.waiting == sorted(filter(None, [*expected, self.failed]))
 
         state, status = self.g.state(), self.app.status()
         assert (status.next, status.interrupts) == (state.next, state.interrupts)

@@ -95,12 +95,12 @@ def test_a_finished_task_has_all_its_answers_stored(app):
     assert [v for t, c, v in app.stored()[0][2] if (t, c) == (a, "__resume__")] == [[1, 2]]
 
 
-def test_a_task_that_raised_on_its_answer_is_failed_and_not_waiting(app):
+def test_a_task_that_raised_on_its_answer_is_failed_and_lists_its_question(app):
     blip = fails()
     g = app.start(chain(pay=lambda s: {"log": [interrupt("pay"), blip()]}))
     g.fail(Command(resume="yes"))
     state = g.state()
-    assert (state.next, state.interrupts, state.tasks[0].error) == (("pay",), (), "Boom()")
+    assert (state.next, g.waiting, state.tasks[0].error) == (("pay",), ["pay"], "Boom()")
 
 
 @pytest.mark.parametrize("asks", [False, True])
@@ -139,7 +139,7 @@ def test_a_second_error_replaces_the_first(app):
 
 
 @pytest.mark.parametrize("where", ["asker", "next node"])
-def test_a_question_answered_in_a_subgraph_is_closed_though_the_subgraph_fails(app, where):
+def test_a_question_answered_in_a_subgraph_is_listed_only_if_its_own_node_failed(app, where):
     blip = fails()
     if where == "asker":
         team = chain(a=lambda s: [ask("draft")(s), blip()][0])
@@ -147,17 +147,17 @@ def test_a_question_answered_in_a_subgraph_is_closed_though_the_subgraph_fails(a
         team = chain(a=ask("draft"), b=blip)
     g = app.start(chain(team=team.compile()))
     g.fail(Command(resume="yes"))
-    assert g.waiting == []
-    assert g.state(subgraphs=True).tasks[0].state.interrupts == ()
+    inner = g.state(subgraphs=True).tasks[0].state
+    assert g.waiting == [i.value for i in inner.interrupts] == ["draft"] * (where == "asker")
     assert g.invoke(None)["log"] == ["draft=yes"]
 
 
-def test_a_failed_subgraph_keeps_its_other_question_open(app):
+def test_a_failed_subgraph_keeps_its_other_question_open(app, caplog):
     blip = fails_last()
     team = fan(a=lambda s: [ask("legal")(s), blip(s)][0], b=ask("budget")).compile()
     g = app.start(chain(team=team))
     g.fail(Command(resume={g.id_of("legal"): "ok"}))
-    assert g.waiting == ["budget"]
+    assert g.waiting == ["budget", "legal"]
     assert g.resume("fine")["log"] == ["legal=ok", "budget=fine"]
 
 

@@ -47,7 +47,7 @@ def test_a_task_that_failed_after_its_answer(app, bare):
     g = app.start(chain(n=lambda s: [interrupt("pay"), fails()()]), bare=bare)
     g.fail(Command(resume="yes"))
     status = app.status()
-    assert summary(status) == (("waiting", ("n",), ["pay"]) if bare else ("failed", ("n",), []))
+    assert summary(status) == ("waiting" if bare else "failed", ("n",), ["pay"])
     assert [t.error for t in status.tasks.values()] == ["Boom()"]
 
 

@@ -117,7 +117,7 @@ def test_an_answer_that_waited_neither_corrects_nor_reaches_a_new_question(app, 
     with gate.holding(app, g.resume, "yes"):
         second = waiting(app, g.resume, {id: "no"} if by_id else "no")
     assert isinstance(second.exception(), StaleResumeError)
-    assert (gate.passed, g.waiting) == (["yes"], ["more"] if then == "asks" else [])
+    assert (gate.passed, g.waiting) == (["yes"], ["more" if then == "asks" else "pay"])
 
 
 def test_an_answer_sent_before_its_question_was_asked_is_refused(app):

@@ -6,20 +6,19 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Coroutine, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 from .._databases import Database, Row
+from .._io import detach
 from .backend import Backend, LockBackend
 from .file import FileProbe
 from .postgres import PostgresProbe
 
-T = TypeVar("T")
 logger = logging.getLogger("status_saver")
 
 # Advisory and file locks both let their own process in again, so this table is asked first.
 _live: dict[tuple[Hashable, str], Turn] = {}
-_detached: set[asyncio.Future[Any]] = set()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_live.clear)
@@ -148,11 +147,3 @@ class Turns:
 
 def _probe(database: Database) -> FileProbe | PostgresProbe:
     return PostgresProbe(database) if database.kind == "postgres" else FileProbe(database)
-
-
-def detach(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-    """Run `work` in a task that its caller's cancellation does not reach."""
-    task = asyncio.ensure_future(work)
-    _detached.add(task)  # the event loop keeps only a weak reference
-    task.add_done_callback(_detached.discard)
-    return task

@@ -1,8 +1,8 @@
 """Puts a thread and what was sent to it before the rules, as a run does."""
 
 from status_saver import AmbiguousResumeError, ResumeError
-from status_saver._rules.answers import Situation, route
-from status_saver._rules.history import History
+from status_saver._core.answers import Situation, route
+from status_saver._core.history import History
 
 from .rows import linked, saved, task
 
@@ -28,7 +28,8 @@ def outcome(thread, resume, *, subgraphs=(), moved=False, every_step=True, **sen
     if moved:
         history.compare(saved(id="later"))
     if history.wants_subgraphs():
-        history.add_subgraphs(filter(history.lies_under, subgraphs))
+        for each in subgraphs:
+            history.add_subgraph(each)
     tasks = [task(channel[-1]) for channel in head.checkpoint["channel_values"]] if head else []
     names = {"changes": "has_effect", "seen": "arrival"}
     sent = {names.get(name, name): value for name, value in sent.items()}

@@ -1,7 +1,4 @@
-"""LangGraph's private vocabulary, and the check that the installed release still speaks it.
-
-This module spells the names; only `_engine` touches the objects that carry them.
-"""
+"""The check that the installed release still has the private names that we use."""
 
 from __future__ import annotations
 
@@ -9,50 +6,12 @@ import functools
 import importlib
 import importlib.metadata
 import inspect
-import re
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any, Final
+from typing import Any
 
-from xxhash import xxh3_128_hexdigest  # LangGraph requires it
-
-# Channels and ids as they stand in the store.
-ERROR = "__error__"
-ERROR_SOURCE_NODE = "__error_source_node__"  # from 1.2: an error handler took the task over
-INTERRUPT = "__interrupt__"
-RESUME = "__resume__"
-NO_WRITES = "__no_writes__"
-RETURN = "__return__"
-TASKS = "__pregel_tasks"
-NULL_TASK_ID = "00000000-0000-0000-0000-000000000000"
-PUSH = "__pregel_push"
-PULL = "__pregel_pull"
-HANDLER = "node_error_handler"  # in the path of an error handler's task
-BRANCH_PREFIX = "branch:to:"
-JOIN_PREFIX = "join:"
-
-CONTROL = frozenset({ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME})
-# A task has one row for each of these. Only a batch of nothing else replaces it on every saver.
-REPLACEABLE = frozenset({ERROR, INTERRUPT, RESUME})
-
-# Keys of config["configurable"].
-CONF: Final = "configurable"
-CONFIG_KEY_RESUME_MAP = "__pregel_resume_map"
-CONFIG_KEY_RUNTIME = "__pregel_runtime"
-CONFIG_KEY_SCRATCHPAD = "__pregel_scratchpad"
-CONFIG_KEY_SEND = "__pregel_send"
-CONFIG_KEY_TASK_ID = "__pregel_task_id"
-CONFIG_KEY_STRICT_RESUME = "__pregel_strict_resume"  # from 1.2.20
-# Ours. LangGraph hands it down to subgraphs, and the prefix keeps it out of streams and metadata.
-CONFIG_KEY_RUN = "__pregel_status_saver"
-
-# A saver is not told who calls it, so the engine looks for these on the call stack.
-PREGEL_PACKAGE = "langgraph.pregel."
-LOOP_MODULE = "langgraph.pregel._loop"
-GRAPH_MODULE = "langgraph.pregel.main"
-RUN_FRAMES = frozenset({"__enter__", "__aenter__"})
-STATE_FRAMES = frozenset({"get_state", "aget_state", "get_state_history", "aget_state_history"})
-UPDATE_FRAMES = frozenset({"perform_superstep", "aperform_superstep"})
+from . import names as lg
+from .names import GRAPH_MODULE, LOOP_MODULE, STATE_FRAMES, UPDATE_FRAMES
 
 # What the engine uses, by where it is defined or used. `a|b` is a name that changed.
 _USED = {
@@ -97,7 +56,7 @@ def check_release() -> None:
     moved += [
         f"langgraph._internal._constants: {name}"
         for name in _CONSTANTS.split()
-        if _resolve(f"langgraph._internal._constants:{name}") != globals()[name]
+        if _resolve(f"langgraph._internal._constants:{name}") != getattr(lg, name)
     ]
     if moved:
         raise unsupported(f"has moved private names that it uses ({'; '.join(moved)})")
@@ -133,25 +92,3 @@ def _names_in(thing: Any) -> Iterator[str]:
                 yield from _names_in(member)
     elif callable(thing):
         yield from _names_in(getattr(inspect.unwrap(thing), "__code__", None))
-
-
-def is_question_id(key: object) -> bool:
-    """Whether `key` has the form of the ids that `interrupt()` makes."""
-    return isinstance(key, str) and re.fullmatch("[0-9a-f]{32}", key) is not None
-
-
-def question_id(task_ns: str, slot: int) -> str:
-    """The id of a task's question number `slot`. Before 1.2.20 all have the id of number 0."""
-    return xxh3_128_hexdigest((f"{task_ns}|{slot}" if slot else task_ns).encode())
-
-
-def task_id(checkpoint_id: str, step: int, node: str, *path: str) -> str:
-    """The id that a top-level graph gives a task, which the store holds without its name."""
-    parts = "".join((node, str(step), node, *path))
-    h = xxh3_128_hexdigest(bytes.fromhex(checkpoint_id.replace("-", "")) + parts.encode())
-    return f"{h[:8]}-{h[8:12]}-{h[12:16]}-{h[16:20]}-{h[20:]}"
-
-
-def task_ids_in(task_ns: str) -> list[str]:
-    """The ids in a namespace such as `team:ID|gate:ID`, outermost first."""
-    return [part.rpartition(":")[2] for part in task_ns.split("|") if ":" in part]

@@ -5,19 +5,17 @@ from __future__ import annotations
 import sys
 import warnings
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
-from .. import _langgraph as lg
-from .._rules.inputs import Scrubber
-from .inputs import untracked_keys
+from . import names as lg
+from .loop import Loop, untracked_keys
 
 
 class Reader(NamedTuple):
-    loop: Any = None  # that of a run which is starting
-    streams: bool = False  # that run was not started by `invoke`
+    loop: Loop | None = None  # that of a run which is starting
     for_state: bool = False  # get_state or get_state_history
     unknown: bool = False  # LangGraph is not on the stack
 
@@ -38,7 +36,8 @@ def reader() -> Reader:
         outer = frame.f_back and frame.f_back.f_back  # the caller of `stream`
         ours = outer is not None and outer.f_globals is _GRAPH_GLOBALS
         invoked = outer is not None and ours and outer.f_code.co_name in ("invoke", "ainvoke")
-        return Reader(frame.f_locals["self"], streams=not invoked)
+        loop = frame.f_locals["self"]
+        return Reader(Loop(loop, is_async=name == "__aenter__", streams=not invoked))
     return _STATE if name in lg.STATE_FRAMES and module == lg.GRAPH_MODULE else _OTHER
 
 
@@ -58,12 +57,12 @@ def is_unseen_run(config: RunnableConfig) -> bool:
     return True
 
 
-def edit_scrubber() -> Scrubber | None:
-    """If `update_state` is the caller, what takes its graph's untracked values out of a write."""
+def untracked_in_edit() -> tuple[str, ...] | None:
+    """If `update_state` is the caller, the untracked keys of its graph."""
     frame = _nearest(sys._getframe(1))
     while frame is not None and frame.f_globals.get("__name__", "").startswith(lg.PREGEL_PACKAGE):
         if frame.f_code.co_name in lg.UPDATE_FRAMES:
-            return Scrubber(untracked_keys(frame.f_locals["self"].channels))
+            return untracked_keys(frame.f_locals["self"].channels)
         frame = frame.f_back
     return None
 

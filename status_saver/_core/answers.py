@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._errors import AmbiguousResumeError, StaleResumeError
-from .._langgraph import is_question_id
+from .._langgraph.names import is_question_id
+from .codec import Answer
 from .history import History, is_map
-from .records import Answer
-from .status import Question, Step, open_questions
+from .step import Question, Step
 from .values import same
 
 Edition = tuple[str, int]
@@ -69,7 +69,7 @@ class Plan:
 
 class _Target(NamedTuple):
     id: str | None
-    holder: str | None = None
+    root_task: str | None = None
     loose: bool = False
     expects: tuple[Any, ...] = ()
 
@@ -116,7 +116,7 @@ def is_repeat(resume: Any, history: History, arrival: Collection[Edition]) -> bo
 
 def _answered_since(history: History, id: str, round: int) -> bool:
     if answer := history.step.answers.get(id):
-        return answer.state != "unseen" and answer.round > round
+        return answer.state != "unseen" and answer.resume_no > round
     return history.find(id) is not None  # the thread has moved on
 
 
@@ -126,14 +126,14 @@ class _Router:
         self.step = step = situation.step
         self.history = situation.history
         self.waited = situation.arrival is not None
-        self.round = 1 + max((a.round for a in step.answers.values()), default=0)
-        self.open = open_questions(step, situation.tasks)
+        self.round = 1 + max((a.resume_no for a in step.answers.values()), default=0)
+        self.open = step.open_among(situation.tasks)
         self.failed = [task for task in step.errors if step.failed(task) and task in self.at.tasks]
         self.in_progress = [
             a
             for a in step.answers.values()
-            if a.stands and (a.id or a.asker) and not step.over(a.holder)
-            if not (step.moved_past(a) and a.asker == a.holder)
+            if a.stands and (a.id or a.task) and not step.over(a.root_task)
+            if not step.is_past(a)
         ]
 
     def by_id(self, answers: dict[str, Any]) -> Plan:
@@ -146,9 +146,11 @@ class _Router:
             record = next((a for a in self.in_progress if a.id == id), None)
             if record and not same(value, record.value) and not self.waited:
                 if self._correctable(record):
-                    plan.accepted.append(record._replace(value=value, round=self.round, by_id=True))
+                    plan.accepted.append(
+                        record._replace(value=value, resume_no=self.round, by_id=True)
+                    )
                     continue
-                if record.holder in self.failed or not self.step.waiting(record.holder):
+                if record.root_task in self.failed or not self.step.waiting(record.root_task):
                     raise self.stale(_CONFLICT)  # else the task would go on with the other answer
             taken = self.history.find(id)
             contradicted |= taken is not None and taken.contradicts(value)
@@ -175,9 +177,9 @@ class _Router:
         self._check_clear(value, questions)
         if questions:
             ((id, question),) = questions.items()
-            if self.waited and set(self.at.arrival or ()) != {self.step.edition(id)}:
+            if self.waited and set(self.at.arrival or ()) != {self.step.version(id)}:
                 raise self.stale(_LATE)
-            if self._sent_again(value) and set(self.failed).difference(question.holders):
+            if self._sent_again(value) and set(self.failed).difference(question.listed_by):
                 # The run that asked this question raised, so its caller never saw it.
                 return Plan(dropped=["the answer, which repeats the last one,"])
             if id not in self.open and not self._asks_again(id):
@@ -228,7 +230,7 @@ class _Router:
         if len(correctable) + len(hidden) > 1:
             raise self.ambiguous([*hidden, *(a.id for a in correctable if a.id)])
         if correctable:
-            return Plan([correctable[0]._replace(value=value, round=self.round, by_id=False)])
+            return Plan([correctable[0]._replace(value=value, resume_no=self.round, by_id=False)])
         # Only a thread written wrapped tells a crash from a breakpoint.
         if any(t.contradicts(value) and (self.failed or t.round) for t in last):
             raise self.stale(_CONFLICT)
@@ -241,7 +243,7 @@ class _Router:
     def _target_of(self, id: str) -> _Target | None:
         """The question that `id` names, if it can take an answer."""
         if self.waited:
-            edition = self.step.edition(id)
+            edition = self.step.version(id)
             if id not in self.open or (edition[1] and edition not in (self.at.arrival or ())):
                 return None
         if question := self.open.get(id):
@@ -259,7 +261,7 @@ class _Router:
         return None
 
     def _target(self, id: str, question: Question, *, by_id: bool = False) -> _Target:
-        holder = next((task for task in question.holders if task in self.at.tasks), None)
+        holder = next((task for task in question.listed_by if task in self.at.tasks), None)
         # After a fork or an edit of a subgraph, or in one without checkpoints, the question comes
         # under a new id. That is safe to follow if the holder has no other.
         if holder:
@@ -277,8 +279,12 @@ class _Router:
             key=target.id or f"any-{taken}",
             value=value,
             by_id=by_id,
-            round=self.round,
-            **target._asdict(),
+            resume_no=self.round,
+            id=target.id,
+            root_task=target.root_task,
+            any_id=target.loose,
+            same_words=bool(target.expects),
+            question=target.expects,
         )
 
     def _only(self, target: _Target, value: Any) -> Plan:
@@ -290,14 +296,14 @@ class _Router:
 
     def _asks_again(self, id: str) -> bool:
         """Whether a replay asks an answered question again. A finished subgraph does not."""
-        holders = self.step.questions[id].holders
+        holders = self.step.questions[id].listed_by
         record = self.step.answers.get(id)
         if record and record.taken:
-            return self.at.pinned_inside or record.asker in holders
+            return self.at.pinned_inside or record.task in holders
         return self.at.pinned_inside or any(task in self.step.given for task in holders)
 
     def _correctable(self, answer: Answer) -> bool:
-        if answer.state != "live" or self.step.moved_past(answer) or self.step.over(answer.asker):
+        if not self.step.can_correct(answer):
             return False
         return not self.history.superseded
 
@@ -305,7 +311,7 @@ class _Router:
         return any(not taken.by_id and taken.repeats(value) for taken in self.history.last)
 
     def _at_breakpoint(self) -> bool:
-        return self.step.breakpoint == self.step.round
+        return self.step.breakpoint == self.step.last_resume
 
     def _is_held(self) -> bool:
         if self._at_breakpoint() or self.history.superseded or self.at.pinned_inside:
@@ -346,5 +352,5 @@ class _Router:
 
 def _restarts(step: Step, question: Question) -> bool:
     """Whether the question's task had earlier questions, which it would now ask first."""
-    earlier = [a.holder for a in step.answers.values() if a.taken]
-    return any(task in step.given or task in earlier for task in question.holders)
+    earlier = [a.root_task for a in step.answers.values() if a.taken]
+    return any(task in step.given or task in earlier for task in question.listed_by)

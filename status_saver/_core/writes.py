@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._langgraph import (
+from .._langgraph.names import (
     ERROR,
     ERROR_SOURCE_NODE,
     INTERRUPT,
@@ -13,8 +13,8 @@ from .._langgraph import (
     REPLACEABLE,
     RESUME,
 )
-from .records import Write, is_record
-from .status import Step, as_questions
+from .codec import Write, is_record
+from .step import Step, as_questions
 from .values import same
 
 
@@ -60,7 +60,7 @@ def amend(writes: Sequence[Write], task: str, step: Step, *, recorded: bool) -> 
             # Else "raised on answer 1" and "failed on the way to question 2" are stored alike.
             return [write for write in writes if write[0] != RESUME]
     elif INTERRUPT in channels and task in step.output:
-        if step.errors.get(task) is not None:
+        if step.failed(task):
             return [*writes, (ERROR, None)]
         new = dict(writes)
         given = step.given.get(task, [])

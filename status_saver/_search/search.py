@@ -9,9 +9,9 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
-from ._langgraph import CONF
-from ._listing import athread_ids, thread_ids
-from ._rules.threads import STATES, State, ThreadStatus, thread_status
+from .._core.threads import STATES, ThreadState, ThreadStatus, thread_status
+from .._langgraph.names import CONF
+from .listing import athread_ids, thread_ids
 
 
 def head_config(thread: Any) -> RunnableConfig:
@@ -32,7 +32,7 @@ def status_of(saved: CheckpointTuple | None, config: RunnableConfig) -> ThreadSt
 
 @dataclass(frozen=True, slots=True)
 class Search:
-    state: State | None
+    state: ThreadState | None
     filter: dict[str, Any] | None
     limit: int | None
 

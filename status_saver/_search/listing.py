@@ -12,8 +12,8 @@ from typing import Any
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
 
-from ._databases import Database
-from ._langgraph import CONF, ERROR, INTERRUPT
+from .._databases import Database
+from .._langgraph.names import CONF, ERROR, INTERRUPT
 
 # Each hops along the primary key from each thread to the next, so it reads one row a thread.
 _SQLITE_HEADS = """

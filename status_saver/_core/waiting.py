@@ -7,10 +7,10 @@ stored, or streamed by a run of this process, at the moment that it came.
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 from .answers import Edition, is_repeat
 from .history import History
+from .request import Request
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
@@ -19,11 +19,12 @@ _STREAM_LEAD = 0.05
 
 
 class Wait:
-    def __init__(self, answer: Any, asked: Collection[Edition] | None, timeout: float) -> None:
+    def __init__(self, request: Request, asked: Collection[Edition] | None, timeout: float) -> None:
         """`asked` is None if the holder is in another process."""
-        self.arrival = set(asked or ())
+        self.seen = set(asked or ())
         self.repeat = False
-        self._answer, self._timeout = answer, timeout
+        values = {id: answer.value for id, answer in request.answers.items()}
+        self._answer, self._timeout = values.get("", values or None), timeout
         self._remote = asked is None
         self._arrived = False
         self._next_look = 0.0
@@ -36,10 +37,10 @@ class Wait:
         """Take in the state of the thread, which the holder is still changing."""
         step = history.step
         if not self._arrived:
-            self.arrival.update(map(step.edition, step.open))
+            self.seen.update(map(step.version, step.open))
             idle = not (step.open or any(answer.stands for answer in step.answers.values()))
             self._arrived = not (self._remote and idle and self._next_look == 0)
-        self.repeat = is_repeat(self._answer, history, self.arrival)
+        self.repeat = is_repeat(self._answer, history, self.seen)
         self._next_look = max(_STREAM_LEAD, 2 * elapsed)
 
     @property

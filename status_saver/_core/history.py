@@ -6,14 +6,13 @@ says which checkpoint it needs next; an answer to an open question needs none.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
-from .._langgraph import CONF, RESUME, is_question_id
-from .status import Question, Step
+from .._langgraph.names import CONF, RESUME, is_question_id
+from .step import Question, Step
 from .threads import scheduled
 from .values import same
 
@@ -43,12 +42,14 @@ def is_map(resume: Any) -> bool:
 def taken_in(step: Step, *, passed: bool) -> list[Taken]:
     """The answers taken in a step, newest first. All its questions were, if the thread `passed`."""
     records = [a for a in step.answers.values() if a.taken or (a.stands and a.id and not passed)]
-    taken = [Taken(a.id, (a.value,), a.by_id, a.round) for a in records]
+    taken = [Taken(a.id, (a.value,), a.by_id, a.resume_no) for a in records]
     without_id = [value for channel, value in step.input if channel == RESUME]
     recorded = {a.id for a in records}
     for id, question in step.questions.items():
         if id not in recorded and (passed or id not in step.open):
-            given = [value for task in question.holders for value in step.given.get(task, [])[-1:]]
+            given = [
+                value for task in question.listed_by for value in step.given.get(task, [])[-1:]
+            ]
             taken.append(Taken(id, (*given, *without_id), not without_id, 0))
     return sorted(taken, key=lambda t: -t.round)
 
@@ -68,7 +69,8 @@ class History:
         self.superseded = False  # the thread has moved past this checkpoint
         self._resume, self._every_step = resume, every_step
         self._cut_off = False
-        self._head = self._oldest = head
+        self._heads: dict[str, CheckpointTuple] = {}
+        self.head = self._oldest = head
         self._only_edits = self.edited and not self.step.questions
 
     def wanted(self) -> RunnableConfig | None:
@@ -81,13 +83,13 @@ class History:
 
     def add(self, parent: CheckpointTuple | None) -> None:
         child, self._oldest = self._oldest, parent
-        assert child is not None and self._head is not None
+        assert child is not None and self.head is not None
         if parent is None or parent.checkpoint["id"] == child.checkpoint["id"]:
             self._oldest, self._cut_off = None, True  # a shallow saver ignores the id
             return
         step = Step(parent.pending_writes)
         edited = child.metadata.get("source") in _EDITS
-        if self._only_edits and step.open and _nodes(parent) == _nodes(self._head):
+        if self._only_edits and step.open and _nodes(parent) == _nodes(self.head):
             self.dropped = step
         self._only_edits &= not step.questions and parent.metadata.get("source") in _EDITS
         taken = taken_in(step, passed=not edited)
@@ -106,8 +108,8 @@ class History:
 
     def compare(self, latest: CheckpointTuple | None) -> None:
         """For a run that was given a checkpoint id: take in the thread's latest checkpoint."""
-        assert self._head is not None
-        ours = self._head.checkpoint["id"]
+        assert self.head is not None
+        ours = self.head.checkpoint["id"]
         self.superseded = latest is not None and latest.checkpoint["id"] != ours
 
     def wants_subgraphs(self) -> bool:
@@ -120,10 +122,10 @@ class History:
         repeat = any(taken.repeats(self._resume) for taken in self.last)
         return self._any_failed() and not self.step.open and not repeat
 
-    def add_subgraphs(self, checkpoints: Iterable[CheckpointTuple]) -> None:
-        """Take in the checkpoints of the thread that `lies_under` chose."""
-        heads: dict[str, CheckpointTuple] = {}
-        for saved in checkpoints:
+    def add_subgraph(self, saved: CheckpointTuple) -> None:
+        """Take in any checkpoint of the thread."""
+        heads, self.hidden = self._heads, {}
+        if self.lies_under(saved):
             ns = saved.config[CONF]["checkpoint_ns"]
             heads[ns] = max(heads.get(ns, saved), saved, key=lambda s: s.checkpoint["id"])
         known = {taken.id for taken in self.taken} | self.step.questions.keys()
@@ -135,7 +137,7 @@ class History:
     def lies_under(self, saved: CheckpointTuple) -> bool:
         """Whether `saved` is a checkpoint of a subgraph that runs in this step."""
         parents = saved.metadata.get("parents") or {}
-        return self._head is not None and parents.get("") == self._head.checkpoint["id"]
+        return self.head is not None and parents.get("") == self.head.checkpoint["id"]
 
     @property
     def forgotten(self) -> bool:

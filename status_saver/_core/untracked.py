@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +13,8 @@ from langgraph.checkpoint.base import Checkpoint
 from langgraph.constants import START
 from langgraph.types import Command, Send
 
-from .._errors import MissingInputError
-from .._langgraph import CONF, TASKS
-from .records import Loss, Write, mark_loss, split_loss
+from .._langgraph.names import TASKS
+from .codec import Loss, Write, mark_loss, split_loss
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +31,7 @@ class LostInput:
     """The config of the run that resumes it."""
 
 
-Factory = Callable[[LostInput], Any]
+RestoreFactory = Callable[[LostInput], Any]
 
 
 class Gap(NamedTuple):
@@ -51,10 +49,10 @@ class Sources:
     supplied: Mapping[str, Any]  # by the caller's Command(update=...)
     parent: Mapping[str, Any]  # in this subgraph's input
     above: Collection[str]  # the channels of the graphs above it
-    factories: Mapping[str, Factory]
+    factories: Mapping[str, RestoreFactory]
     optional: Collection[str]
 
-    def find(self, key: str, loss: Loss) -> Factory | None:
+    def find(self, key: str, loss: Loss) -> RestoreFactory | None:
         """The caller's value, else a factory, else the parent's value if that is what was sent."""
         inherited = key in loss.inherited and key in self.parent
         if key in self.supplied and (
@@ -66,38 +64,22 @@ class Sources:
         return (lambda _: self.parent[key]) if inherited else None
 
 
-def refill(gaps: Sequence[Gap], sources: Sources, config: RunnableConfig) -> list[dict[str, Any]]:
-    """The whole input of each task. No factory is called unless every key has a source."""
-    thread_id = str(config[CONF]["thread_id"])
-    missing: dict[str, dict[str, None]] = {}
+class Missing(NamedTuple):
+    keys: dict[str, list[str]]  # by node
+    updatable: bool  # whether `Command(update=...)` could supply them all
+
+
+def missing(gaps: Iterable[Gap], sources: Sources) -> Missing:
+    """The lost keys that have no source, and may not be left out."""
+    keys: dict[str, list[str]] = {}
     updatable = True
     for node, _, loss in gaps:
         for key in loss.keys:
             if sources.find(key, loss) is None and key not in sources.optional:
-                missing.setdefault(node, {})[key] = None
+                if key not in keys.setdefault(node, []):
+                    keys[node].append(key)
                 updatable &= key in loss.inherited or key not in sources.above
-    if missing:
-        raise MissingInputError(thread_id, missing, updatable=updatable)
-
-    args = []
-    for node, arg, loss in gaps:
-        args.append(whole := dict(arg))
-        for key in loss.keys:
-            if make := sources.find(key, loss):
-                try:
-                    whole[key] = _made(make(LostInput(key, node, dict(arg), config)))
-                except Exception as error:
-                    raise MissingInputError(
-                        thread_id, {node: [key]}, factory_error=error
-                    ) from error
-    return args
-
-
-def _made(value: Any) -> Any:
-    if inspect.iscoroutine(value):
-        value.close()
-        raise TypeError("A restore factory returned a coroutine. Await it, and use update=.")
-    return value
+    return Missing(keys, updatable)
 
 
 def loss_of(arg: Any, untracked: Collection[str], inherited: Mapping[str, Any]) -> Loss | None:

@@ -16,12 +16,12 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import END, START
 from langgraph.types import Interrupt, Send
 
-from .._langgraph import BRANCH_PREFIX, CONF, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
-from .records import Write, split_loss
-from .status import Step, TaskStatus, id_of, open_questions
+from .._langgraph.names import BRANCH_PREFIX, CONF, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
+from .codec import Write, split_loss
+from .step import Step, TaskStatus, handlers, id_of
 
-State = Literal["waiting", "failed", "pending", "done"]
-STATES: tuple[State, ...] = get_args(State)
+ThreadState = Literal["waiting", "failed", "pending", "done"]
+STATES: tuple[ThreadState, ...] = get_args(ThreadState)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,12 +29,12 @@ class ThreadStatus:
     """Where a thread stands, as the store shows it."""
 
     thread_id: str
-    state: State
+    state: ThreadState
     """`waiting` for an answer, `failed`, `pending` (a breakpoint, crash or live run) or `done`."""
     next: tuple[str, ...]
     """The nodes of the open step that have not finished."""
     interrupts: tuple[Interrupt, ...]
-    """The open questions, those of subgraphs included."""
+    """The open questions, those of subgraphs included, and those whose answer can be corrected."""
     tasks: dict[str, TaskStatus]
     """The tasks of the open step, by id."""
     updated_at: datetime
@@ -49,7 +49,7 @@ class Scheduled(NamedTuple):
 
 def thread_status(saved: CheckpointTuple) -> ThreadStatus:
     step = Step(saved.pending_writes)
-    own = _identify(saved, step)
+    own = own_tasks(saved, step)
     tasks = {id: step.status(id) for id in step.output if id not in own}
     for id, task in own.items():
         tasks[id] = step.status(id, task.name, _lost(task, step.output.get(id)))
@@ -57,13 +57,13 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         tasks[id] = dataclasses.replace(tasks[id], error=None)
 
     # In the order of `get_state`, then those that only a `@task` or an error handler lists.
-    listed = {id_of(q): q for id in own for q in step.pending.get(id, ())}
-    if not step.pending.keys() <= own.keys():
-        listed |= {id: q.interrupt for id, q in open_questions(step, own).items()}
+    taken_over, open = handlers(saved, step), step.open_among(own)
+    listed = {id_of(q): q for id in own for q in step.listed(taken_over.get(id, id))}
+    listed |= {id: q.interrupt for id, q in (open | step.correctable).items() if id not in listed}
     # The error of a `@task` that its caller caught is no failure of the thread's.
     suspects = [*own, *step.output] if step.handled or not own else own
-    state: State
-    if listed:
+    state: ThreadState
+    if open:
         state = "waiting"
     elif any(map(step.failed, suspects)):
         state = "failed"
@@ -111,7 +111,7 @@ def scheduled(checkpoint: Checkpoint, input: Iterable[Write]) -> list[Scheduled]
     return tasks
 
 
-def _identify(saved: CheckpointTuple, step: Step) -> dict[str, Scheduled]:
+def own_tasks(saved: CheckpointTuple, step: Step) -> dict[str, Scheduled]:
     """The step's own tasks by id."""
     checkpoint, number = saved.checkpoint, saved.metadata.get("step", -1) + 1
     own = {

@@ -1,0 +1,165 @@
+"""Everything of ours that reaches the store. All of it is plain data with a format version.
+
+Readers pass over keys that they do not know, so a new key needs no new version, and old and new
+workers can share a store. Any other change needs one, and a reader for the old shape.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from .._langgraph.names import NO_WRITES, RESUME
+
+MARK = "__status_saver__"
+ANSWER_VERSION = BREAKPOINT_VERSION = LOSS_VERSION = 1
+
+# An entry of a subgraph's `versions_seen`, which follows forks as metadata does not: for each
+# untracked channel that holds the parent's value, its version. A later version is not the parent's.
+INHERITED = f"{MARK}:1"
+
+Write = tuple[str, Any]
+Outcome = Literal["used", "replaced", "unused"]
+
+
+class LaterFormatError(ValueError):
+    def __init__(self, found: object) -> None:
+        super().__init__(
+            f"This thread holds a status_saver record of format {found!r}, which this release "
+            f"cannot read. Upgrade status_saver."
+        )
+
+
+class Answer(NamedTuple):
+    """An answer that a run accepted, stored on the checkpoint of its question.
+
+    `state` is `live` while it can be corrected, `settled` once stored work rests on it, `spent`
+    once another question was asked under the same id, and `unseen` if its node never got to it.
+    """
+
+    key: str  # the question's id, or a stand-in when no question was stored
+    id: str | None
+    value: Any
+    by_id: bool
+    resume_no: int  # counts the runs that brought answers to this checkpoint
+    state: Literal["live", "settled", "spent", "unseen"] = "live"
+    root_task: str | None = None  # the top-level task under which the question is asked
+    task: str | None = None  # the task that calls interrupt(), once that is known
+    position: int = 0  # which of that task's questions it is
+    # Until it has a task: whether it may go to a question with another id, and if so, whether only
+    # to one that reads the same.
+    any_id: bool = False
+    same_words: bool = False
+    # 0.1.0 stored none of the rest.
+    question: tuple[Any, ...] = ()  # its value as it was shown, as the only item
+    digest: str | None = None  # of `value`, before the store had it
+    at: str | None = None
+    by: Any = None
+    earlier: tuple[Mapping[str, Any], ...] = ()  # the answers that had this key before it
+
+    @property
+    def stands(self) -> bool:
+        """Whether it closes its question, and is given to its task on a retry."""
+        return self.state in ("live", "settled")
+
+    @property
+    def taken(self) -> bool:
+        return self.task is not None and self.state != "unseen"
+
+    def after(self, earlier: Answer | None, outcome: Outcome) -> Answer:
+        """This answer in the place of an `earlier` one, of which it keeps what people ask about."""
+        if earlier is None:
+            return self
+        kept = {name: getattr(earlier, name) for name in ("id", "question", "value", "at", "by")}
+        kept |= {"round": earlier.resume_no, "outcome": outcome}
+        return self._replace(earlier=(*earlier.earlier, kept))
+
+
+class Breakpoint(NamedTuple):
+    """A run stopped at this checkpoint on purpose, which a crash would look like."""
+
+    resume_no: int
+
+
+class Loss(NamedTuple):
+    """The untracked keys left out of a stored dict, and which held the parent graph's value."""
+
+    keys: tuple[str, ...] = ()
+    inherited: tuple[str, ...] = ()
+
+
+# The stored names of the first fields of `Answer`, which all records have.
+_FIRST = ("key", "id", "value", "by_id", "round", "state", "holder", "asker", "slot", "loose")
+_ADDED = Answer._fields[len(_FIRST) + 1 :]
+_first_fields = operator.itemgetter(*_FIRST)
+
+
+def dump_record(record: Answer | Breakpoint) -> tuple[list[Write], str]:
+    """The batch and the private task id that store a record, replacing its earlier state."""
+    value: dict[str, Any]
+    if isinstance(record, Answer):
+        key, value = record.key, {MARK: ANSWER_VERSION, "kind": "answer"}
+        value.update(zip(_FIRST, record, strict=False))
+        value["expects"] = record.question if record.same_words else ()
+        for name in _ADDED:
+            if (field := getattr(record, name)) is not None and field != ():
+                value[name] = field
+    else:
+        key = "breakpoint"
+        value = {MARK: BREAKPOINT_VERSION, "kind": key, "round": record.resume_no}
+    h = hashlib.blake2s(f"{MARK}{key}".encode(), digest_size=16).hexdigest()
+    # Shaped like LangGraph's own ids, for savers that keep them in a UUID column.
+    return [(RESUME, value)], f"{h[:8]}-{h[8:12]}-{h[12:16]}-{h[16:20]}-{h[20:]}"
+
+
+def is_record(channel: str, value: Any) -> bool:
+    return channel == RESUME and isinstance(value, dict) and MARK in value
+
+
+def load_record(value: Mapping[str, Any]) -> Answer | Breakpoint:
+    get = value.get
+    if get("kind") == "answer" and value[MARK] == ANSWER_VERSION:
+        return Answer(
+            *_first_fields(value),
+            bool(value["expects"]),
+            tuple(get("question") or value["expects"]),
+            get("digest"),
+            get("at"),
+            get("by"),
+            tuple(get("earlier", ())),
+        )
+    if get("kind") == "breakpoint" and value[MARK] == BREAKPOINT_VERSION:
+        return Breakpoint(value["round"])
+    raise LaterFormatError(value[MARK])
+
+
+def mark(loss: Loss) -> tuple[Any, ...]:
+    return LOSS_VERSION, *loss
+
+
+def mark_loss(arg: Mapping[str, Any], loss: Loss) -> dict[str, Any]:
+    """`arg` with its loss written into it, so that the two are stored and forked as one."""
+    return {**arg, MARK: mark(loss)}
+
+
+def split_loss(arg: Any) -> tuple[Any, Loss | None]:
+    """`arg` without our mark, and the loss that the mark records."""
+    if not isinstance(arg, dict) or MARK not in arg:
+        return arg, None
+    arg = dict(arg)
+    version, *fields = arg.pop(MARK)
+    if version != LOSS_VERSION:
+        raise LaterFormatError(version)
+    return arg, Loss(*map(tuple, fields))
+
+
+def dump_overwritten(keys: Iterable[str]) -> Write:
+    """A write to say that a subgraph's task replaced these inherited, untracked values."""
+    return NO_WRITES, mark_loss({}, Loss(tuple(keys)))
+
+
+def load_overwritten(channel: str, value: Any) -> tuple[str, ...]:
+    loss = split_loss(value)[1] if channel == NO_WRITES else None
+    return loss.keys if loss else ()

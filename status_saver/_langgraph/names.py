@@ -1,0 +1,90 @@
+"""LangGraph's private vocabulary: how it spells channels, config keys and ids."""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+from xxhash import xxh3_128_hexdigest  # LangGraph requires it
+
+# Channels and ids as they stand in the store.
+ERROR = "__error__"
+ERROR_SOURCE_NODE = "__error_source_node__"  # from 1.2: an error handler took the task over
+INTERRUPT = "__interrupt__"
+RESUME = "__resume__"
+NO_WRITES = "__no_writes__"
+RETURN = "__return__"
+TASKS = "__pregel_tasks"
+NULL_TASK_ID = "00000000-0000-0000-0000-000000000000"
+PUSH = "__pregel_push"
+PULL = "__pregel_pull"
+HANDLER = "node_error_handler"  # in the path of an error handler's task
+HANDLER_PREFIX = "__error_handler__"  # and the name of the node that it handles
+DEFAULT_HANDLER = "__default_error_handler__"
+DELTA_COUNTERS = "counters_since_delta_snapshot"  # in a checkpoint's metadata, from 1.2
+BRANCH_PREFIX = "branch:to:"
+JOIN_PREFIX = "join:"
+
+CONTROL = frozenset({ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME})
+# A task has one row for each of these. Only a batch of nothing else replaces it on every saver.
+REPLACEABLE = frozenset({ERROR, INTERRUPT, RESUME})
+
+# Keys of config["configurable"].
+CONF: Final = "configurable"
+CONFIG_KEY_RESUME_MAP = "__pregel_resume_map"
+CONFIG_KEY_RUNTIME = "__pregel_runtime"
+CONFIG_KEY_SCRATCHPAD = "__pregel_scratchpad"
+CONFIG_KEY_SEND = "__pregel_send"
+CONFIG_KEY_TASK_ID = "__pregel_task_id"
+CONFIG_KEY_STRICT_RESUME = "__pregel_strict_resume"  # from 1.2.20
+# Ours. LangGraph hands it down to subgraphs, and the prefix keeps it out of streams and metadata.
+CONFIG_KEY_RUN = "__pregel_status_saver"
+
+# A saver is not told who calls it, so `caller` looks for these on the call stack.
+PREGEL_PACKAGE = "langgraph.pregel."
+LOOP_MODULE = "langgraph.pregel._loop"
+GRAPH_MODULE = "langgraph.pregel.main"
+RUN_FRAMES = frozenset({"__enter__", "__aenter__"})
+STATE_FRAMES = frozenset({"get_state", "aget_state", "get_state_history", "aget_state_history"})
+UPDATE_FRAMES = frozenset({"perform_superstep", "aperform_superstep"})
+
+_QUESTION_ID = re.compile("[0-9a-f]{32}")
+
+
+def is_question_id(key: object) -> bool:
+    """Whether `key` has the form of the ids that `interrupt()` makes."""
+    return isinstance(key, str) and _QUESTION_ID.fullmatch(key) is not None
+
+
+def question_id(task_ns: str, position: int) -> str:
+    """The id of a task's question at `position`. Before 1.2.20 all have the id of the first."""
+    return xxh3_128_hexdigest((f"{task_ns}|{position}" if position else task_ns).encode())
+
+
+def task_id(checkpoint_id: str, step: int, node: str, *path: str, ns: str = "") -> str:
+    """The id that the graph at `ns` gives a task, which the store holds without its name."""
+    parts = "".join((_below(ns, node), str(step), node, *path))
+    h = xxh3_128_hexdigest(bytes.fromhex(checkpoint_id.replace("-", "")) + parts.encode())
+    return f"{h[:8]}-{h[8:12]}-{h[12:16]}-{h[16:20]}-{h[20:]}"
+
+
+def handler_ids(checkpoint_id: str, step: int, node: str, task: str, *, ns: str) -> list[str]:
+    """The ids that the error handler of `task` may have: as its node's own, or as the default."""
+    task_ns = _below(ns, f"{node}:{task}")
+    names = (HANDLER_PREFIX + node, DEFAULT_HANDLER)
+    return [task_id(checkpoint_id, step, name, PUSH, HANDLER, task, ns=task_ns) for name in names]
+
+
+def task_ids_in(task_ns: str) -> list[str]:
+    """The tasks that run in a namespace such as `team:ID|gate:ID`, outermost first."""
+    ids: list[str] = []
+    for part in task_ns.split("|"):
+        if part.startswith((HANDLER_PREFIX, DEFAULT_HANDLER)):
+            del ids[-1:]  # a handler is named below the task that failed, but runs in its place
+        if ":" in part:
+            ids.append(part.rpartition(":")[2])
+    return ids
+
+
+def _below(ns: str, name: str) -> str:
+    return f"{ns}|{name}" if ns else name

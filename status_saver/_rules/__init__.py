@@ -1,1 +1,0 @@
-"""What is true and what to do, from plain values. No saver, loop, clock or lock is in reach."""

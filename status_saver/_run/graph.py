@@ -1,0 +1,222 @@
+"""One graph of a run, the top-level one or a subgraph: it takes the events of that graph's loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
+
+from .. import _io as io
+from .._core.codec import Breakpoint, dump_record
+from .._core.delivery import Entry, Stack, Task
+from .._core.step import NO_STEP, Step, as_questions
+from .._core.values import Reload
+from .._core.writes import amend
+from .._langgraph import names as lg
+from .._langgraph.hooks import Batch, Hooks, NewCheckpoint, Writes
+from .._langgraph.loop import Loop, call_stack
+from .._langgraph.release import unsupported
+from .._langgraph.tasks import RunningTask, UnhookedCall
+from .._options import Options
+from .answers import Answers, TaskAnswers
+from .queue import Around, WriteQueue
+from .run import Run
+from .untracked import Untracked
+
+
+class GraphRun:
+    def __init__(self, loop: Loop, options: Options, reload: Reload) -> None:
+        parent = cast("GraphRun | None", loop.parent)
+        self.run: Run = parent.run if parent else Run(loop, options, reload)
+        self._loop, self._parent, self._pinned = loop, parent, loop.pinned
+        self._stack: Stack = call_stack(parent._stack, loop.config) if parent else ()
+        self._untracked: Untracked = Untracked(loop, options, parent._untracked if parent else None)
+        # A subgraph that a node resumes with a Command of its own is left to LangGraph.
+        resumed = isinstance(loop.input, Command) and loop.input.resume is not None
+        self._ours: bool = not loop.is_nested or bool(parent and parent._ours and not resumed)
+        self._replay: bool = parent._replay if parent else True  # stored answers go to their tasks
+        self._loaded = ""  # the id of the checkpoint that it loaded, and `_step` its writes
+        self._step = NO_STEP
+        self._unwritten: set[str] = set()  # the tasks whose loaded writes are still their last
+        self._tasks: dict[str, Task] = {}  # those of the current step that answers may concern
+        self._saw_checkpoint = self._stepped = False
+        self._hooks = Hooks(loop, self)
+
+    def on_start(self, begin: Callable[[], None]) -> None:
+        loop, run, hold = self._loop, self.run, self.run.hold
+        existed = bool(loop.checkpoint["channel_versions"])
+        is_plain = not (
+            existed
+            or isinstance(loop.input, Command)
+            or run.answers
+            or not self._untracked.idle
+            or loop.has_cache
+            or (hold and hold.turn.can_be_lost and not loop.stores_every_step)
+        )
+        if hold:
+            hold.ending.include(loop)
+        if not is_plain or (hold and hold.needs_writes):
+            self._hooks.follow_writes()
+            self._queue = WriteQueue(
+                self._hooks, hold, is_async=loop.is_async, is_root=not loop.is_nested
+            )
+        if is_plain:
+            return begin()
+        self._hooks.follow_tasks()
+        with self._queue:
+            fresh = self._start(begin)
+        # The search for earlier answers ends at an input checkpoint, which "exit" does not store.
+        if existed and not loop.is_nested and not (fresh and loop.stores_every_step):
+            self._hooks.follow_end()
+
+    def _start(self, begin: Callable[[], None]) -> bool:
+        """Returns whether the graph starts afresh, with new input."""
+        loop, run = self._loop, self.run
+        self._loaded, self._unwritten = loop.checkpoint["id"], {row[0] for row in loop.rows}
+        self._step = step = Step(loop.rows) if loop.is_nested else run.history.step
+        if self._ours and step.input:
+            loop.forget_stored_answer()
+        if not loop.is_nested:
+            run.prepare()
+        had_answers = _has_answers(loop)
+        begin()
+        # Time travel drops the step's answers, so that its questions are asked again.
+        self._replay &= not had_answers or _has_answers(loop)
+        moved = loop.checkpoint["id"] != self._loaded
+        if moved and loop.stores_every_step and not self._saw_checkpoint:
+            raise unsupported("stores checkpoints by a way that it does not know")
+
+        fresh = moved and loop.took_input
+        if not run.admit(loop, step, moved=moved):
+            self._queue.cancelled = True
+            self._hooks.halt(step.pending)
+        elif not fresh:
+            if not (moved or self._pinned):
+                loop.keep_finished_tasks()
+            self._untracked.restore(step)
+        return fresh
+
+    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> io.Steps[None] | None:
+        loop, run = self._loop, self.run
+        if new_step:
+            self._start_step()
+        if run.hold and run.hold.streams and not loop.is_nested:
+            run.hold.will_not_run(task.id for task in tasks if not task.will_run)
+        if not (answers := run.answers):
+            return None
+        due = answers.due(()) if new_step and not loop.is_nested else []
+        copies = self._copies()
+        for task in tasks:
+            if task.will_run:
+                due += self._hand_answers(answers, task, copies)
+        return self._queue.put(answers.puts(due)) if due else None
+
+    def on_task_end(self, task: str, writes: Writes, keep: Callable[[str, Writes], None]) -> None:
+        run = self.run
+        if task == lg.NULL_TASK_ID and self._ours:
+            writes = [write for write in writes if write[0] != lg.RESUME]
+        if not writes:
+            return
+        self._unwritten.discard(task)
+        if run.answers and task in self._tasks:
+            run.answers.task_ended(self._tasks[task].stack, writes)
+        if not (run.hold and run.hold.streams):
+            return keep(task, writes)
+        if asks := writes[0][0] == lg.INTERRUPT:
+            run.announce(as_questions(writes[0][1]))  # a stream may show them before the store does
+        keep(task, writes)
+        if not self._loop.is_nested:
+            run.hold.task_ended(task, pauses=asks and not self._loop.is_call(task))
+
+    def on_store(self, write: Batch | NewCheckpoint) -> object:
+        if isinstance(write, NewCheckpoint):
+            self._saw_checkpoint = True
+            if not self._untracked.idle:
+                write = write._replace(checkpoint=self._untracked.checkpoint(write.checkpoint))
+            answers = self.run.answers
+            return self._queue.add(write, answers and answers.around_checkpoint(self._stack))
+
+        writes, task, now = write.writes, write.task, self._loop.checkpoint["id"]
+        if task in self._unwritten and write.config[lg.CONF]["checkpoint_id"] == now:
+            return None  # before 1.2.16, durability="exit" stores again all that it loaded
+        around = None
+        if answers := self.run.answers:
+            asked = writes[0][1] if writes and writes[0][0] == lg.INTERRUPT else ()
+            known = self._tasks.get(task)
+            around = answers.around_writes(
+                known.stack if known else self._stack, asked if known else ()
+            )
+        if not self._untracked.idle:
+            writes = self._untracked.batch(writes, task)
+        if now == self._loaded or answers:
+            writes = amend(writes, task, self._stored(), recorded=self._ours)
+        if writes is not write.writes:
+            write = write._replace(writes=writes)
+        return self._queue.add(write if writes else None, around) if writes or around else None
+
+    def on_end(self, *, failed: bool, at_breakpoint: bool) -> None:
+        answers = self.run.answers
+        if at_breakpoint:
+            last_resume = self._stored().last_resume
+            if answers and self._loop.checkpoint["id"] == self._loaded:
+                self._queue.add(None, Around(answers.stopped()))
+                last_resume = answers.delivery.last_resume
+            put = (self._loop.write_config, *dump_record(Breakpoint(last_resume)))
+            self._queue.add(None, Around([put]))
+        if answers and not failed:
+            answers.report_untaken()
+
+    def _start_step(self) -> None:
+        loop, run = self._loop, self.run
+        later, self._stepped, self._tasks = self._stepped, True, {}
+        if later and run.answers and not loop.is_nested:
+            run.answers.report_untaken()
+            run.answers = None  # they are for the step that the run resumed
+        if not self._untracked.idle:
+            self._untracked.step_starts()
+        elif later and not (run.answers or loop.has_cache) and loop.stores_every_step:
+            self._hooks.unfollow_tasks()  # nothing is left to do before a step
+        if not loop.stores_every_step and run.hold and (error := run.hold.error()):
+            raise error  # the next write may be far off
+
+    def _hand_answers(
+        self, answers: Answers, running: RunningTask, copies: tuple[RunnableConfig, ...]
+    ) -> list[Entry]:
+        """Returns the entries to store before the task begins."""
+        stack = call_stack(self._stack, running.config)
+        if not answers.delivery.concerns(stack):
+            return []
+        task = Task(running.id, running.ns, stack, self._stored(), copies, self._pinned)
+        self._tasks[task.id] = task
+        if (replies := answers.start(task, running.given, replay=self._replay)) is None:
+            raise self.run.unclear_answer()
+        asking = TaskAnswers(answers if self._ours else None, task, replies)
+        running.follow_questions(asking, [reply.value for reply in replies])
+        if len(stack) == 1:
+            running.follow_unhooked(functools.partial(_answer_unhooked, answers))
+        return [reply.entry for reply in replies if reply.entry]
+
+    def _copies(self) -> tuple[RunnableConfig, ...]:
+        """The checkpoints that this subgraph and those above it are at."""
+        return (*self._parent._copies(), self._loop.write_config) if self._parent else ()
+
+    def _stored(self) -> Step:
+        """What the store held for the loop's current step when the loop began."""
+        return self._step if self._loop.checkpoint["id"] == self._loaded else NO_STEP
+
+
+def _answer_unhooked(answers: Answers, call: UnhookedCall) -> Any:
+    stack = call_stack(cast(GraphRun, call.graph)._stack, call.config)
+    id, ns = "|".join(map(str, (stack[0], *call.place))), call.config[lg.CONF]["checkpoint_ns"]
+    entry = answers.ask(Task(id, ns, stack, NO_STEP), call.position, call.question)
+    if entry is None or entry.value is None:
+        return None
+    entry.taken = True
+    return entry.value
+
+
+def _has_answers(loop: Loop) -> bool:
+    return any(row[1] == lg.RESUME for row in loop.rows)

@@ -1,0 +1,1 @@
+"""Finding threads, from the store alone."""
