@@ -4,7 +4,7 @@ READY := .venv/ready
 # Many tests wait rather than compute, so use more workers than cores.
 PYTEST := -q -n 6
 
-.PHONY: demo test savers matrix lint format bench bench-all
+.PHONY: demo test savers matrix mutate lint format bench bench-all
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ savers: $(READY)
 
 matrix: $(READY)
 	$(BIN)/python -m tests.matrix $(ON) -- $(PYTEST) $(ARGS)
+
+mutate: $(READY)
+	$(BIN)/python -m uv pip install -q -p .venv --group mutate
+	$(BIN)/python -m tests.mutate $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -42,6 +46,6 @@ bench-all: bench
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q uv
-	$(BIN)/python -m uv pip install -q -p .venv -e '.[sqlite,postgres,cli]' \
+	$(BIN)/python -m uv pip install -q --compile-bytecode -p .venv -e '.[sqlite,postgres,cli]' \
 		--group test --group savers --group lint
 	touch $@

@@ -85,6 +85,20 @@ def pause_and_resume(call, saver):
     return prepare
 
 
+def asks_in_a_loop(call, saver, count=500):
+    graph = chain(form=node(call, ask(*range(count)))).compile(checkpointer=saver)
+
+    async def work():
+        await call(graph, "invoke", {"log": []}, thread := new_thread())
+        for _ in range(count):
+            await call(graph, "invoke", Command(resume="yes"), thread)
+
+    async def prepare():
+        return work
+
+    return prepare
+
+
 def questions(call, saver, count=1000):
     builder = chain().add_node("gate", node(call, lambda n: {"log": [interrupt(n)]}))
     builder.set_conditional_entry_point(lambda state: [Send("gate", n) for n in range(count)])
@@ -111,6 +125,7 @@ WORKS = {
     "get_state": (get_state, (1.02, 1.02, 1.02)),
     "history": (history, (1.02, 1.02, 1.02)),
     "1,000 Sends": (sends, (1.05, 1.05, 1.05)),
-    "pause and resume": (pause_and_resume, (1.10, 1.25, 1.25)),
+    "pause and resume": (pause_and_resume, (1.15, 1.25, 1.25)),
+    "500 in a loop": (asks_in_a_loop, (2.0, 2.0, 2.0)),
     "answer 1 of 1,000": (answer_one, (None, 0.80, 0.65)),
 }

@@ -1,16 +1,18 @@
 """Trustworthy pause and resume for LangGraph: `compile(checkpointer=StatusSaver(inner))`."""
 
 from ._core.step import TaskStatus, read_task_statuses
-from ._core.threads import ThreadStatus
-from ._core.untracked import LostInput
+from ._core.threads import ThreadState, ThreadStatus
+from ._core.untracked import LostInput, RestoreFactory
 from ._errors import (
     AmbiguousResumeError,
     MissingInputError,
+    Reason,
     ResumeError,
     StaleResumeError,
     ThreadBusyError,
 )
 from ._locks.postgres import PostgresLock
+from ._options import ThreadLock
 from ._saver import StatusSaver
 
 __all__ = [
@@ -18,11 +20,15 @@ __all__ = [
     "LostInput",
     "MissingInputError",
     "PostgresLock",
+    "Reason",
+    "RestoreFactory",
     "ResumeError",
     "StaleResumeError",
     "StatusSaver",
     "TaskStatus",
     "ThreadBusyError",
+    "ThreadLock",
+    "ThreadState",
     "ThreadStatus",
     "read_task_statuses",
 ]

@@ -3,26 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Literal
 
 from langgraph.constants import START
 
 _IDS_SHOWN = 10
 
+Reason = Literal[
+    "repeat",
+    "conflict",
+    "question_changed",
+    "unknown_id",
+    "no_question",
+    "unknown_thread",
+    "several_open",
+    "unclear",
+    "missing_input",
+    "busy",
+]
+
 
 class ResumeError(RuntimeError):
     """A resume was refused, and the thread can still be resumed."""
+
+    reason: Reason = "unclear"
+    """The cause, as a word to branch on."""
 
     def __init__(self, thread_id: str, problem: str) -> None:
         super().__init__(f"Thread {thread_id!r} {problem}")
         self.thread_id = thread_id
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RuntimeError.__new__, (type(self), *self.args), vars(self)
 
 
 class _AnswerError(ResumeError):
-    def __init__(self, thread_id: str, problem: str, open_ids: Iterable[str]) -> None:
+    def __init__(
+        self, thread_id: str, problem: str, open_ids: Iterable[str], *, reason: Reason | None = None
+    ) -> None:
+        self.reason = reason or self.reason
         self.open_ids = tuple(open_ids)
         listed = ", ".join(self.open_ids[:_IDS_SHOWN]) or "none"
         if len(self.open_ids) > _IDS_SHOWN:
@@ -35,7 +54,9 @@ class AmbiguousResumeError(_AnswerError):
 
 
 class StaleResumeError(_AnswerError):
-    """The answer is for no question that can take it. `open_ids` are those that are waiting."""
+    """The answer is for no question that can take it. `open_ids` are those that are listed."""
+
+    reason: Reason = "no_question"
 
 
 class MissingInputError(ResumeError):
@@ -43,6 +64,8 @@ class MissingInputError(ResumeError):
 
     `node` and `keys` describe the first such task; `missing` has the keys of every node.
     """
+
+    reason: Reason = "missing_input"
 
     def __init__(
         self,
@@ -83,6 +106,8 @@ class MissingInputError(ResumeError):
 class ThreadBusyError(ResumeError):
     """Another run held the thread for all of `timeout` seconds."""
 
+    reason: Reason = "busy"
+
     def __init__(self, thread_id: str, timeout: float) -> None:
         self.timeout = timeout
         super().__init__(
@@ -91,3 +116,9 @@ class ThreadBusyError(ResumeError):
             f"resume again later, or raise lock_timeout. A stream that was left open in mid-run "
             f"keeps the lock until it is closed.",
         )
+
+
+def refusal(thread_id: str, reason: Reason, problem: str, ids: Iterable[str]) -> ResumeError:
+    """The error of the class that `reason` belongs to."""
+    kind = AmbiguousResumeError if reason in ("several_open", "unclear") else StaleResumeError
+    return kind(thread_id, problem, ids, reason=reason)

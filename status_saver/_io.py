@@ -8,16 +8,15 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
 T = TypeVar("T")
 Saver = BaseCheckpointSaver[Any]  # its versions are of the user's type
-Steps = Generator[
-    tuple[Callable[..., object], Callable[..., Awaitable[object]], tuple[object, ...]], object, T
-]
+_Call = tuple[Callable[..., object], Callable[..., Awaitable[object]], tuple[object, ...]]
+Steps = Generator[_Call, object, T]
 
 _detached: set[object] = set()
 
@@ -32,13 +31,13 @@ def as_is(function: Callable[..., object], *args: object) -> Steps[None]:
 
 
 def run(steps: Steps[T]) -> T:
-    resume: Callable[..., tuple[Callable[..., object], object, tuple[object, ...]]] = steps.send
+    resume: Callable[..., _Call] = steps.send
     outcome: object = None
     while True:
         try:
             function, _, args = resume(outcome)
         except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
+            return cast(T, end.value)
         try:
             resume, outcome = steps.send, function(*args)
         except BaseException as error:
@@ -46,14 +45,13 @@ def run(steps: Steps[T]) -> T:
 
 
 async def arun(steps: Steps[T]) -> T:
-    resume: Callable[..., tuple[object, Callable[..., Awaitable[object]], tuple[object, ...]]]
-    resume = steps.send
+    resume: Callable[..., _Call] = steps.send
     outcome: object = None
     while True:
         try:
             _, function, args = resume(outcome)
         except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
+            return cast(T, end.value)
         try:
             resume, outcome = steps.send, await function(*args)
         except BaseException as error:

@@ -5,38 +5,36 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from ._core.untracked import RestoreFactory
 
-LOCK_TIMEOUT = 30.0
+
+class ThreadLock(Protocol):
+    """A lock of your own. It may also have `check(thread_id)`, which raises if it was lost."""
+
+    def acquire(self, thread_id: str) -> bool:
+        """Take the thread's lock if it is free, and say whether it was. Do not wait."""
+
+    def release(self, thread_id: str) -> None:
+        """Give it up. This may be called from another OS thread than `acquire`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    restore: Mapping[str, RestoreFactory]
-    allow_missing: frozenset[str]
-    scrub: bool
-    strict: bool
-    lock: Any  # `...` chooses one for the inner saver
-    lock_timeout: float
-
-    def over(self, inner: Options) -> Options:
-        """The arguments of a second wrapping, which keeps what the first asked for."""
-        return Options(
-            {**inner.restore, **self.restore},
-            inner.allow_missing | self.allow_missing,
-            inner.scrub or self.scrub,
-            inner.strict and self.strict,
-            inner.lock if self.lock is ... else self.lock,
-            inner.lock_timeout if self.lock_timeout == LOCK_TIMEOUT else self.lock_timeout,
-        )
+    restore: Mapping[str, RestoreFactory] = field(default_factory=dict)
+    allow_missing: frozenset[str] = frozenset()
+    scrub: bool = False
+    strict: bool = True
+    lock: ThreadLock | EllipsisType | None = ...  # `...` chooses one for the inner saver
+    lock_timeout: float = 30.0
 
 
-def check_saver(inner: Any) -> None:
+def check_saver(inner: object) -> None:
     if isinstance(inner, BaseCheckpointSaver):
         return
     if isinstance(inner, type):
@@ -60,7 +58,7 @@ def check_saver(inner: Any) -> None:
     )
 
 
-def checked_restore(restore: Any) -> dict[str, RestoreFactory]:
+def checked_restore(restore: object) -> dict[str, RestoreFactory]:
     if restore is None:
         return {}
     if not isinstance(restore, Mapping) or not all(isinstance(key, str) for key in restore):
@@ -79,7 +77,7 @@ def checked_restore(restore: Any) -> dict[str, RestoreFactory]:
     return dict(restore)
 
 
-def checked_keys(keys: Any) -> frozenset[str]:
+def checked_keys(keys: object) -> frozenset[str]:
     if keys is None:
         return frozenset()
     if isinstance(keys, Iterable) and not isinstance(keys, str):
@@ -89,14 +87,14 @@ def checked_keys(keys: Any) -> frozenset[str]:
     raise TypeError("allow_missing takes a set of keys, as in allow_missing={'counter'}.")
 
 
-def checked_flag(name: str, value: Any) -> bool:
+def checked_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False.")
     return value
 
 
-def checked_lock(lock: Any) -> Any:
-    if lock is ... or lock is None:
+def checked_lock(lock: ThreadLock | None) -> ThreadLock | None:
+    if lock is None:
         return lock
     try:
         for method in (lock.acquire, lock.release):
@@ -111,7 +109,7 @@ def checked_lock(lock: Any) -> Any:
     return lock
 
 
-def checked_timeout(seconds: Any) -> float:
+def checked_timeout(seconds: object) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError("lock_timeout must be a number of seconds; math.inf waits for ever.")
     if not seconds >= 0:
@@ -119,5 +117,5 @@ def checked_timeout(seconds: Any) -> float:
     return float(seconds)
 
 
-def _is_async(function: Any) -> bool:
+def _is_async(function: object) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

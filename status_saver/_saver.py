@@ -5,9 +5,17 @@ from __future__ import annotations
 import builtins
 import copy
 import inspect
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -26,12 +34,12 @@ from ._core.threads import ThreadState, ThreadStatus
 from ._core.untracked import RestoreFactory, Scrubber
 from ._core.view import view
 from ._core.writes import batches
-from ._langgraph import caller
+from ._langgraph import caller, release
 from ._langgraph.loop import Loop
 from ._langgraph.names import CONF
-from ._langgraph.release import check_release
 from ._locks.turns import Turns
 from ._mirror import mirror
+from ._options import ThreadLock
 from ._run.first_read import first_read
 from ._run.graph import GraphRun
 from ._run.run import Run
@@ -41,16 +49,6 @@ Self = TypeVar("Self", bound="StatusSaver")
 
 # Shortcuts that some savers offer to LangGraph's server. Forwarded, they would go around the rules.
 _BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_writes"})
-
-
-class ThreadLock(Protocol):
-    """A lock of your own. It may also have `check(thread_id)`, which raises if it was lost."""
-
-    def acquire(self, thread_id: str) -> bool:
-        """Take the thread's lock if it is free, and say whether it was. Do not wait."""
-
-    def release(self, thread_id: str) -> None:
-        """Give it up. This may be called from another OS thread than `acquire`."""
 
 
 class StatusSaver(BaseCheckpointSaver[Any]):
@@ -65,12 +63,12 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         strict: If False, an answer that goes nowhere is logged and dropped, not raised.
         lock: What keeps the runs of a thread apart. By default it is chosen for `inner`; None
             turns it off.
-        lock_timeout: Seconds that a resume waits for the lock.
+        lock_timeout: Seconds that a resume waits for the lock: 30 by default.
     """
 
     inner: BaseCheckpointSaver[Any]
 
-    def __new__(cls: type[Self], inner: Any = None, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls: type[Self], inner: object = None, *args: object, **kwargs: object) -> Self:
         base = inner.inner if isinstance(inner, StatusSaver) else inner
         kind = mirror(cls, base) if isinstance(base, BaseCheckpointSaver) else cls
         return object.__new__(kind)
@@ -84,20 +82,21 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         scrub: bool = False,
         strict: bool = True,
         lock: ThreadLock | EllipsisType | None = ...,
-        lock_timeout: float = _options.LOCK_TIMEOUT,
+        lock_timeout: float | EllipsisType = ...,
     ) -> None:
         _options.check_saver(inner)
-        check_release()
+        below = _options.Options()
+        if isinstance(inner, StatusSaver):  # a second wrapping keeps what the first asked for
+            below, inner = inner._options, inner.inner
         options = _options.Options(
-            _options.checked_restore(restore),
-            _options.checked_keys(allow_missing),
-            _options.checked_flag("scrub", scrub),
-            _options.checked_flag("strict", strict),
-            _options.checked_lock(lock),
-            _options.checked_timeout(lock_timeout),
+            {**below.restore, **_options.checked_restore(restore)},
+            _options.checked_keys(allow_missing) | below.allow_missing,
+            _options.checked_flag("scrub", scrub) or below.scrub,
+            _options.checked_flag("strict", strict) and below.strict,
+            below.lock if lock is ... else _options.checked_lock(lock),
+            below.lock_timeout if lock_timeout is ... else _options.checked_timeout(lock_timeout),
         )
-        if isinstance(inner, StatusSaver):
-            options, inner = options.over(inner._options), inner.inner
+        self._unsupported = release.problem(StatusSaver)
         self.inner = inner
         self._options: _options.Options = options
         self._turns = None if options.lock is None else Turns(inner, options.lock)
@@ -142,6 +141,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
     # Reads
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if self._unsupported and caller.is_run(config):
+            raise release.unsupported(self._unsupported)
         reader = caller.reader()
         if reader.loop is None:
             return _shown(self.inner.get_tuple(config), config, reader)
@@ -150,6 +151,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         return self.inner.get_tuple(config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if self._unsupported and caller.is_run(config):
+            raise release.unsupported(self._unsupported)
         reader = caller.reader()
         if reader.loop is None:
             return _shown(await self.inner.aget_tuple(config), config, reader)
@@ -206,6 +209,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        if self._unsupported:
+            raise release.unsupported(self._unsupported)
         if self._options.scrub:
             checkpoint = _scrubbed_checkpoint(checkpoint)
         return self.inner.put(config, checkpoint, metadata, new_versions)
@@ -217,6 +222,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        if self._unsupported:
+            raise release.unsupported(self._unsupported)
         if self._options.scrub:
             checkpoint = _scrubbed_checkpoint(checkpoint)
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
@@ -264,7 +271,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         vars(clone).update(vars(self), inner=inner)
         return clone
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         state = {name: value for name, value in vars(self).items() if name != "_turns"}
         return _rebuild, (vars(type(self)).get("_mirrors", type(self)), state)
 
@@ -288,6 +295,7 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
     saver = kind.__new__(kind, state["inner"])
     lock = state["_options"].lock
     vars(saver).update(state, _turns=None if lock is None else Turns(state["inner"], lock))
+    saver._unsupported = release.problem(StatusSaver)
     return saver
 
 
@@ -314,10 +322,12 @@ def _as_history(saved: CheckpointTuple) -> CheckpointTuple:
     return view(saved, latest=False, for_state=True)
 
 
-async def _aas_history(checkpoints: Any) -> AsyncIterator[CheckpointTuple]:
+async def _aas_history(
+    checkpoints: AsyncIterator[CheckpointTuple],
+) -> AsyncIterator[CheckpointTuple]:
     async for saved in checkpoints:  # `aget_state_history` always reads to the end
         yield _as_history(saved)
 
 
-def _takes_path(put_writes: Any) -> bool:
+def _takes_path(put_writes: Callable[..., object]) -> bool:
     return "task_path" in inspect.signature(put_writes).parameters

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from .support import servers
+from .support import released, servers
 from .support.app import open_app
 from .support.savers import open_saver
 
@@ -134,3 +134,9 @@ def address(request, store, tmp_path):
 def app(store, address, side, durability):
     with open_app(store, address, side == "ainvoke", durability) as app:
         yield app
+
+
+@pytest.fixture(scope="session")
+def old_worker(tmp_path_factory):
+    with released.OldWorker(released.install(tmp_path_factory.mktemp("0.1.0"))) as worker:
+        yield worker

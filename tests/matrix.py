@@ -7,33 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from status_saver._langgraph.release import SEEN
+
 ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv"]
 
-# The ends of each minor release, and both sides of each change in what we lean on.
-RELEASES = {
-    "1.0.0": "the floor",
-    "1.0.1": "the last to store a Send whole",
-    "1.0.2": "strips untracked keys from Sends",
-    "1.0.4": "the first of the published cases",
-    "1.0.8": "the last in which a caller and its @task each take an answer",
-    "1.0.9": "mends that",
-    "1.0.10": "the last with skip_done_tasks",
-    "1.1.0": "is_replaying; subgraphs replay through list()",
-    "1.1.6": "the last in which time travel makes no checkpoint",
-    "1.1.8": "time travel forks",
-    "1.1.10": "the last 1.1",
-    "1.2.0": "error handlers and delta channels",
-    "1.2.12": "the last without the status fix",
-    "1.2.13": "the status fix",
-    "1.2.15": "the last to replay every resumed subgraph",
-    "1.2.16": "replays only on time travel",
-    "1.2.19": "the last in which a task's questions share an id",
-    "1.2.20": "numbered ids, strict resume, and answers kept over a retry",
-    "1.2.25": "the last 1.2, and the last for Python 3.10",
-    "1.3.1": "the first 1.3",
-    "newest": "whatever is newest",
-}
+RELEASES = {**SEEN, "newest": "whatever is newest"}
 # Each of these gets the newest LangGraph that supports it. uv must find or fetch the interpreter.
 PYTHONS = ["python3.10", "python3.15"]
 
@@ -55,7 +34,16 @@ def requirements(name):
 def passes(name, arguments):
     folder = ROOT / ".venvs" / name
     python = name if name in PYTHONS else sys.executable
-    install = ["-p", folder, "-e", ".[sqlite,postgres,cli]", "--group", "test", *requirements(name)]
+    install = [
+        "--compile-bytecode",
+        "-p",
+        folder,
+        "-e",
+        ".[sqlite,postgres,cli]",
+        "--group",
+        "test",
+        *requirements(name),
+    ]
     steps = (
         [*UV, "venv", "-q", "--allow-existing", "-p", python, folder],
         [*UV, "pip", "install", "-q", *install],

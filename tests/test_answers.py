@@ -7,10 +7,23 @@ import pytest
 from langgraph.func import task
 from langgraph.graph import START
 from langgraph.types import Command, Send, interrupt
+from pydantic import BaseModel
 
 from status_saver import AmbiguousResumeError, StaleResumeError
 
-from .support.graphs import NUMBERED_IDS, Boom, ask, chain, config, fails, fails_last, fan, say
+from .support.graphs import (
+    NUMBERED_IDS,
+    STRICT_MSGPACK,
+    Boom,
+    ask,
+    chain,
+    config,
+    delta_state,
+    fails,
+    fails_last,
+    fan,
+    say,
+)
 
 SHAPES = {
     "one node": lambda: chain(n=ask("draft", "send", "wire")),
@@ -282,3 +295,50 @@ def test_a_subgraph_without_checkpoints_keeps_its_answer_over_a_failure(app):
     g = app.start(chain(team=chain(a=ask("pay"), b=fails()).compile(checkpointer=False)))
     g.fail(Command(resume="yes"))
     assert g.invoke(None)["log"] == ["pay=yes"]
+
+
+def test_a_fork_with_a_delta_channel_reloads_as_it_was_returned(app):
+    g = app.compile(chain(delta_state(), gate=ask("pay")))
+    g.invoke({"log": ["in"]})
+    pinned = g.state().config
+    g.resume("approve")
+    approved = g.state().config
+    assert g.resume("reject", pinned)["log"] == g.log == ["in", "pay=reject"]
+    assert g.state(approved).values["log"] == ["in", "pay=approve"]
+
+
+class Refund(BaseModel):
+    amount: int
+
+
+class Charge(BaseModel):
+    amount: int
+
+
+@pytest.mark.skipif(STRICT_MSGPACK, reason="it loads both classes as one dict: a known limit")
+@pytest.mark.parametrize(("amount", "log"), [(6, ["Refund=yes"]), (-1, [])])
+def test_after_an_edit_a_question_of_another_class_is_another_question(app, amount, log):
+    def gate(state):
+        what = (Refund if state["amount"] > 0 else Charge)(amount=90)
+        return {"log": [f"{type(what).__name__}={interrupt(what)}"]}
+
+    g = app.start(chain(prep=lambda s: {"amount": 5}, gate=gate))
+    id = g.id_of(Refund(amount=90))
+    g.update({"amount": amount})
+    assert g.resume({id: "yes"})["log"] == log
+
+
+def test_a_task_that_asks_in_a_loop_keeps_one_record(app):
+    g = app.start(chain(n=ask(*range(6))))
+    for n in range(5):
+        g.resume(str(n))
+    records = [value for _, _, value in app.stored()[0][2] if isinstance(value, dict)]
+    assert len(records) == 1
+    assert g.resume("5")["log"] == [f"{n}={n}" for n in range(6)]
+
+
+def test_an_answer_at_a_subgraphs_breakpoint_leaves_the_next_question_open(app):
+    g = app.start(chain(team=chain(n=ask("a", "b")).compile(interrupt_before=["n"])))
+    g.resume("one")
+    assert g.waiting == ["b"]
+    assert g.resume("two")["log"] == ["a=one", "b=two"]

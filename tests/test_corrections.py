@@ -1,14 +1,18 @@
 """An answer that its node raised on can be retried or replaced, until work rests on it."""
 
 import contextlib
+import dataclasses
 import inspect
+from datetime import datetime, timezone
 
 import pytest
 from langgraph.func import task
 from langgraph.types import Command, interrupt
 
 from status_saver import AmbiguousResumeError, StaleResumeError
+from status_saver._core.step import Step
 
+from .support.app import T
 from .support.graphs import Boom, ask, chain, fails, fails_last, fan, say
 
 
@@ -177,3 +181,80 @@ def test_an_answer_that_fails_its_schema_leaves_the_question_open(app):
         g.resume("ten")
     assert g.waiting == ["sum"]
     assert g.resume(10)["amount"] == 10
+
+
+@dataclasses.dataclass
+class Approve:
+    by: str
+
+
+@dataclasses.dataclass
+class Reject:
+    by: str
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_an_answer_of_another_class_is_no_repeat(app, by_id):
+    paid, blip = [], fails()
+    g = app.start(
+        chain(gate=lambda s: interrupt("pay") and None, pay=lambda s: blip() or paid.append(1))
+    )
+    id = g.id_of("pay")
+    approve, reject = (
+        Command(resume={id: a} if by_id else a) for a in (Approve("ann"), Reject("ann"))
+    )
+    g.fail(approve)
+    assert (g.refused(StaleResumeError, reject).reason, paid) == ("conflict", [])
+    g.invoke(approve)
+    assert paid == [1]
+
+
+@pytest.mark.parametrize("answer", [bytearray(b"x"), {(1, 2)}, (1, (2,)), Approve("ann")], ids=repr)
+def test_an_answer_that_the_store_loads_otherwise_may_be_sent_again(app, answer):
+    got, blip = [], fails()
+    g = app.start(chain(n=lambda s: [got.append(interrupt("q")), charge(1).result(), blip()][2]))
+    job = Command(resume={g.id_of("q"): answer})
+    g.fail(job)
+    g.invoke(job)
+    assert [(type(each), each) for each in got] == [(type(answer), answer)] * 2
+
+
+@pytest.mark.parametrize("how", ["node", "subgraph", "breakpoint", "edit"])
+def test_a_question_is_listed_while_its_answer_can_be_corrected(app, how):
+    node = lambda s: {"amount": number("sum")}  # noqa: E731
+    builder = chain(prep=say("prep"), n=chain(n=node).compile() if how == "subgraph" else node)
+    g = app.start(builder, interrupt_before=["n"] if how == "breakpoint" else None)
+    if how == "edit":
+        g.update({"amount": 0})
+    g.fail(Command(resume="ten"))
+    status = app.status()
+    (question,) = status.interrupts
+    assert (status.state, question.value, g.state().interrupts) == ("failed", "sum", (question,))
+    assert [thread.thread_id for thread in app.threads("failed")] == ["t"]
+    assert g.resume({question.id: 10})["amount"] == 10
+
+
+def test_a_question_is_not_listed_once_work_rests_on_its_answer(app):
+    g = app.start(chain(n=lambda s: [charge(interrupt("sum")).result(), fails()()]))
+    g.fail(Command(resume=10))
+    assert (g.waiting, app.status().interrupts) == ([], ())
+
+
+@pytest.mark.parametrize("store", ["memory"])
+def test_a_record_keeps_the_question_who_answered_when_and_what_it_replaced(app):
+    g = app.start(chain(n=form))
+    began = datetime.now(timezone.utc)
+    g.resume("Ada", {**T, "metadata": {"answered_by": "ann"}})
+    g.fail(Command(resume="ten"), {**T, "metadata": {"answered_by": object}})
+    g.resume(10)
+    rows = [row for _, _, rows in app.stored() for row in rows]
+    (record,) = Step(rows).answers.values()
+    answers = [*record.predecessors, record]
+    assert [(*a.question, a.value, a.by) for a in answers] == [
+        ("name", "Ada", "ann"),
+        ("sum", "ten", "<class 'object'>"),
+        ("sum", 10, None),
+    ]
+    assert [earlier.outcome for earlier in record.predecessors] == ["used", "replaced"]
+    times = [began, *(datetime.fromisoformat(a.at) for a in answers), datetime.now(timezone.utc)]
+    assert times == sorted(times)

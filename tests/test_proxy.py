@@ -7,6 +7,7 @@ import gc
 import inspect
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -152,6 +153,21 @@ def test_a_second_wrapping_keeps_the_options_of_the_first():
     with pytest.raises(Boom):
         graph.invoke({"log": []}, T)
     assert graph.invoke(None, T)["log"] == ["new"]
+
+
+@pytest.mark.parametrize(("again", "seconds"), [({}, 0), ({"lock_timeout": 30}, 30)])
+def test_a_second_wrapping_may_set_lock_timeout_back_to_its_default(again, seconds):
+    saver = StatusSaver(StatusSaver(InMemorySaver(), lock_timeout=0), **again)
+    assert saver._options.lock_timeout == seconds
+
+
+def test_the_types_in_our_signatures_are_exported():
+    public = [m for n, m in vars(StatusSaver).items() if n == "__init__" or n[0] != "_"]
+    hints = [str(getattr(member, "__annotations__", "")) for member in public]
+    names = set(re.findall(r"\b[A-Z]\w+", " ".join(hints)))
+    found = {name: getattr(status_saver._saver, name, None) for name in names}
+    ours = {n for n, kind in found.items() if "status_saver" in f"{kind}" or "Literal" in f"{kind}"}
+    assert {"ThreadLock", "ThreadState", "RestoreFactory"} <= ours <= set(status_saver.__all__)
 
 
 @pytest.mark.parametrize("method", ["get_tuple", "put", "put_writes"])

@@ -1,4 +1,4 @@
-"""What a user sees on a LangGraph that has moved a private name. Each test edits a real copy."""
+"""What a user sees on a LangGraph that has moved something. The tests edit a real copy."""
 
 import os
 import re
@@ -10,19 +10,36 @@ from pathlib import Path
 import langgraph.types
 import pytest
 
+from status_saver import StatusSaver
+from status_saver._langgraph.selftest import misbehaviour
+
 pytestmark = pytest.mark.processes
 PROGRAM = """
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
 from status_saver import StatusSaver
 
+stream = Pregel.stream
+Pregel.stream = lambda *args, **kwargs: stream(*args, **kwargs)  # as a careless tracer does
 builder = StateGraph(dict).add_node("n", lambda state: state).set_entry_point("n")
-for wrap in (lambda saver: saver, StatusSaver):
-    graph = builder.compile(checkpointer=wrap(InMemorySaver()))
-    for _ in range(2):
-        graph.invoke({}, {"configurable": {"thread_id": "t"}})
-    print("ran")
+config, inner = {"configurable": {"thread_id": "t"}}, InMemorySaver()
+builder.compile(checkpointer=inner).invoke({"n": 1}, config)
+graph = builder.compile(checkpointer=StatusSaver(inner))
+print(graph.get_state(config).values, graph.checkpointer.status("t").state)
+print(graph.invoke({"n": 2}, config))
 """
+
+
+def run_on_edited_copy(folder, pattern, new):
+    source = Path(langgraph.types.__file__).parent
+    shutil.copytree(source, folder / "langgraph")
+    for file in (folder / "langgraph").rglob("*.py"):
+        text, count = re.subn(pattern, new, file.read_text(encoding="utf-8"))
+        if count:
+            file.write_text(text, encoding="utf-8")
+    env = {**os.environ, "PYTHONPATH": str(folder)}
+    return subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -35,23 +52,25 @@ for wrap in (lambda saver: saver, StatusSaver):
         (r"\bperform_superstep\b", "apply_edit", "perform_superstep"),
         (r'"__pregel_scratchpad"', '"__pregel_pad"', "CONFIG_KEY_SCRATCHPAD"),
         (r"\bSyncPregelLoop\b", "Loop", "SyncPregelLoop"),
-        (
-            r"_put_checkpoint_fut = self\.submit\(",
-            r"\g<0>lambda f, *a: f(*a), ",
-            "stores checkpoints",
-        ),
+        (r"_put_checkpoint_fut = self\.submit\(", r"\g<0>lambda f, *a: f(*a), ", "self-test"),
+        # These leave every name where it was.
+        (r"self\.checkpointer\.get_tuple\(", r"(lambda c: \g<0>c))(", "self-test"),
+        (r"branch:to:", "edge:to:", "self-test"),
+        (r'f"join:', 'f"meet:', "self-test"),
     ],
 )
-def test_a_moved_name_is_a_clear_error(tmp_path, pattern, new, named):
-    source = Path(langgraph.types.__file__).parent
-    shutil.copytree(source, tmp_path / "langgraph", ignore=shutil.ignore_patterns("__pycache__"))
-    for file in (tmp_path / "langgraph").rglob("*.py"):
-        file.write_text(re.sub(pattern, new, file.read_text(encoding="utf-8")), encoding="utf-8")
-    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    result = subprocess.run(
-        [sys.executable, "-c", PROGRAM], env=env, capture_output=True, text=True
-    )
+def test_where_something_has_moved_runs_raise_and_reads_work(tmp_path, pattern, new, named):
+    result = run_on_edited_copy(tmp_path, pattern, new)
     error = result.stderr.splitlines()[-1]
-    assert result.stdout == "ran\n"  # the bare saver works on this release
+    assert result.stdout == "{'n': 1} done\n"
     assert error.startswith("RuntimeError: status_saver cannot keep its promises on langgraph")
     assert named in error and "pin langgraph" in error
+
+
+def test_an_unseen_release_that_behaves_runs_even_under_a_tracer(tmp_path):
+    result = run_on_edited_copy(tmp_path, "Received no input", "Got no input")
+    assert result.stdout == "{'n': 1} done\n{'n': 2}\n", result.stderr
+
+
+async def test_the_self_test_passes_from_inside_an_event_loop():
+    assert misbehaviour(StatusSaver) is None

@@ -1,12 +1,16 @@
 """An answer that goes nowhere is refused, and the resumes that only look like one are not."""
 
+import threading
+from contextlib import nullcontext
+
 import pytest
 from langgraph.types import Command
 
-from status_saver import AmbiguousResumeError, StaleResumeError
+from status_saver import AmbiguousResumeError, MissingInputError, ResumeError, StaleResumeError
 
 from .support.graphs import (
     RELEASE,
+    STRIPS,
     UNKNOWN_ID,
     WithDb,
     ask,
@@ -15,8 +19,10 @@ from .support.graphs import (
     fails,
     fails_last,
     fan,
+    fan_out,
     say,
 )
+from .support.savers import spy
 
 
 def test_an_unknown_id_is_refused_with_the_open_ones(app):
@@ -175,3 +181,109 @@ def test_langgraphs_own_strict_check_raises_its_own_error(app):
     g.resume(1, strict)
     g.invoke(None, strict)
     assert g.resume({g.id_of("b"): 2}, strict)["log"] == ["a=1", "b=2"]
+
+
+def test_each_refusal_has_its_reason(app):
+    g = app.compile(chain(a=ask("draft"), b=fan(x=ask("x"), y=ask("y")).compile()))
+
+    def reason(resume):
+        return g.refused(ResumeError, Command(resume=resume)).reason
+
+    assert reason("yes") == "unknown_thread"
+    g.invoke({"log": []})
+    dropped = g.id_of("draft")
+    g.update({"amount": 1}, "__start__")
+    g.invoke(None)
+    id = g.id_of("draft")
+    assert (reason({dropped: "yes"}), reason({})) == ("question_changed", "unclear")
+    g.resume("yes")
+    assert [reason(r) for r in ({id: "yes"}, {id: "no"}, {UNKNOWN_ID: 1}, "yes")] == [
+        "repeat",
+        "conflict",
+        "unknown_id",
+        "several_open",
+    ]
+    g.resume({g.id_of("x"): 1, g.id_of("y"): 2})
+    assert reason("yes") == "no_question"
+    g.invoke({"log": []})
+    assert reason({id: "yes"}) == "repeat"
+
+
+@pytest.mark.parametrize("edit", [{"update": {"amount": 9000}}, {"goto": "gate"}], ids=str)
+@pytest.mark.parametrize("since", ["nothing", "many steps", "new input"])
+def test_a_late_reviewers_command_is_refused_whole(app, edit, since):
+    steps = {f"step{n}": say(n) for n in range(12 * (since == "many steps"))}
+    g = app.start(chain(gate=ask("pay"), **steps, ship=ask("ship")))
+    id = g.id_of("pay")
+    g.resume({id: "approve"}, update={"amount": 10})
+    if since == "new input":
+        g.invoke({"log": []})
+    (open,) = g.state().interrupts
+    for answers in ({id: "reject"}, {id: "reject", open.id: "ok"}):
+        assert g.refused(StaleResumeError, Command(resume=answers, **edit)).reason == "conflict"
+    g.resume({id: "approve", open.id: "ok"}, update={"amount": 11})
+    assert (g.state().values["amount"], g.log[-1]) == (11, f"{open.value}=ok")
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_answer_for_a_node_that_a_deploy_renamed_is_refused(app, by_id, nested, strict, caplog):
+    def deploy(name):
+        builder = fan(**{name: ask("pay")}, other=lambda s: {"amount": 1})
+        builder = chain(team=builder.compile(), then=paid.append) if nested else builder
+        return app.compile(builder, strict=strict)
+
+    paid = []
+    (question,) = deploy("gate").invoke({"log": []})["__interrupt__"]
+    answer = {question.id: "no"} if by_id else "no"
+    if strict:
+        with pytest.raises(StaleResumeError, match="no longer has") as caught:
+            deploy("approval").resume(answer)
+        assert caught.value.reason == "question_changed"
+    else:
+        deploy("approval").resume(answer)
+        assert "no longer has" in caplog.text
+    assert (paid, app.status().interrupts) == ([], (question,))
+    assert deploy("gate").resume(answer)["log"] == ["pay=no"]
+
+
+def test_goto_takes_an_answer_to_a_renamed_node(app):
+    id = app.start(chain(gate=ask("pay"))).id_of("pay")
+    g = app.compile(chain(approval=ask("pay")))
+    assert g.resume({id: "yes"}, goto="approval")["log"] == ["pay=yes"]
+
+
+def test_an_answer_follows_its_node_to_a_new_task_id(app):
+    id = app.start(chain(gate=ask("pay"))).id_of("pay")
+    builder = chain(gate=ask("pay")).add_node("x", say("x")).add_node("y", say("y"))
+    g = app.compile(builder.add_edge(["x", "y"], "gate"))  # an id is made from the triggers too
+    assert g.resume({id: "yes"})["log"] == ["pay=yes"]
+
+
+@pytest.mark.parametrize("end", ["asks", "finishes", "fails"])
+@pytest.mark.parametrize("store", ["memory"])
+def test_the_search_for_an_id_is_bounded_where_that_cannot_change_the_outcome(app, end):
+    last = {"asks": ask("ship"), "finishes": say("shipped"), "fails": fails()}[end]
+    g = app.start(chain(gate=ask("pay"), **{f"n{n}": say(n) for n in range(20)}, last=last))
+    job, reads = Command(resume={g.id_of("pay"): "yes"}), []
+    if end == "fails":
+        g.fail(job)
+        assert g.invoke(job)["log"] == ["pay=yes", *range(20)]
+        return
+    g.invoke(job)
+    spy(app.inner, lambda name, args: reads.append(name) or nullcontext(), is_async=app.is_async)
+    app.inner.list = app.inner.alist = None
+    with pytest.raises(StaleResumeError):
+        g.resume({UNKNOWN_ID: "yes"})
+    assert 0 < len(reads) <= 9
+
+
+@pytest.mark.skipif(not STRIPS, reason="this LangGraph stores a Send whole")
+@pytest.mark.parametrize("side", ["invoke"])
+def test_a_refusal_leaves_no_thread_for_the_garbage_collector(app):
+    g = app.start(fan_out(ask("pay")))
+    pinned, before = g.state().config, set(threading.enumerate())
+    with pytest.raises(MissingInputError) as caught:  # it keeps the run's frames alive
+        g.invoke(None, pinned)
+    assert (caught.value.reason, set(threading.enumerate()) - before) == ("missing_input", set())

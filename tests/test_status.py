@@ -8,6 +8,7 @@ from langgraph.graph import END, StateGraph
 from langgraph.types import Command, RetryPolicy, interrupt
 
 from .support.graphs import Boom, WithDb, ask, chain, fails, fails_last, fan, say
+from .support.savers import LosesErrors
 
 needs_handlers = pytest.mark.skipif(
     "error_handler" not in inspect.signature(StateGraph.add_node).parameters,
@@ -159,6 +160,7 @@ def test_a_failed_subgraph_keeps_its_other_question_open(app, caplog):
     g.fail(Command(resume={g.id_of("legal"): "ok"}))
     assert g.waiting == ["budget", "legal"]
     assert g.resume("fine")["log"] == ["legal=ok", "budget=fine"]
+    assert "another can be corrected" in caplog.text
 
 
 def test_a_retry_policy_keeps_the_answers(app):
@@ -181,3 +183,30 @@ def test_an_error_handler_takes_over_an_answered_task(app):
     g = app.start(builder.set_entry_point("pay"))
     assert [i.value for i in g.resume("yes")["__interrupt__"]] == ["refund"]
     assert g.resume("yes")["log"] == ["refund=yes"]
+
+
+@needs_handlers
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_error_handlers_questions_are_listed_and_each_gets_its_answer(app, by_id, nested):
+    builder = chain().add_node("n", fails(9), error_handler=ask("retry?", "note"))
+    builder.set_entry_point("n")
+    g = app.start(chain(n=builder.compile()) if nested else builder)
+    for question in ("retry?", "note"):
+        state, status = g.state(subgraphs=True), app.status()
+        assert (g.waiting, state.next) == ([question], ("n",))
+        assert (status.interrupts, status.next) == (state.interrupts, state.next)
+        assert not nested or state.tasks[0].state.interrupts == state.interrupts
+        g.resume({g.id_of(question): "ok"} if by_id else "ok")
+    assert g.log == ["retry?=ok", "note=ok"]
+
+
+@pytest.mark.parametrize("asks", [False, True])
+@pytest.mark.parametrize("store", ["memory"])
+def test_a_failure_shows_though_the_serializer_loads_errors_as_none(app, asks):
+    app.inner.serde = LosesErrors()
+    g = app.compile(chain(n=lambda s: [asks and interrupt("pay"), fails()()]))
+    if asks:
+        g.invoke({"log": []})
+    g.fail(Command(resume="yes") if asks else {"log": []})
+    assert (app.status().state, g.waiting) == ("failed", ["pay"] * asks)

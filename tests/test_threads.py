@@ -1,5 +1,6 @@
 """Status from the store alone, and finding threads by it."""
 
+import uuid
 from datetime import datetime
 
 import pytest
@@ -197,3 +198,15 @@ def test_a_shallow_postgres_saver_is_searched_and_takes_a_job_again(postgres_ser
         with pytest.raises(Boom):
             graph.invoke(job, config())
         assert graph.invoke(job, config())["log"] == ["pay=yes"]
+
+
+def test_a_thread_of_a_later_format_is_skipped_with_a_warning(app, caplog):
+    g = app.compile(chain(n=ask("pay")))
+    for name in "abc":
+        g.invoke({"log": []}, config(name))
+    later = [("__resume__", {"__status_saver__": 2, "kind": "answer"})]
+    app.call(app.inner, "put_writes", g.state(config("b")).config, later, str(uuid.uuid4()))
+    assert [thread.thread_id for thread in app.threads("waiting")] == ["c", "a"]
+    assert "Skipped thread 'b'" in caplog.text
+    with pytest.raises(ValueError, match="Upgrade status_saver"):
+        app.status("b")

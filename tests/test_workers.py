@@ -183,3 +183,7 @@ def test_a_postgres_lock_refuses_a_pooler_and_a_bad_uri(pgbouncer):
     with pytest.raises(ValueError, match="no valid") as caught:
         PostgresLock("postgresql+psycopg://me:secret@db/app")
     assert "secret" not in str(caught.value)
+
+
+def test_lock_keys_stay_the_same_so_that_mixed_releases_share_locks():
+    assert key("public", "order-7") == 822624750049816642

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .._langgraph.names import NO_WRITES, RESUME
@@ -39,7 +39,7 @@ class Answer(NamedTuple):
     once another question was asked under the same id, and `unseen` if its node never got to it.
     """
 
-    key: str  # the question's id, or a stand-in when no question was stored
+    key: str  # names its row: the id of the first question that the row was for, or a stand-in
     id: str | None
     value: Any
     by_id: bool
@@ -57,7 +57,7 @@ class Answer(NamedTuple):
     digest: str | None = None  # of `value`, before the store had it
     at: str | None = None
     by: Any = None
-    earlier: tuple[Mapping[str, Any], ...] = ()  # the answers that had this key before it
+    earlier: tuple[Sequence[Any], ...] = ()  # the fields of each `Earlier`, oldest first
 
     @property
     def stands(self) -> bool:
@@ -68,13 +68,36 @@ class Answer(NamedTuple):
     def taken(self) -> bool:
         return self.task is not None and self.state != "unseen"
 
-    def after(self, earlier: Answer | None, outcome: Outcome) -> Answer:
-        """This answer in the place of an `earlier` one, of which it keeps what people ask about."""
-        if earlier is None:
-            return self
-        kept = {name: getattr(earlier, name) for name in ("id", "question", "value", "at", "by")}
-        kept |= {"round": earlier.resume_no, "outcome": outcome}
-        return self._replace(earlier=(*earlier.earlier, kept))
+    @property
+    def last_taken(self) -> int:
+        """The last resume whose answer under this key a task took, or 0."""
+        if self.taken:
+            return self.resume_no
+        return max((e.resume_no for e in self.predecessors if e.outcome == "used"), default=0)
+
+    @property
+    def predecessors(self) -> list[Earlier]:
+        return [Earlier._make(fields[: len(Earlier._fields)]) for fields in self.earlier]
+
+    def after(self, other: Answer, outcome: Outcome) -> Answer:
+        """This answer in the place of another, which it keeps."""
+        kept = outcome, *(getattr(other, name) for name in Earlier._fields[1:])
+        return self._replace(key=other.key, earlier=(*other.earlier, kept, *self.earlier))
+
+
+class Earlier(NamedTuple):
+    """An answer whose record was taken over: by its correction, or by its task's next answer."""
+
+    outcome: Outcome
+    id: str | None
+    value: Any
+    digest: str | None
+    by_id: bool
+    resume_no: int
+    position: int
+    question: Sequence[Any]
+    at: str | None
+    by: Any
 
 
 class Breakpoint(NamedTuple):
@@ -121,15 +144,9 @@ def is_record(channel: str, value: Any) -> bool:
 def load_record(value: Mapping[str, Any]) -> Answer | Breakpoint:
     get = value.get
     if get("kind") == "answer" and value[MARK] == ANSWER_VERSION:
-        return Answer(
-            *_first_fields(value),
-            bool(value["expects"]),
-            tuple(get("question") or value["expects"]),
-            get("digest"),
-            get("at"),
-            get("by"),
-            tuple(get("earlier", ())),
-        )
+        question = tuple(get("question") or value["expects"])
+        added = question, get("digest"), get("at"), get("by"), tuple(get("earlier", ()))
+        return Answer._make((*_first_fields(value), bool(value["expects"]), *added))
     if get("kind") == "breakpoint" and value[MARK] == BREAKPOINT_VERSION:
         return Breakpoint(value["round"])
     raise LaterFormatError(value[MARK])

@@ -61,28 +61,34 @@ class Delivery:
     """The answers of the step that a run resumes. The caller makes one call at a time."""
 
     def __init__(
-        self, step: Step, accepted: Iterable[Answer], repeated: Mapping[str, Any] | None = None
+        self,
+        step: Step,
+        accepted: Iterable[Answer],
+        repeated: Mapping[str | None, Any] | None = None,
     ) -> None:
         """`repeated` has answers that were sent again, which are truer than what the store has."""
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str | None, Entry] = {}  # by the id of the question
         self.unsaved: dict[Entry, None] = {}
         self._step = step
         self._of_task: dict[str, list[Entry]] = {}
         self._under: dict[str, list[Entry]] = {}  # by each id in the stack
         self._started: dict[str, int] = {}
-        for key, record in step.answers.items():
-            if record.stands and not step.is_past(record):
-                value = repeated[key] if repeated and key in repeated else _copy(record.value)
-                self.entries[key] = Entry(record, value, new=False)
+        self._past: dict[str | None, Answer] = {}  # by task, the last answer that it got past
+        for id, record in step.answer_to.items():
+            if step.is_past(record):
+                self._past[record.task] = record
+            elif record.stands:
+                value = repeated[id] if repeated and id in repeated else _copy(record.value)
+                self.entries[id] = Entry(record, value, new=False)
         for record in accepted:
             kept = record._replace(value=_copy(record.value))
-            self.entries[record.key] = entry = Entry(kept, record.value, new=record.task is None)
+            self.entries[record.id] = entry = Entry(kept, record.value, new=record.task is None)
             self.unsaved[entry] = None
         for entry in self.entries.values():
             record = entry.record
             if record.task is not None:
                 self._of_task.setdefault(record.task, []).append(entry)
-            elif record.root_task and (question := step.questions.get(record.key)):
+            elif record.root_task and (question := step.questions.get(record.id or "")):
                 entry.stack = tuple(question.listed_by)
             self._under.setdefault(record.root_task or _ANY_TASK, []).append(entry)
 
@@ -92,11 +98,17 @@ class Delivery:
 
     # Which call gets which answer
 
-    def enter_subgraph(self, step: Step) -> None:
-        """A subgraph goes on from `step`: only the tasks that list a question may take it."""
+    def enter_subgraph(self, step: Step) -> list[str]:
+        """A subgraph goes on from `step`. Returns its open questions that have an answer.
+
+        Only a task that lists such a question, or lies under one that does, may take the answer.
+        """
+        answered = []
         for id, question in step.questions.items():
             if (entry := self.entries.get(id)) and entry.record.task is None:
                 entry.stack += tuple(question.listed_by)
+                answered += [id] * (id in step.open)
+        return answered
 
     def start(self, task: Task, given: Sequence[Any], *, replay: bool) -> list[Reply] | None:
         """A task's answers in order: those `given` in its RESUME row, then those on record.
@@ -125,6 +137,10 @@ class Delivery:
         if replies and task.step.failed(task.id) and self._is_unclear(new, task, replies):
             return None
         self._bind(new, task, position)
+        past = self._past.get(task.id)
+        if past and past.taken and not new.record.earlier and new.new:
+            # One row serves a task, or one that asks in a loop would load a row for each turn.
+            new.record = new.record.after(past, "used")
         return [*replies[:position], Reply(new.value, new)]
 
     def ask(self, task: Task, position: int, question: Live) -> Entry | None:
@@ -153,6 +169,8 @@ class Delivery:
                 self._settle(entry)
 
     def finished(self, stack: Stack) -> None:
+        for entry in self._under.get(stack[-1], ()):
+            self._withdraw(entry)
         if len(stack) > 1:  # a top-level task's own output says as much
             self.stores(stack)
             for entry in self._under.get(stack[-1], ()):
@@ -241,7 +259,7 @@ class Delivery:
     def _is_unclear(self, entry: Entry, task: Task, replies: Sequence[Reply]) -> bool:
         """Bare, "raised on answer 1" and "failed on the way to question 2" are stored alike."""
         records = (*self._step.answers.values(), *task.step.answers.values())
-        recorded = any(r.task == task.id or r.key == entry.record.key for r in records)
+        recorded = any(r.task == task.id or r.id == entry.record.id for r in records)
         numbered = entry.record.id == question_id(task.ns, len(replies))
         return not (recorded or numbered or Live(entry.value).equals(replies[-1].value))
 
@@ -254,6 +272,8 @@ class Delivery:
             position=position,
             same_words=False,
         )
+        if entry.record.id is None:
+            self.entries[record.id] = self.entries.pop(None)
         self._change(entry, record)
         self._of_task.setdefault(task.id, []).append(entry)
         self._place(entry, task)

@@ -1,162 +1,216 @@
 """What a thread's earlier checkpoints say about an answer that its last one cannot place.
 
-At the head, a spent id looks like a typo, and a job sent again looks like a new answer. `History`
+At the head, a used id looks like a typo, and a job sent again looks like a new answer. `History`
 says which checkpoint it needs next; an answer to an open question needs none.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
-from .._langgraph.names import CONF, RESUME, is_question_id
+from .._langgraph.names import CONF, RESUME
+from .request import NO_ID, Request
 from .step import Question, Step
-from .threads import scheduled
-from .values import same
+from .threads import may_have_stopped, scheduled
+from .values import Live
 
+# How far back to look where the answer is refused anyway, and only the reason is in doubt.
+LATELY = 8
 _EDITS = ("update", "fork")
 
+Fate = Literal["answered", "dropped"]
 
-class Taken(NamedTuple):
-    """An answer that a task took."""
+
+class Closed(NamedTuple):
+    """A question that can no longer be answered."""
 
     id: str | None
-    values: tuple[Any, ...]  # a thread written bare may leave several candidates, or none
-    by_id: bool
-    round: int  # 0 if written bare
+    fate: Fate = "answered"
+    values: tuple[Any, ...] = ()  # its answer; a thread written bare may leave several, or none
+    digest: str | None = None
+    by_id: bool = True
+    resume_no: int = 0  # 0 if written bare
+    current: bool = True  # no new input has come since
 
-    def repeats(self, value: Any) -> bool:
-        return any(same(value, candidate) for candidate in self.values)
+    def repeats(self, answer: Live) -> bool:
+        return any(answer.equals(value, self.digest) for value in self.values)
 
-    def contradicts(self, value: Any) -> bool:
-        return bool(self.values) and not self.repeats(value)
-
-
-def is_map(resume: Any) -> bool:
-    """Whether `resume` is answers by id, rather than an answer that happens to be a dict."""
-    return isinstance(resume, dict) and bool(resume) and all(map(is_question_id, resume))
+    def contradicts(self, answer: Live) -> bool:
+        return bool(self.values) and not self.repeats(answer)
 
 
-def taken_in(step: Step, *, passed: bool) -> list[Taken]:
-    """The answers taken in a step, newest first. All its questions were, if the thread `passed`."""
-    records = [a for a in step.answers.values() if a.taken or (a.stands and a.id and not passed)]
-    taken = [Taken(a.id, (a.value,), a.by_id, a.resume_no) for a in records]
+def closed_in(step: Step, rest: Fate | None) -> list[Closed]:
+    """The closed questions of a step. `rest` is what became of the open ones, if it is over."""
+    closed = [
+        Closed(a.id, "answered", (a.value,), a.digest, a.by_id, a.resume_no)
+        for a in sorted(step.answers.values(), key=lambda answer: -answer.resume_no)
+        if a.taken or (a.stands and a.id and rest != "answered")
+    ]
+    closed += [
+        Closed(e.id, "answered", (e.value,), e.digest, e.by_id, e.resume_no)
+        for answer in step.answers.values()
+        for e in reversed(answer.predecessors)
+        if e.outcome == "used"
+    ]
+    recorded = {question.id for question in closed}
     without_id = [value for channel, value in step.input if channel == RESUME]
-    recorded = {a.id for a in records}
     for id, question in step.questions.items():
-        if id not in recorded and (passed or id not in step.open):
-            given = [
-                value for task in question.listed_by for value in step.given.get(task, [])[-1:]
-            ]
-            taken.append(Taken(id, (*given, *without_id), not without_id, 0))
-    return sorted(taken, key=lambda t: -t.round)
+        if id in step.open and rest != "answered":
+            closed[:0] = [Closed(id, rest)] if rest else []
+        elif id in step.answer_to and id not in recorded:
+            closed.append(Closed(id))  # its task went on without the answer
+        elif id not in recorded:
+            given = [v for task in question.listed_by for v in step.given.get(task, [])[-1:]]
+            closed.append(Closed(id, values=(*given, *without_id), by_id=not without_id))
+    return closed
 
 
 class History:
-    """The checkpoint that a run starts from, and as much of its past as `resume` needs."""
+    """The checkpoint that a run starts from, and as much of its past as a request needs."""
 
-    def __init__(self, head: CheckpointTuple | None, resume: Any, *, every_step: bool) -> None:
+    def __init__(
+        self,
+        head: CheckpointTuple | None,
+        request: Request,
+        *,
+        every_step: bool,
+        superseded: bool = False,
+        waited: bool = False,
+    ) -> None:
         """`every_step`: the app stores each step, so a thread begins with an input checkpoint."""
-        self.step = Step(head.pending_writes if head else None)
-        self.exists = head is not None
-        self.edited = head is not None and head.metadata.get("source") in _EDITS
-        self.taken = taken_in(self.step, passed=False)  # newest first
-        self.last = _latest(self.taken)  # those of the last run that brought any
-        self.dropped: Step | None = None  # the step that update_state left, if it is to run anew
-        self.hidden: dict[str, Question] = {}  # open in a subgraph, but not listed by its parent
-        self.superseded = False  # the thread has moved past this checkpoint
-        self._resume, self._every_step = resume, every_step
-        self._cut_off = False
-        self._heads: dict[str, CheckpointTuple] = {}
         self.head = self._oldest = head
+        self.step = Step(head.pending_writes if head else None)
+        self.superseded = superseded  # the thread has moved past this checkpoint
+        self.edited = head is not None and _source(head) in _EDITS
+        self.before_edit: Step | None = None  # the step that update_state left, if it runs anew
+        self._request, self._every_step, self._waited = request, every_step, waited
         self._only_edits = self.edited and not self.step.questions
+        self._current = True
+        self._pruned = False
+        self._loaded = 0
+        self._subgraphs: dict[str, CheckpointTuple] = {}
+
+    @functools.cached_property
+    def _steps(self) -> list[list[Closed]]:
+        return [closed_in(self.step, None)]
+
+    @functools.cached_property
+    def _by_id(self) -> dict[str | None, Closed]:
+        return {question.id: question for question in reversed(self._steps[0])}
+
+    def find(self, id: str) -> Closed | None:
+        """The last question that had this id."""
+        return self._by_id.get(id)
+
+    @property
+    def last(self) -> list[Closed]:
+        """The answers of the last run that brought any, unless new input has come since."""
+        for closed in self._steps:
+            if answered := [q for q in closed if q.current and q.fate == "answered"]:
+                newest = max(question.resume_no for question in answered)
+                return [question for question in answered if question.resume_no == newest]
+        return []
+
+    @property
+    def forgotten(self) -> bool:
+        """Whether the checkpoints that would show earlier answers may have been pruned."""
+        return self._pruned and not (self._by_id or self.step.questions)
+
+    @property
+    def hidden(self) -> dict[str, Question]:
+        """Questions that are open in a subgraph, which failed or died before it could list them."""
+        return {
+            id: question
+            for saved in self._subgraphs.values()
+            for id, question in Step(saved.pending_writes).open.items()
+            if id not in self.step.questions and not self.find(id)
+        }
+
+    # Reading it
 
     def wanted(self) -> RunnableConfig | None:
         """The next checkpoint to `add`, if any."""
         oldest = self._oldest
-        if oldest is None or not self._in_doubt() or oldest.metadata.get("source") == "input":
+        if oldest is None or not self._in_doubt():
             return None
-        self._cut_off = oldest.parent_config is None and self._every_step
+        self._current &= _source(oldest) != "input"
+        if not (self._current or self._request.kind == "by id"):
+            return None
+        if self._loaded >= LATELY and not self._may_change_the_outcome():
+            return None
+        self._pruned = self._current and oldest.parent_config is None and self._every_step
         return oldest.parent_config
 
     def add(self, parent: CheckpointTuple | None) -> None:
         child, self._oldest = self._oldest, parent
         assert child is not None and self.head is not None
         if parent is None or parent.checkpoint["id"] == child.checkpoint["id"]:
-            self._oldest, self._cut_off = None, True  # a shallow saver ignores the id
+            self._oldest, self._pruned = None, self._current  # a shallow saver ignores the id
             return
+        self._loaded += 1
         step = Step(parent.pending_writes)
-        edited = child.metadata.get("source") in _EDITS
+        self._only_edits &= self._current
         if self._only_edits and step.open and _nodes(parent) == _nodes(self.head):
-            self.dropped = step
-        self._only_edits &= not step.questions and parent.metadata.get("source") in _EDITS
-        taken = taken_in(step, passed=not edited)
-        self.taken += taken
-        self.last = self.last or _latest(taken)
-
-    def _in_doubt(self) -> bool:
-        step = self.step
-        if is_map(self._resume):
-            return step.open.keys().isdisjoint(self._resume) and bool(self._unknown_ids())
-        if self._only_edits:
-            return True
-        if self.last or self.edited:
-            return False
-        return self._any_failed() or not (step.open or step.breakpoint is not None)
-
-    def compare(self, latest: CheckpointTuple | None) -> None:
-        """For a run that was given a checkpoint id: take in the thread's latest checkpoint."""
-        assert self.head is not None
-        ours = self.head.checkpoint["id"]
-        self.superseded = latest is not None and latest.checkpoint["id"] != ours
+            self.before_edit = step
+        self._only_edits &= not step.questions and _source(parent) in _EDITS
+        left = _source(child) in (*_EDITS, "input")
+        closed = closed_in(step, "dropped" if left else "answered")
+        if closed := [question._replace(current=self._current) for question in closed]:
+            self._steps.append(closed)
+        for question in closed:
+            self._by_id.setdefault(question.id, question)
 
     def wants_subgraphs(self) -> bool:
-        """Whether to `add_subgraphs`: one that failed or died may hold a question of its own."""
-        if not self.exists:
+        """Whether to show `add_subgraph` every checkpoint of the thread."""
+        step, answers = self.step, self._request.answers
+        if self._request.kind == "without id":
+            in_doubt = step.any_failed and not step.open
+            return in_doubt and not any(q.repeats(answers[NO_ID]) for q in self.last)
+        if not self._unknown_ids():
             return False
-        if is_map(self._resume):
-            placed = not self.step.open.keys().isdisjoint(self._resume)
-            return bool(self._unknown_ids()) and (self._any_failed() or not placed)
-        repeat = any(taken.repeats(self._resume) for taken in self.last)
-        return self._any_failed() and not self.step.open and not repeat
+        placed = not step.open.keys().isdisjoint(answers)
+        return step.any_failed or (not placed and self._may_go_on)
 
     def add_subgraph(self, saved: CheckpointTuple) -> None:
-        """Take in any checkpoint of the thread."""
-        heads, self.hidden = self._heads, {}
-        if self.lies_under(saved):
-            ns = saved.config[CONF]["checkpoint_ns"]
-            heads[ns] = max(heads.get(ns, saved), saved, key=lambda s: s.checkpoint["id"])
-        known = {taken.id for taken in self.taken} | self.step.questions.keys()
-        for saved in heads.values():
-            for id, question in Step(saved.pending_writes).open.items():
-                if id not in known:
-                    self.hidden[id] = question
+        """Keep the last checkpoint of each subgraph that runs in this step."""
+        parents, ns = saved.metadata.get("parents") or {}, saved.config[CONF]["checkpoint_ns"]
+        if self.head and parents.get("") == self.head.checkpoint["id"]:
+            known = self._subgraphs.get(ns, saved)
+            self._subgraphs[ns] = max(known, saved, key=lambda each: each.checkpoint["id"])
 
-    def lies_under(self, saved: CheckpointTuple) -> bool:
-        """Whether `saved` is a checkpoint of a subgraph that runs in this step."""
-        parents = saved.metadata.get("parents") or {}
-        return self.head is not None and parents.get("") == self.head.checkpoint["id"]
+    def _in_doubt(self) -> bool:
+        step, request = self.step, self._request
+        if request.kind == "by id":
+            placed = not step.open.keys().isdisjoint(request.answers)
+            return (request.edits or not placed) and bool(self._unknown_ids())
+        if self._only_edits:
+            return True
+        stopped = step.any_failed or not (step.open or step.breakpoint is not None)
+        return (self._waited or (stopped and not self.edited)) and not self.last
 
-    @property
-    def forgotten(self) -> bool:
-        """Whether the checkpoints that would show earlier answers may have been pruned."""
-        return self._cut_off and not (self.taken or self.step.questions)
+    def _may_change_the_outcome(self) -> bool:
+        if self._only_edits or (self._request.kind == "by id" and self._request.edits):
+            return True
+        return self._current and self._may_go_on
 
-    def find(self, id: str) -> Taken | None:
-        return next((taken for taken in self.taken if taken.id == id), None)
+    @functools.cached_property
+    def _may_go_on(self) -> bool:
+        """Whether an answer that is sent again could make the thread run."""
+        return self.head is not None and (self.superseded or may_have_stopped(self.head, self.step))
 
-    def _unknown_ids(self) -> set[str]:
-        known = {taken.id for taken in self.taken} | self.step.open.keys()
-        return set(self._resume).difference(known, self.dropped.open if self.dropped else ())
-
-    def _any_failed(self) -> bool:
-        return any(map(self.step.failed, self.step.errors))
+    def _unknown_ids(self) -> Collection[str]:
+        return [
+            id for id in self._request.answers if id not in self.step.open and not self.find(id)
+        ]
 
 
-def _latest(taken: list[Taken]) -> list[Taken]:
-    return [t for t in taken if t.round == taken[0].round]
+def _source(saved: CheckpointTuple) -> str | None:
+    return saved.metadata.get("source")
 
 
 def _nodes(saved: CheckpointTuple) -> list[str]:

@@ -76,7 +76,8 @@ class Step:
         self.errors: dict[str, Any] = {}
         self.given: dict[str, list[Any]] = {}  # each task's answers, up to its last pause or output
         self.handled: dict[str, str] = {}  # the node of each task that an error handler took over
-        self.answers: dict[str, Answer] = {}
+        self.answers: dict[str, Answer] = {}  # by key
+        self.answer_to: dict[str | None, Answer] = {}  # the last, by the id of its question
         self.breakpoint: int | None = None  # the resume after which a run stopped at a breakpoint
         self.input: list[Write] = []  # what Commands wrote to the step
         self.unfinished: list[Answer] = []  # the answers whose tasks have yet to get past them
@@ -113,6 +114,8 @@ class Step:
 
     def _find_questions(self) -> None:
         asked = self.asked
+        for answer in sorted(self.answers.values(), key=lambda answer: answer.resume_no):
+            self.answer_to[answer.id] = answer
         over = set(filter(self.over, asked))
         standing = [a for a in self.answers.values() if not self.is_past(a) and a.stands]
         closed = {id for task in over for id in map(id_of, asked[task]) if is_question_id(id)}
@@ -183,6 +186,10 @@ class Step:
             return False
         return self.errors[task] is not None or task not in self.asked
 
+    @property
+    def any_failed(self) -> bool:
+        return any(map(self.failed, self.errors))
+
     def recovered(self, task: str) -> bool:
         """Whether any error that it has is past."""
         return self.finished(task) and task not in self.handled
@@ -193,14 +200,18 @@ class Step:
     @property
     def last_resume(self) -> int:
         """The last in which a task took an answer."""
-        return max([a.resume_no for a in self.answers.values() if a.taken], default=0)
+        return max([answer.last_taken for answer in self.answers.values()], default=0)
+
+    @property
+    def next_resume(self) -> int:
+        return 1 + max([answer.resume_no for answer in self.answers.values()], default=0)
 
     @property
     def at_breakpoint(self) -> bool:
         return self.breakpoint is not None and self.breakpoint == self.last_resume
 
     def version(self, question: str) -> Version:
-        answer = self.answers.get(question)
+        answer = self.answer_to.get(question)
         return question, answer.resume_no if answer and answer.taken else 0
 
     def open_among(self, tasks: Collection[str]) -> dict[str, Question]:

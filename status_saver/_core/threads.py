@@ -34,7 +34,7 @@ class ThreadStatus:
     next: tuple[str, ...]
     """The nodes of the open step that have not finished."""
     interrupts: tuple[Interrupt, ...]
-    """The open questions, those of subgraphs included, and those whose answer can be corrected."""
+    """The open questions, in subgraphs too, and those whose answer can be corrected."""
     tasks: dict[str, TaskStatus]
     """The tasks of the open step, by id."""
     updated_at: datetime
@@ -77,6 +77,18 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         tasks=tasks,
         updated_at=datetime.fromisoformat(saved.checkpoint["ts"].replace("Z", "+00:00")),
     )
+
+
+def may_have_stopped(saved: CheckpointTuple, step: Step) -> bool:
+    """False if the store shows that the thread is finished, or that it paused in good order."""
+    versions = saved.checkpoint["channel_versions"]
+    if step.any_failed or not any(c == START or c.startswith(BRANCH_PREFIX) for c in versions):
+        return True  # the triggers of a graph that is built directly on `Pregel` do not show
+    if any(step.can_correct(answer) or answer.id in step.questions for answer in step.unfinished):
+        return True
+    if step.at_breakpoint or not (own := own_tasks(saved, step)):
+        return False
+    return not step.open or not all(step.over(task) or step.waiting(task) for task in own)
 
 
 def scheduled(checkpoint: Checkpoint, input: Iterable[Write]) -> list[Scheduled]:

@@ -15,7 +15,7 @@ from .._langgraph.names import (
 )
 from .codec import Write, is_record
 from .step import Step, as_questions
-from .values import same
+from .values import Live, Reload, same
 
 
 def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
@@ -49,23 +49,25 @@ def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
     return [writes, control] if isinstance(answers, list) and len(answers) > 1 else [writes]
 
 
-def amend(writes: Sequence[Write], task: str, step: Step, *, recorded: bool) -> Sequence[Write]:
+def amend(
+    writes: Sequence[Write], task: str, step: Step, reload: Reload, *, recorded: bool
+) -> Sequence[Write]:
     """A run's batch, given the `step` that it loaded. Empty if the store holds it already.
 
     `recorded` says that the task's answers have records of their own.
     """
-    channels = [channel for channel, _ in writes]
-    if ERROR in channels:
-        if recorded and ERROR_SOURCE_NODE not in channels:
+    new = dict(writes)
+    if ERROR in new:
+        if Live(new[ERROR], reload).as_stored == (None,):  # which would read as a cleared error
+            writes = [(c, repr(value) if c == ERROR else value) for c, value in writes]
+        if recorded and ERROR_SOURCE_NODE not in new:
             # Else "raised on answer 1" and "failed on the way to question 2" are stored alike.
             return [write for write in writes if write[0] != RESUME]
-    elif INTERRUPT in channels and task in step.output:
+    elif INTERRUPT in new and task in step.output:
         if step.failed(task):
             return [*writes, (ERROR, None)]
-        new = dict(writes)
         given = step.given.get(task, [])
-        if same(as_questions(new[INTERRUPT]), step.asked.get(task, ())) and same(
-            new.get(RESUME, given), given
-        ):
+        unchanged = same(as_questions(new[INTERRUPT]), step.asked.get(task, ()))
+        if unchanged and same(new.get(RESUME, given), given):
             return []
     return writes

@@ -41,6 +41,14 @@ def reader() -> Reader:
     return _STATE if name in lg.STATE_FRAMES and module == lg.GRAPH_MODULE else _OTHER
 
 
+def is_run(config: RunnableConfig) -> bool:
+    """Whether the caller may be a run or an edit, by signs that rest on no private name."""
+    frame, inside = _nearest(sys._getframe(1)), False
+    while frame is not None and frame.f_code.co_name not in lg.STATE_FRAMES:
+        frame, inside = _nearest(frame.f_back), True
+    return frame is None and (inside or lg.CONFIG_KEY_RUNTIME in config.get(lg.CONF, {}))
+
+
 def is_unseen_run(config: RunnableConfig) -> bool:
     """Whether an unknown reader's config is that of a top-level run. Warns if so."""
     keys = config.get(lg.CONF, {})

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Collection
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Collection
+from typing import Protocol, cast
 
+from langchain_core.callbacks import CallbackManagerForChainRun
 from langgraph.errors import GraphInterrupt
 
 from .._io import detach
@@ -26,10 +27,9 @@ class Ending:
         self._event_loop = asyncio.get_running_loop() if loop.is_async else None
         self._executors: list[Collection[asyncio.Future[object]]] = []
         self._detached = False  # the release is in a task that no caller can cancel
-        stack, manager = loop.raw.stack, loop.raw.manager
-        assert manager is not None
+        stack, manager = loop.raw.stack, cast("CallbackManagerForChainRun", loop.raw.manager)
         # The stack is not unwound if the loop fails before it starts, so listen for errors too.
-        self._on_error = manager.on_chain_error
+        self._on_error: Callable[..., object] = manager.on_chain_error
         name = "__aexit__" if loop.is_async else "__exit__"
         self._exit = getattr(stack, name)
         setattr(stack, name, self._aexit if loop.is_async else self._sync_exit)

@@ -162,7 +162,9 @@ class Hooks:
         return self._events.before_tasks(added, new_step=new_step)
 
     def _task_ended(self, task: str, writes: Writes, **kwargs: bool) -> None:
-        keep = self._put_writes if self._loop.stores_every_step else self._keep_until_exit
+        keep: Callable[..., None] = self._put_writes
+        if not self._loop.stores_every_step:
+            keep = self._keep_until_exit
         self._events.on_task_end(
             task, writes, functools.partial(keep, **kwargs) if kwargs else keep
         )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.channels import LastValue, UntrackedValue
 from langgraph.checkpoint.base import Checkpoint, PendingWrite
 from langgraph.constants import START
+from langgraph.errors import GraphInterrupt
 from langgraph.types import Command, Interrupt
 
 from . import names as lg
@@ -19,6 +20,8 @@ from . import names as lg
 if TYPE_CHECKING:
     from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
     from langgraph.pregel._read import PregelNode
+
+_RESUME: Command[str] = Command(resume={})
 
 
 class NextTask(NamedTuple):
@@ -95,6 +98,10 @@ class Loop:
 
     def runs_same_graph(self, other: Loop) -> bool:
         return self.raw.nodes is other.raw.nodes
+
+    @property
+    def nodes(self) -> Collection[str]:
+        return self.raw.nodes.keys()
 
     @property
     def is_state_graph(self) -> bool:
@@ -210,7 +217,9 @@ class Loop:
         if not self.raw.config[lg.CONF].get(lg.CONFIG_KEY_STRICT_RESUME):
             # An empty map still tells LangGraph that this is a resume, and not time travel. Where
             # it was told to check the answer itself, it keeps it and raises its own errors.
-            self.raw.input = dataclasses.replace(self.input, resume={})
+            command = self.input
+            only_answers = not (command.update or command.goto or command.graph)
+            self.raw.input = _RESUME if only_answers else dataclasses.replace(command, resume={})
 
     def forget_stored_answer(self) -> None:
         """A bare saver keeps an answer without an id, and hands it to the next question too."""
@@ -228,6 +237,10 @@ class Loop:
         if not self.stores_every_step:
             self.raw._suppress_interrupt(Exception, Exception(), None)
             self.raw.durability = "async"
+
+    def pause(self, questions: Sequence[Interrupt]) -> NoReturn:
+        """As it starts: have a subgraph run nothing, and hand these questions to its parent."""
+        raise GraphInterrupt(tuple(questions))
 
     def report(self, task: str, questions: Sequence[Interrupt]) -> None:
         """Put a task's questions into the stream and the result, as if it had asked them."""

@@ -1,40 +1,66 @@
-"""The check that the installed release still has the private names that we use."""
+"""Whether the installed LangGraph is one on which the promises hold.
+
+There is no upper pin, as users must be able to take its security fixes. So a release that the tests
+have not seen is checked once in each process: first its private names, then what it does.
+"""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.metadata
-import inspect
+import importlib.util
+import os
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
+
+import langgraph.types
 
 from . import names as lg
-from .names import GRAPH_MODULE, LOOP_MODULE, STATE_FRAMES, UPDATE_FRAMES
+from .selftest import Wrap, is_testing, misbehaviour
 
-# What the engine uses, by where it is defined or used. `a|b` is a name that changed.
+# The ends of each minor release, and both sides of each change in what we lean on.
+SEEN = {
+    "1.0.0": "the floor",
+    "1.0.1": "the last to store a Send whole",
+    "1.0.2": "strips untracked keys from Sends",
+    "1.0.4": "the first of the published cases",
+    "1.0.8": "the last in which a caller and its @task each take an answer",
+    "1.0.9": "mends that",
+    "1.0.10": "the last with skip_done_tasks",
+    "1.1.0": "is_replaying; subgraphs replay through list()",
+    "1.1.6": "the last in which time travel makes no checkpoint",
+    "1.1.8": "time travel forks",
+    "1.1.10": "the last 1.1",
+    "1.2.0": "error handlers and delta channels",
+    "1.2.12": "the last without the status fix",
+    "1.2.13": "the status fix",
+    "1.2.15": "the last to replay every resumed subgraph",
+    "1.2.16": "replays only on time travel",
+    "1.2.19": "the last in which a task's questions share an id",
+    "1.2.20": "numbered ids, strict resume, and answers kept over a retry",
+    "1.2.25": "the last 1.2, and the last for Python 3.10",
+    "1.3.1": "the first 1.3",
+    "1.3.6": "the last that was seen",
+}
+
+# What we use, by where it is defined or used. `a|b` is a name that changed.
 _USED = {
     # No public hook sees a run start, its tasks before they run, or its writes in order.
-    f"{LOOP_MODULE}:PregelLoop": """
+    f"{lg.LOOP_MODULE}:PregelLoop": """
         _first put_writes output_writes tick _suppress_interrupt submit
         checkpointer_put_writes _checkpointer_put_after_previous
         input config cache manager nodes specs channels managed tasks step stop status durability
         is_nested trigger_to_nodes checkpoint checkpoint_config checkpoint_metadata
         checkpoint_pending_writes skip_done_tasks|is_replaying
-    """,  # skip_done_tasks became is_replaying in 1.1
-    f"{LOOP_MODULE}:SyncPregelLoop": "match_cached_writes",
-    f"{LOOP_MODULE}:SyncPregelLoop.__enter__": "get_tuple _first stack",
-    f"{LOOP_MODULE}:AsyncPregelLoop": "amatch_cached_writes",
-    f"{LOOP_MODULE}:AsyncPregelLoop.__aenter__": "aget_tuple _first stack",
+    """,
+    f"{lg.LOOP_MODULE}:SyncPregelLoop": "match_cached_writes __enter__ stack",
+    f"{lg.LOOP_MODULE}:AsyncPregelLoop": "amatch_cached_writes __aenter__ stack",
     "langgraph.pregel._executor:AsyncBackgroundExecutor": "tasks",  # writes that have not landed
-    f"{GRAPH_MODULE}:Pregel": " ".join(STATE_FRAMES | UPDATE_FRAMES),
-    f"{GRAPH_MODULE}:Pregel.stream": "match_cached_writes on_chain_error",
-    f"{GRAPH_MODULE}:Pregel.astream": "amatch_cached_writes on_chain_error",
+    f"{lg.GRAPH_MODULE}:Pregel": " ".join(lg.STATE_FRAMES | lg.UPDATE_FRAMES) + " on_chain_error",
     # Which tasks a run will start, before it starts them.
     "langgraph.pregel._algo:prepare_next_tasks": "for_execution updated_channels",
     # Where an answer meets its question.
-    "langgraph.types:interrupt": "value interrupt_counter resume get_null_resume",
+    "langgraph.types:interrupt": "value idx resume get_null_resume",
     "langgraph.types:Command": "_update_as_tuples",
 }
 _CONSTANTS = """
@@ -42,53 +68,59 @@ _CONSTANTS = """
     CONFIG_KEY_RUNTIME CONFIG_KEY_SCRATCHPAD CONFIG_KEY_SEND CONFIG_KEY_TASK_ID
 """
 
+_distribution = importlib.metadata.distribution("langgraph")
+VERSION = _distribution.version
+# A copy that shadows the installed release may hold anything.
+_IS_SEEN = VERSION in SEEN and os.path.realpath(langgraph.types.__file__) == os.path.realpath(
+    str(_distribution.locate_file("langgraph/types.py"))
+)
 
-@functools.cache
-def check_release() -> None:
-    """Raise if the installed LangGraph lacks a private name that the promises rest on."""
-    moved = [
-        f"{place.replace(':', '.')}: {name}"
-        for place, names in _USED.items()
-        for found in [set(_names_in(_resolve(place)))]
-        for name in names.split()
-        if found.isdisjoint(name.split("|"))
-    ]
-    moved += [
-        f"langgraph._internal._constants: {name}"
-        for name in _CONSTANTS.split()
-        if _resolve(f"langgraph._internal._constants:{name}") != getattr(lg, name)
-    ]
-    if moved:
-        raise unsupported(f"has moved private names that it uses ({'; '.join(moved)})")
+
+def problem(wrap: Wrap) -> str | None:
+    """Why no run may start on this release, if none may. `wrap` makes a StatusSaver."""
+    return None if _IS_SEEN or is_testing.get() else _check(wrap)
 
 
 def unsupported(why: str) -> RuntimeError:
     return RuntimeError(
-        f"status_saver cannot keep its promises on langgraph "
-        f"{importlib.metadata.version('langgraph')}, which {why}. Upgrade status_saver, or pin "
-        f"langgraph to the release that you ran before."
+        f"status_saver cannot keep its promises on langgraph {VERSION}, which {why}. Upgrade "
+        f"status_saver, or pin langgraph to the release that you ran before."
     )
 
 
-def _resolve(place: str) -> Any:
-    module, path = place.split(":")
+@functools.cache
+def _check(wrap: Wrap) -> str | None:
+    if moved := list(_moved_names()):
+        return f"has moved private names that it uses ({'; '.join(moved)})"
+    found = misbehaviour(wrap)
+    return found and f"failed a self-test ({found})"
+
+
+def _moved_names() -> Iterator[str]:
+    for place, names in _USED.items():
+        module, owner = place.split(":")
+        code = [c for c in _code_of(module) if isinstance(c, CodeType) and c.co_name == owner]
+        found = {name for each in code for name in _names_in(each)}
+        for name in names.split():
+            if found.isdisjoint(name.split("|")):
+                yield f"{module}.{owner}: {name}"
+    constants = _code_of("langgraph._internal._constants")
+    for name in _CONSTANTS.split():
+        if getattr(lg, name) not in constants:
+            yield f"langgraph._internal._constants: {name}"
+
+
+def _code_of(module: str) -> tuple[object, ...]:
+    """A module's constants, as it was written: a tracer may have wrapped what it defines."""
     try:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        spec = importlib.util.find_spec(module)
+        return tuple(spec.loader.get_code(module).co_consts)  # type: ignore[union-attr]
     except (ImportError, AttributeError):
-        return None
+        return ()
 
 
-def _names_in(thing: Any) -> Iterator[str]:
-    """Every name that a class, function or code object defines or uses."""
-    if isinstance(thing, CodeType):
-        yield from (thing.co_name, *thing.co_names, *thing.co_varnames)
-        for constant in thing.co_consts:
-            if isinstance(constant, CodeType):
-                yield from _names_in(constant)
-    elif isinstance(thing, type):
-        for name, member in vars(thing).items():
-            yield name
-            if not isinstance(member, type):
-                yield from _names_in(member)
-    elif callable(thing):
-        yield from _names_in(getattr(inspect.unwrap(thing), "__code__", None))
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from (code.co_name, *code.co_names, *code.co_varnames)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

@@ -30,9 +30,9 @@ class Answers:
         self._config = config  # of the top-level checkpoint, whose records are the ones that count
         self._reload = reload
 
-    def enter_subgraph(self, step: Step) -> None:
+    def enter_subgraph(self, step: Step) -> list[str]:
         with self._mutex:
-            self.delivery.enter_subgraph(step)
+            return self.delivery.enter_subgraph(step)
 
     def start(self, task: Task, given: Sequence[Any], *, replay: bool) -> list[Reply] | None:
         with self._mutex:

@@ -27,10 +27,11 @@ def first_read(
         ):
             run.took(turn)
     saved = yield from io.get(inner, config)
-    latest = saved
+    superseded = False
     if saved and run.request.answers and config[CONF].get("checkpoint_id"):
         latest = yield from io.get(inner, _at(config, None))
-    run.history = history = run.new_history(saved, latest)
+        superseded = latest is not None and latest.checkpoint["id"] != saved.checkpoint["id"]
+    run.history = history = run.new_history(saved, superseded=superseded)
     if run.request.answers:
         yield from _read_back(inner, config, history)
         if history.wants_subgraphs():
@@ -53,7 +54,7 @@ def _wait(
     while True:
         if wait.should_look(time.monotonic() - began):
             head = yield from io.get(inner, _at(config, None))
-            history = run.new_history(head, head)
+            history = run.new_history(head)
             yield from _read_back(inner, config, history)
             wait.look(history, time.monotonic() - began)
         if wait.repeat:

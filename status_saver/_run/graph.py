@@ -12,6 +12,7 @@ from langgraph.types import Command
 from .. import _io as io
 from .._core.codec import Breakpoint, dump_record
 from .._core.delivery import Entry, Stack, Task
+from .._core.refusals import UNCLEAR_BARE
 from .._core.step import NO_STEP, Step, as_questions
 from .._core.values import Reload
 from .._core.writes import amend
@@ -80,7 +81,7 @@ class GraphRun:
         if self._ours and step.input:
             loop.forget_stored_answer()
         if not loop.is_nested:
-            run.prepare()
+            run.before_input()
         had_answers = _has_answers(loop)
         begin()
         # Time travel drops the step's answers, so that its questions are asked again.
@@ -90,9 +91,11 @@ class GraphRun:
             raise unsupported("stores checkpoints by a way that it does not know")
 
         fresh = moved and loop.took_input
-        if not run.admit(loop, step, moved=moved):
+        if loop.is_nested and not moved:
+            run.admit_subgraph(loop, step)
+        if not (loop.is_nested or run.admit(moved=moved)):
             self._queue.cancelled = True
-            self._hooks.halt(step.pending)
+            self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
         elif not fresh:
             if not (moved or self._pinned):
                 loop.keep_finished_tasks()
@@ -137,7 +140,9 @@ class GraphRun:
             if not self._untracked.idle:
                 write = write._replace(checkpoint=self._untracked.checkpoint(write.checkpoint))
             answers = self.run.answers
-            return self._queue.add(write, answers and answers.around_checkpoint(self._stack))
+            return self._queue.add(
+                write, answers.around_checkpoint(self._stack) if answers else None
+            )
 
         writes, task, now = write.writes, write.task, self._loop.checkpoint["id"]
         if task in self._unwritten and write.config[lg.CONF]["checkpoint_id"] == now:
@@ -152,7 +157,7 @@ class GraphRun:
         if not self._untracked.idle:
             writes = self._untracked.batch(writes, task)
         if now == self._loaded or answers:
-            writes = amend(writes, task, self._stored(), recorded=self._ours)
+            writes = amend(writes, task, self._stored(), self.run.reload, recorded=self._ours)
         if writes is not write.writes:
             write = write._replace(writes=writes)
         return self._queue.add(write if writes else None, around) if writes or around else None
@@ -192,7 +197,7 @@ class GraphRun:
         task = Task(running.id, running.ns, stack, self._stored(), copies, self._pinned)
         self._tasks[task.id] = task
         if (replies := answers.start(task, running.given, replay=self._replay)) is None:
-            raise self.run.unclear_answer()
+            raise self.run.error(UNCLEAR_BARE)
         asking = TaskAnswers(answers if self._ours else None, task, replies)
         running.follow_questions(asking, [reply.value for reply in replies])
         if len(stack) == 1:

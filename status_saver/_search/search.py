@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
+from .._core.codec import LaterFormatError
 from .._core.threads import STATES, ThreadState, ThreadStatus, thread_status
 from .._langgraph.names import CONF
 from .listing import athread_ids, thread_ids
+
+logger = logging.getLogger("status_saver")
 
 
 def head_config(thread: Any) -> RunnableConfig:
@@ -63,5 +67,11 @@ class Search:
                 yield status
 
     def _matching(self, saved: CheckpointTuple | None) -> ThreadStatus | None:
-        status = saved and thread_status(saved)  # it may have been deleted or resumed by now
-        return status if status and self.state in (None, status.state) else None
+        if saved is None:  # it may have been deleted or resumed by now
+            return None
+        try:
+            status = thread_status(saved)
+        except LaterFormatError as error:
+            logger.warning("Skipped thread %r. %s", saved.config[CONF]["thread_id"], error)
+            return None
+        return status if self.state in (None, status.state) else None

@@ -1,40 +1,55 @@
-"""Puts a thread and what was sent to it before the rules, as a run does."""
+"""Puts a thread and what was sent to it before the admission table, as a run does."""
 
-from status_saver import AmbiguousResumeError, ResumeError
-from status_saver._core.answers import Situation, route
+from langgraph.types import Command
+
+from status_saver._core.admission import Case, admit, decide
 from status_saver._core.history import History
+from status_saver._core.questions import Thread
+from status_saver._core.refusals import Refuse
+from status_saver._core.request import Request
 
-from .rows import linked, saved, task
+from .rows import linked, task
 
-UNCLEAR = ("several_open", "unclear")
-
-
-class Refused:
-    """Errors have no reason yet, so this equals each reason that its class stands for."""
-
-    def __init__(self, error):
-        self.unclear = isinstance(error, AmbiguousResumeError)
-
-    def __eq__(self, reason):
-        return isinstance(reason, str) and (reason in UNCLEAR) == self.unclear
+NOW = "2026-01-02T03:04:05+00:00"
 
 
-def outcome(thread, resume, *, subgraphs=(), moved=False, every_step=True, **sent):
-    """The answers that are delivered, by id, or the reason for the refusal."""
+def read(thread, input, *, subgraphs=(), every_step=True, **facts):
+    """The request, its history, and how many checkpoints that took beside the head."""
     head, *parents = linked(*thread) or [None]
-    history = History(head, resume, every_step=every_step)
-    while history.wanted():
-        history.add(parents.pop(0))
-    if moved:
-        history.compare(saved(id="later"))
-    if history.wants_subgraphs():
+    request, loads = Request.of(input, lambda value: value), 0
+    history = History(head, request, every_step=every_step, **facts)
+    while request.answers and history.wanted():
+        history.add(parents[loads])
+        loads += 1
+    if request.answers and history.wants_subgraphs():
         for each in subgraphs:
             history.add_subgraph(each)
-    tasks = [task(channel[-1]) for channel in head.checkpoint["channel_values"]] if head else []
-    names = {"changes": "has_effect", "seen": "arrival"}
-    sent = {names.get(name, name): value for name, value in sent.items()}
-    try:
-        plan = route(resume, Situation("order", history, history.step, tasks, **sent))
-    except ResumeError as error:
-        return Refused(error)
-    return {answer.id: answer.value for answer in plan.accepted}
+    return request, history, loads
+
+
+def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **more):
+    """`resume` may be the whole input. `nodes` are those that are deployed, and `tasks` next."""
+    update = {"amount": 1} if changes else None
+    input = more.pop("input", Command(resume=resume, update=update, goto=goto))
+    nodes, tasks = more.pop("nodes", "tu"), more.pop("tasks", None)
+    pinned_inside, is_running = more.pop("pinned_inside", False), more.pop("repeat", False)
+    request, history, _ = read(thread, input, superseded=moved, waited=seen is not None, **more)
+    if tasks is None:
+        triggers = thread[0].checkpoint["channel_values"] if thread else ()
+        tasks = [task(channel[-1]) for channel in triggers if channel[-1] in nodes]
+    found = Thread(
+        history, tasks, nodes, seen=seen, pinned_inside=pinned_inside, redirected=bool(goto)
+    )
+    return Case(request, found, changes=changes or bool(goto), is_running=is_running)
+
+
+def admitted(*args, **kwargs):
+    c = case(*args, **kwargs)
+    return admit(c, decide(c).then, at=NOW, by="ann")
+
+
+def outcome(*args, **kwargs):
+    """The answers that are delivered, by id, or the reason for the refusal."""
+    if isinstance(then := decide(case(*args, **kwargs)).then, Refuse):
+        return then.reason
+    return {answer.id: answer.value for answer in admitted(*args, **kwargs).accepted}

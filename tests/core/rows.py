@@ -35,7 +35,7 @@ def done(task):
     return task, NONE, None
 
 
-def answered(question, value="yes", by=T, **fields):
+def answered(question, /, value="yes", by=T, **fields):
     """A record of format 1, for an answer that the task `by` has taken."""
     record = {"__status_saver__": 1, "kind": "answer", "key": question.id, "id": question.id}
     record |= {"value": value, "by_id": True, "round": 1, "state": "live", "holder": by}

@@ -1,12 +1,18 @@
 """What happens to all that a caller can send, for each way in which a thread can stand."""
 
 import pytest
-from langgraph.types import Interrupt, Send
+from langgraph.types import Command, Interrupt, Send
 
-from .admitting import outcome
+from status_saver._core.admission import decide
+from status_saver._core.codec import Answer
+from status_saver._core.values import digest
+from status_saver._langgraph.names import handler_ids
+
+from .admitting import NOW, admitted, case, outcome
 from .rows import (
     A2,
     GIVEN,
+    HANDLED,
     HEAD,
     NULL,
     SENDS,
@@ -127,6 +133,10 @@ def test_an_answer_without_an_id(thread, resume, expected):
     assert outcome(thread, resume) == expected
 
 
+def test_an_unknown_thread_is_refused_though_langgraph_would_start_it():
+    assert outcome([], "yes", tasks=["__start__"]) == "unknown_thread"
+
+
 def test_a_correction_without_an_id_needs_one_question_to_correct():
     rows = (asks(T, A), answered(A), raised(T), asks(U, B), answered(B, "ok", by=U), raised(U))
     thread = [saved(*rows, nodes="tu"), START]
@@ -190,6 +200,7 @@ def test_at_a_checkpoint_that_the_thread_has_moved_past(by_id):
     assert send(PASSED_BARE.pending_writes, "no") == {a: "no"}
     in_subgraph = (asks(T, A), answered(A, asker="inner", state="settled"), done(T))
     assert send(in_subgraph, "no") == "conflict"
+    assert send(in_subgraph[:2], "no") == "conflict"  # under durability="exit"
     assert send(in_subgraph, "yes") == GO_ON
     assert send(in_subgraph, "no", pinned_inside=True) == {a: "no"}
 
@@ -233,3 +244,135 @@ def test_where_questions_share_an_id_an_answer_that_waited_is_for_the_one_that_i
 
 def test_an_answer_that_a_live_run_has_is_a_repeat():
     assert outcome(DIED, {a: "yes"}, seen=set(), repeat=True, changes=True) == "repeat"
+
+
+@pytest.mark.parametrize(
+    "input", [None, {}, Command(update={"a": 1}), Command(goto="t"), Command(graph="g")]
+)
+def test_what_has_no_answer_runs_unless_it_is_an_empty_command(input):
+    assert outcome(ONE, None, input=input) == GO_ON
+    assert outcome(ONE, None, input=Command()) == "unclear"
+
+
+@pytest.mark.parametrize("edit", [{"changes": True}, {"goto": "t"}])
+def test_a_command_that_edits_is_refused_whole_for_a_different_answer(edit):
+    for thread in (ONE_LEFT, NEXT_ASKS, [saved(asks(U, B), nodes="u"), START, *FINISHED]):
+        assert outcome(thread, {a: "no"}, **edit) == "conflict"
+        assert outcome(thread, {a: "no", b: 1}, **edit) == "conflict"
+        assert outcome(thread, {a: "yes", b: 1}, **edit) == {b: 1}
+    assert outcome(RAISED, {a: "no"}, **edit) == {a: "no"}
+
+
+def test_an_answer_from_before_new_input_lets_nothing_go_on():
+    thread = [saved(raised(T)), START, *FINISHED]
+    assert (outcome(thread, {a: "yes"}), outcome(thread, {a: "no"})) == ("repeat", "conflict")
+    assert outcome([saved(raised(T)), START, *ONE], {a: "yes"}) == "question_changed"
+    assert outcome([EDIT, START, *ONE], {a: "yes"}) == "question_changed"
+    assert outcome(thread, "no") == GO_ON
+
+
+def test_a_record_is_compared_by_its_digest():
+    record = answered(A, "as it loads", state="settled", digest=digest("as it was sent"))
+    thread = [saved(asks(T, A), record, raised(T)), START]
+    for wrap in (lambda value: value, lambda value: {a: value}):
+        assert admitted(thread, wrap("as it was sent")).repeated == {a: "as it was sent"}
+        assert outcome(thread, wrap("as it loads")) == "conflict"
+    assert admitted(RAISED, "no").repeated == {}
+
+
+def test_an_answer_that_no_task_took_is_no_repeat():
+    untaken = saved(asks(T, A), (T, GIVEN, ["yes"]), answered(A, state="unseen"), done(T))
+    assert outcome([saved(nodes=""), untaken, START], {a: "yes"}) == "question_changed"
+    assert outcome([saved(raised(U), nodes="u"), untaken, START], {a: "yes"}) == GO_ON
+
+
+def test_an_answer_whose_row_was_taken_over_is_still_known():
+    used = ["used", a, "yes", None, True, 1, 0, ["a"], None, None]
+    record = answered(A2, key=a, slot=1, round=3, earlier=[used, ["replaced", b, *used[2:]]])
+    thread = [saved(nodes=""), saved(record), START]
+    assert [outcome(thread, r) for r in ({a: "yes"}, {a: "no"}, {b: "yes"})] == [
+        "repeat",
+        "conflict",
+        "unknown_id",
+    ]
+
+
+@pytest.mark.parametrize("thread", [ONE, TWO, RAISED, [EDIT, *ONE]])
+def test_an_answer_for_a_node_that_is_gone_is_refused(thread):
+    assert outcome(thread, {a: 1, b: 2}, nodes="u") == "question_changed"
+    assert outcome(thread, {a: 1}, nodes="u", tasks=["new"], goto="u") == {a: 1}
+    assert outcome(thread, {a: 1}, tasks=["the same node, with new triggers"]) == {a: 1}
+
+
+def test_a_node_that_is_gone_does_not_stop_an_answer_to_another():
+    assert outcome(TWO, {b: 2}, nodes="u") == {b: 2}
+    assert outcome(ONE, "yes", nodes="u") == "question_changed"
+
+
+def test_an_error_handlers_question_is_answered_and_corrected_like_any_other():
+    handler = handler_ids(HEAD, 1, "t", T, ns="")[0]
+    rows = (raised(T), (T, HANDLED, "t"), asks(handler, B))
+    assert admitted([saved(*rows), START], {b: 1}).accepted[0].root_task == handler
+    assert outcome([saved(*rows, answered(B, by=handler), raised(handler)), START], 1) == {b: 1}
+
+
+@pytest.mark.parametrize(
+    ("thread", "resume", "more", "fields"),
+    [
+        (ONE, {a: 1}, {}, {"root_task": T, "any_id": True, "same_words": True}),
+        (ONE, 1, {}, {"root_task": T, "any_id": True, "by_id": False}),
+        ([saved(asks(T, A, B))], {a: 1}, {}, {"root_task": T}),
+        ([saved(asks("@task", A), asks(T, B))], {a: 1}, {}, {}),
+        (
+            [saved(asks("gone", A), done(T), nodes="tu")],
+            {a: 1},
+            {},
+            {"any_id": True, "same_words": True},
+        ),
+        ([saved(asks("@task", A), (U, HANDLED, "u"))], {a: 1}, {}, {}),
+        ([EDIT, *ONE], {a: 1}, {}, {"any_id": True, "same_words": True}),
+        ([EDIT, *ONE], 1, {}, {"key": "any-1", "id": None, "by_id": False, "any_id": True}),
+        (NEVER_ASKED, {a: 1}, {"subgraphs": [saved(asks("x", A), ns="t", parents={"": HEAD})]}, {}),
+    ],
+)
+def test_the_record_has_the_question_who_answered_and_when(thread, resume, more, fields):
+    record = Answer(a, a, 1, True, 1, question=("a",), digest=digest(1), at=NOW, by="ann")
+    assert admitted(thread, resume, **more).accepted == [record._replace(**fields)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "fate"),
+    [
+        ((answered(A), raised(T)), "replaced"),
+        ((answered(A, state="unseen"), raised(T)), "unused"),
+        ((answered(A, state="spent"), (T, GIVEN, ["yes"])), "used"),
+    ],
+)
+def test_the_record_keeps_the_one_that_it_replaces(rows, fate):
+    (record,) = admitted([saved(asks(T, A), *rows), START], {a: "no"}).accepted
+    assert (record.resume_no, record.value) == (2, "no")
+    assert [(each.value, each.outcome) for each in record.predecessors] == [("yes", fate)]
+
+
+def test_what_goes_nowhere_in_a_run_that_goes_ahead_is_logged():
+    assert admitted(ONE, {a: 1}).warnings == admitted(RAISED, "yes").warnings == []
+    (warning,) = admitted(ONE, {a: 1, UNKNOWN: 2}).warnings
+    assert UNKNOWN in warning
+    beside = [saved(asks(T, A), answered(A), raised(T), asks(U, B), nodes="tu"), START]
+    (warning,) = admitted(beside, "no").warnings
+    assert outcome(beside, "no") == {b: "no"} and "can be corrected" in warning
+
+
+@pytest.mark.parametrize(
+    ("thread", "resume", "ids"),
+    [
+        (TWO, 1, [a, b]),
+        ([saved(source="update", nodes="tu"), *TWO], 1, [a, b]),
+        (RAISED, {UNKNOWN: 1}, [a]),
+        (ONE_LEFT, {UNKNOWN: 1}, [b]),
+    ],
+)
+def test_a_refusal_names_the_questions_that_can_be_answered(thread, resume, ids):
+    c = case(thread, resume)
+    assert c.open_ids(decide(c).then) == ids
+    assert not c.thread.is_finished and case(FINISHED, 1).thread.is_finished

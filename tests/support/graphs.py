@@ -1,11 +1,15 @@
 """Small graphs and nodes."""
 
 import importlib.metadata
+import itertools
 import operator
+import os
 import re
 import time
 from typing import Annotated, Any
 
+import pytest
+from langgraph import channels
 from langgraph.channels import UntrackedValue
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send, interrupt
@@ -14,6 +18,7 @@ from typing_extensions import TypedDict
 RELEASE = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("langgraph"))[:3]))
 NUMBERED_IDS = RELEASE >= (1, 2, 20)  # each question of a task has an id of its own
 STRIPS = RELEASE >= (1, 0, 2)  # LangGraph leaves untracked values out of Sends and writes
+STRICT_MSGPACK = os.environ.get("LANGGRAPH_STRICT_MSGPACK") == "true"
 UNKNOWN_ID = "ab" * 16
 
 
@@ -34,6 +39,14 @@ class WithDb(TypedDict, total=False):
     log: Annotated[list, operator.add]
     item: Any
     db: Annotated[Any, UntrackedValue]
+
+
+def delta_state():
+    """As `State`, but the store builds its log from the writes of earlier checkpoints."""
+    if not hasattr(channels, "DeltaChannel"):
+        pytest.skip("DeltaChannel came with LangGraph 1.2")
+    log = channels.DeltaChannel(lambda old, new: list(itertools.chain(old, *new)))
+    return TypedDict("Delta", {"log": Annotated[list, log], "amount": Any}, total=False)
 
 
 def ask(*questions):

@@ -6,6 +6,7 @@ import sqlite3
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
@@ -79,6 +80,13 @@ async def aopen_saver(kind, address=None, pool_size=2):
     else:
         with open_saver(kind, address) as saver:
             yield saver
+
+
+class LosesErrors(JsonPlusSerializer):
+    """As Redis's serializer does."""
+
+    def dumps_typed(self, obj):
+        return super().dumps_typed(None if isinstance(obj, BaseException) else obj)
 
 
 class Forwarding(BaseCheckpointSaver):

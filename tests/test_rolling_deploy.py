@@ -1,0 +1,58 @@
+"""Workers on 0.1.0 and on this release share one store."""
+
+import itertools
+
+import pytest
+from langgraph.types import Command, interrupt
+
+from status_saver import StaleResumeError
+
+from .support import stored
+from .support.graphs import NUMBERED_IDS, Boom, ask, chain, config
+
+pytestmark = [pytest.mark.processes, pytest.mark.parametrize("store", ["sqlite", "postgres"])]
+
+
+def form(state):
+    name, amount = interrupt("name"), interrupt("sum")
+    if amount == "ten":
+        raise Boom
+    return {"log": [name, amount]}
+
+
+def send(app, thread, input):
+    """The open questions by their words and the log, or the error."""
+    g = app.compile(chain(form=form, team=chain(n=ask("legal", "pay")).compile()))
+    try:
+        log = g.invoke(input, config(thread))["log"]
+    except (Boom, StaleResumeError) as error:
+        return type(error)
+    return {question.value: question.id for question in app.status(thread).interrupts}, log
+
+
+@pytest.mark.parametrize("turns", ["on", "no", "onn", "noo", "oonn", "nnoo"])
+def test_old_and_new_workers_take_turns_at_one_thread(app, old_worker, turns):
+    workers = itertools.cycle(turns)
+
+    def step(input):
+        return old_worker(app, send, "t", input) if next(workers) == "o" else send(app, "t", input)
+
+    ids, _ = step({"log": []})
+    name = Command(resume={ids["name"]: "Ada"})
+    ids, _ = step(name)
+    assert step(Command(resume={ids["sum"]: "ten"})) is Boom
+    assert step(None) is Boom
+    corrected = Command(resume={ids["sum"]: 10})
+    ids, _ = step(corrected)
+    assert step(corrected) is StaleResumeError
+    assert not NUMBERED_IDS or step(name) is StaleResumeError
+    ids, _ = step(Command(resume="ok"))
+    assert step(Command(resume={ids["pay"]: "yes"})) == (
+        {},
+        ["Ada", 10, "Ada", 10, "legal=ok", "pay=yes"],
+    )
+
+
+def test_an_old_worker_finishes_threads_that_a_new_one_paused_in_every_way(app, old_worker):
+    stored.pause_all(app)
+    assert old_worker(app, stored.check_and_finish_all) is None
