@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from .support.graphs import STRIPS
-from .support.table import as_markdown
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -66,10 +65,6 @@ def run(*arguments):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_promises_show_the_admission_table_as_the_code_has_it():
-    assert f"\n{as_markdown()}\n" in (ROOT / "docs/promises.md").read_text()
 
 
 def test_the_demo_shows_refusal_and_then_recovery():

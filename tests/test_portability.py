@@ -17,7 +17,7 @@ from .support.graphs import STRIPS, ask, chain, config, fails, fan, fan_out
 STORES = sorted(Path(__file__).with_name("stores").glob("*.sql"))
 
 
-@pytest.mark.parametrize("bare", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("bare", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_each_run_of_a_thread_may_be_wrapped_or_bare(app, bare):
     builder = fan(a=ask("one", "two"), team=chain(n=ask("three")).compile())
     first, second, third = (app.compile(builder, bare=each) for each in bare)

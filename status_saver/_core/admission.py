@@ -212,7 +212,7 @@ TABLE: dict[str, tuple[Row, ...]] = {
     NOWHERE: (
         Row("The Command's `update` or `goto` changes something, and it did not wait for the lock",
             lambda c: c.changes and not c.thread.waited,
-            Go("That is applied, and the answer is logged", warning="the answer reaches no question.")),
+            Go("That is applied; the answer is logged", warning="the answer reaches no question.")),
         Row("There is no such thread",
             lambda c: c.history.head is None, refuse.NO_THREAD),
         Row("The question was answered otherwise",

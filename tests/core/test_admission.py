@@ -1,5 +1,7 @@
 """What happens to all that a caller can send, for each way in which a thread can stand."""
 
+from pathlib import Path
+
 import pytest
 from langgraph.types import Command, Interrupt, Send
 
@@ -8,6 +10,7 @@ from status_saver._core.codec import Answer
 from status_saver._core.values import digest
 from status_saver._langgraph.names import handler_ids
 
+from ..support.table import as_markdown
 from .admitting import NOW, admitted, case, outcome
 from .rows import (
     A2,
@@ -376,3 +379,7 @@ def test_a_refusal_names_the_questions_that_can_be_answered(thread, resume, ids)
     c = case(thread, resume)
     assert c.open_ids(decide(c).then) == ids
     assert not c.thread.is_finished and case(FINISHED, 1).thread.is_finished
+
+
+def test_the_docs_show_the_table_as_the_code_has_it():
+    assert f"\n{as_markdown()}\n" in (Path(__file__).parents[2] / "docs/promises.md").read_text()

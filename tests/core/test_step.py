@@ -3,8 +3,7 @@
 import pytest
 from langgraph.types import Interrupt
 
-from status_saver import TaskStatus, read_task_statuses
-from status_saver._core.step import Step, handlers
+from status_saver._core.step import Step, TaskStatus, handlers, read_task_statuses
 from status_saver._core.view import view
 from status_saver._langgraph.names import handler_ids
 

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 import pytest
 from langgraph.types import Send
 
-from status_saver import TaskStatus
+from status_saver._core.step import TaskStatus
 from status_saver._core.threads import scheduled, thread_status
 from status_saver._langgraph.names import handler_ids, task_id
 
