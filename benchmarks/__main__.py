@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support import servers
 
-from . import costs, ratios, search, soak
+from . import costs, ratios, rough, search, soak
 
 PARTS = {
     "ratios": ratios.run,
@@ -17,6 +17,7 @@ PARTS = {
     "threads": search.threads,
     "status": search.status,
     "soak": soak.run,
+    "rough": rough.run,
 }
 
 

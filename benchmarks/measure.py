@@ -42,7 +42,7 @@ class Side:
 @contextlib.contextmanager
 def address(store, postgres):
     """Where an empty store of this kind is."""
-    if store == "postgres":
+    if store in ("postgres", "pool"):
         with servers.schema(postgres) as conninfo:
             yield conninfo
     else:

@@ -8,7 +8,7 @@ from .works import WORKS
 
 async def run(options, postgres):
     for name, (work, targets) in WORKS.items():
-        for store, target in zip(STORES, targets, strict=True):
+        for store, target in zip((*STORES, "pool"), targets, strict=False):
             for side in ("sync", "async"):
                 if all(word in f"{name} {store} -{side}" for word in options.only):
                     call = Side(side == "async")

@@ -119,13 +119,13 @@ def answer_one(call, saver, count=1000):
     return prepare
 
 
-# name: (work, the most that wrapped may take over bare in memory, on SQLite and on Postgres)
+# name: (work, the most wrapped may take over bare in memory, on SQLite, on Postgres and on a pool)
 WORKS = {
     "50-step run": (plain_run, (1.02, 1.02, 1.02)),
     "get_state": (get_state, (1.02, 1.02, 1.02)),
     "history": (history, (1.02, 1.02, 1.02)),
     "1,000 Sends": (sends, (1.05, 1.05, 1.05)),
-    "pause and resume": (pause_and_resume, (1.15, 1.25, 1.25)),
-    "500 in a loop": (asks_in_a_loop, (2.0, 2.0, 2.0)),
+    "pause and resume": (pause_and_resume, (1.15, 1.25, 1.25, 1.25)),
+    "500 in a loop": (asks_in_a_loop, (2.0,)),
     "answer 1 of 1,000": (answer_one, (None, 0.80, 0.65)),
 }

@@ -11,7 +11,7 @@ from ._errors import (
     StaleResumeError,
     ThreadBusyError,
 )
-from ._locks.postgres import PostgresLock
+from ._locks.by_uri import PostgresLock
 from ._options import ThreadLock
 from ._saver import StatusSaver
 

@@ -6,12 +6,20 @@ Each query can be made from either side, whichever side the saver is on.
 from __future__ import annotations
 
 import asyncio
+import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _io as io
+
+if TYPE_CHECKING:
+    from ._locks.link import Connection
 
 Row = tuple[Any, ...]
-Note = Callable[[Any], None]
+Statement = tuple[str, Sequence[object]]
+# On Postgres, a function can choose the statement for the connection that is about to run it.
+Query = str | Statement | Callable[["Connection"], Statement]
 
 
 class Database:
@@ -25,8 +33,26 @@ class Database:
         if _is_a(saver, "sqlite.aio", "AsyncSqliteSaver"):
             return cls(saver, "sqlite", is_async=True)
         if _is_a(saver, "postgres.base", "BasePostgresSaver") and hasattr(saver, "_cursor"):
-            return cls(saver, "postgres", is_async=isinstance(saver.lock, asyncio.Lock))
+            is_async = inspect.isasyncgenfunction(inspect.unwrap(saver._cursor))
+            return cls(saver, "postgres", is_async=is_async)
         return None
+
+    @property
+    def source(self) -> object:
+        """The saver's connection or pool."""
+        return self.saver.conn
+
+    @property
+    def is_pool(self) -> bool:
+        return not hasattr(self.source, "cursor")
+
+    @property
+    def event_loop(self) -> asyncio.AbstractEventLoop | None:
+        """Where an async saver's queries run."""
+        if not self._is_async:
+            return None
+        own: asyncio.AbstractEventLoop = self.saver.loop
+        return own if own.is_running() else io.running_loop() or own
 
     @property
     def keeps_history(self) -> bool:
@@ -34,53 +60,53 @@ class Database:
         shallow = ("ShallowPostgresSaver", "AsyncShallowPostgresSaver")
         return not any(_is_a(self.saver, "postgres.shallow", name) for name in shallow)
 
-    def query(self, sql: str, params: Sequence[Any] = (), note: Note | None = None) -> list[Row]:
-        """The rows of `sql`. On Postgres, `note` is shown the connection that ran it."""
+    def rows(self, query: Query) -> io.Steps[list[Row]]:
+        return io.call(self.query, self.aquery, query)
+
+    def check_side(self, *, is_async: bool) -> None:
+        if self._is_async and not is_async and io.running_loop() is self.saver.loop:
+            raise asyncio.InvalidStateError(
+                f"Synchronous calls to {type(self.saver).__name__} must come from another thread. "
+                f"On its own event loop use the async methods, such as `graph.ainvoke`."
+            )
+
+    def query(self, query: Query) -> list[Row]:
         saver = self.saver
         if self._is_async:
-            if _running_loop() is saver.loop:
-                raise asyncio.InvalidStateError(
-                    f"Synchronous calls to {type(saver).__name__} must come from another thread. "
-                    f"On its own event loop use the async methods, such as `graph.ainvoke`."
-                )
-            rows = asyncio.run_coroutine_threadsafe(self.aquery(sql, params, note), saver.loop)
-            return rows.result()
+            self.check_side(is_async=False)
+            return asyncio.run_coroutine_threadsafe(self.aquery(query), saver.loop).result()
         if self.kind == "sqlite":
             with saver.cursor(transaction=False) as cursor:
-                return [tuple(row) for row in cursor.execute(sql, params)]
+                return [tuple(row) for row in cursor.execute(*_statement(query, saver.conn))]
         with saver._cursor(pipeline=bool(saver.pipe)) as cursor:
-            cursor.execute(sql, params or None, prepare=False if note else None)
-            return _rows(cursor.fetchall(), cursor.connection, note)
+            if saver.pipe:
+                saver.pipe.sync()  # only then does the connection know if it is in a transaction
+            sql, params = _statement(query, cursor.connection)
+            return [tuple(row.values()) for row in cursor.execute(sql, params or None).fetchall()]
 
-    async def aquery(
-        self, sql: str, params: Sequence[Any] = (), note: Note | None = None
-    ) -> list[Row]:
+    async def aquery(self, query: Query) -> list[Row]:
         saver = self.saver
         if not self._is_async:
-            return await asyncio.to_thread(self.query, sql, params, note)
+            return await asyncio.to_thread(self.query, query)
         if self.kind == "sqlite":
             await saver.setup()
-            async with saver.lock, saver.conn.execute(sql, params) as cursor:
+            async with saver.lock, saver.conn.execute(*_statement(query, saver.conn)) as cursor:
                 return [tuple(row) for row in await cursor.fetchall()]
         async with saver._cursor(pipeline=bool(saver.pipe)) as cursor:
-            await cursor.execute(sql, params or None, prepare=False if note else None)
-            return _rows(await cursor.fetchall(), cursor.connection, note)
+            if saver.pipe:
+                await saver.pipe.sync()
+            sql, params = _statement(query, cursor.connection)
+            await cursor.execute(sql, params or None)
+            return [tuple(row.values()) for row in await cursor.fetchall()]
 
 
-def _rows(rows: list[dict[str, Any]], connection: Any, note: Note | None) -> list[Row]:
-    if note:
-        note(connection)
-    return [tuple(row.values()) for row in rows]
+def _statement(query: Query, connection: Connection) -> Statement:
+    if isinstance(query, str):
+        return query, ()
+    return query(connection) if callable(query) else query
 
 
 def _is_a(saver: Any, module: str, name: str) -> bool:
     """isinstance, without importing a package that the app does not use."""
     kind = getattr(sys.modules.get(f"langgraph.checkpoint.{module}"), name, None)
     return kind is not None and isinstance(saver, kind)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

@@ -20,6 +20,7 @@ Reason = Literal[
     "unclear",
     "missing_input",
     "busy",
+    "isolation_level",
 ]
 
 

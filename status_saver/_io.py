@@ -88,3 +88,10 @@ def detach(work: Coroutine[object, None, T]) -> asyncio.Future[T]:
     _detached.add(task)  # the event loop keeps only a weak reference
     task.add_done_callback(_detached.discard)
     return task
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

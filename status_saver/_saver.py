@@ -37,7 +37,7 @@ from ._core.writes import batches
 from ._langgraph import caller, release
 from ._langgraph.loop import Loop
 from ._langgraph.names import CONF
-from ._locks.turns import Turns
+from ._locks.choose import Locks
 from ._mirror import mirror
 from ._options import ThreadLock
 from ._run.first_read import first_read
@@ -99,7 +99,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         self._unsupported = release.problem(StatusSaver)
         self.inner = inner
         self._options: _options.Options = options
-        self._turns = None if options.lock is None else Turns(inner, options.lock)
+        self._locks = None if options.lock is None else Locks(inner, options.lock)
         self._takes_path = _takes_path(inner.put_writes)
         self._atakes_path = _takes_path(inner.aput_writes)
 
@@ -147,7 +147,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         if reader.loop is None:
             return _shown(self.inner.get_tuple(config), config, reader)
         if run := self._hook(reader.loop):
-            return io.run(first_read(self.inner, config, run, self._turns))
+            return io.run(first_read(self.inner, config, run, self._locks))
         return self.inner.get_tuple(config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -157,7 +157,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         if reader.loop is None:
             return _shown(await self.inner.aget_tuple(config), config, reader)
         if run := self._hook(reader.loop):
-            return await io.arun(first_read(self.inner, config, run, self._turns))
+            return await io.arun(first_read(self.inner, config, run, self._locks))
         return await self.inner.aget_tuple(config)
 
     def list(
@@ -272,7 +272,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         return clone
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "_turns"}
+        state = {name: value for name, value in vars(self).items() if name != "_locks"}
         return _rebuild, (vars(type(self)).get("_mirrors", type(self)), state)
 
     def __getattr__(self, name: str) -> Any:
@@ -294,7 +294,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
 def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
     saver = kind.__new__(kind, state["inner"])
     lock = state["_options"].lock
-    vars(saver).update(state, _turns=None if lock is None else Turns(state["inner"], lock))
+    vars(saver).update(state, _locks=None if lock is None else Locks(state["inner"], lock))
     saver._unsupported = release.problem(StatusSaver)
     return saver
 

@@ -99,6 +99,12 @@ def postgres(postgres_schema):
 
 
 @pytest.fixture(scope="session")
+def spare_server(postgres_server):
+    with servers.Cluster() as cluster:
+        yield cluster.uri
+
+
+@pytest.fixture(scope="session")
 def pgbouncer(postgres_schema):
     with required(servers.pgbouncer(postgres_schema)) as uri:
         yield uri

@@ -5,10 +5,12 @@ import itertools
 import pytest
 from langgraph.types import Command, interrupt
 
-from status_saver import StaleResumeError
+from status_saver import StaleResumeError, ThreadBusyError
 
 from .support import stored
+from .support.app import open_app
 from .support.graphs import NUMBERED_IDS, Boom, ask, chain, config
+from .support.payments import paused, paying, until
 
 pytestmark = [pytest.mark.processes, pytest.mark.parametrize("store", ["sqlite", "postgres"])]
 
@@ -56,3 +58,32 @@ def test_old_and_new_workers_take_turns_at_one_thread(app, old_worker, turns):
 def test_an_old_worker_finishes_threads_that_a_new_one_paused_in_every_way(app, old_worker):
     stored.pause_all(app)
     assert old_worker(app, stored.check_and_finish_all) is None
+
+
+def stand(app, folder):
+    paying(app, lambda: [(folder / "reached").touch(), until((folder / "leave").exists)]).resume(
+        "yes"
+    )
+
+
+@pytest.mark.parametrize("durability", ["sync"])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_old_and_new_workers_keep_each_other_out(app, old_worker, pooled, tmp_path):
+    kind = "pool" if pooled and app.kind == "postgres" else app.kind
+    with open_app(kind, app.address, app.is_async, app.durability) as app:
+        seen = []
+        paused(app, lambda: seen.append(old_worker(app, is_busy))).resume("yes")
+        paused(app)
+        old_worker.begin(app, stand, tmp_path)
+        until((tmp_path / "reached").exists)
+        seen.append(is_busy(app))
+        (tmp_path / "leave").touch()
+        assert (old_worker.result(), seen, is_busy(app)) == (None, [True, True], False)
+
+
+def is_busy(app):
+    try:
+        paying(app, lock_timeout=0.1).invoke(None)
+    except ThreadBusyError:
+        return True
+    return False

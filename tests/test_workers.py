@@ -9,7 +9,7 @@ import pytest
 from langgraph.types import Command, interrupt
 
 from status_saver import PostgresLock, ResumeError, StaleResumeError, ThreadBusyError
-from status_saver._locks.backend import key
+from status_saver._locks.lock import key
 
 from .support.app import open_app
 from .support.graphs import Boom, ask, chain, config, fan, say

@@ -1,16 +1,15 @@
-"""An operating-system lock on one byte per thread of one empty file beside a SQLite database."""
+"""An operating-system lock on one byte for each thread, in a file beside a SQLite database."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import struct
 import sys
 import threading
-import warnings
 
-from .._databases import Database, Row
-from .backend import Backend, key
+from .lock import Lock, key, warn
 
 if sys.platform == "win32":
     import msvcrt
@@ -19,88 +18,87 @@ if sys.platform == "win32":
         os.lseek(descriptor, offset >> 31, os.SEEK_SET)
         msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
 
+elif sys.platform == "linux":
+    import fcntl
+
+    def _set(descriptor: int, offset: int, *, locked: bool) -> None:
+        # This kind belongs to the descriptor, and keeps out the classic kind that 0.1.0 takes. A
+        # classic lock ends when the process closes any descriptor of the file, as a backup would.
+        kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, offset, 1, 0))
+
 else:
     import fcntl
 
     def _set(descriptor: int, offset: int, *, locked: bool) -> None:
-        fcntl.lockf(
-            descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset
-        )
+        kind = fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN
+        fcntl.lockf(descriptor, kind, 1, offset)
 
 
-# Closing any descriptor of a file drops all of the process's locks on it. So each file is opened
-# once, and stays open for just as long as some thread is held in it.
-_open: dict[str, tuple[int, set[str]]] = {}
+# Each file is opened once, and stays open for just as long as some thread is held in it.
+_open: dict[str, tuple[int, set[Lock]]] = {}
 _mutex = threading.RLock()
 
 
-class FileProbe:
-    """Chooses the backend for a SQLite saver from one query."""
+class FileLock(Lock):
+    shared = True
 
-    sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
-    note = None
-
-    def __init__(self, database: Database) -> None:
-        self._connection = database.saver.conn
-
-    def backend(self, rows: list[Row]) -> Backend:
-        ((path,),) = rows
-        return _FileBackend(path) if path else Backend(id(self._connection))
-
-
-class _FileBackend(Backend):
-    def __init__(self, database: str) -> None:
-        self._database = os.path.realpath(database)
-        self._path = self._database + "-locks"
+    def __init__(self, database: str, thread_id: str) -> None:
+        self._database, self._path, self._offset = database, f"{database}-locks", key(thread_id)
         super().__init__(self._path)
 
-    def acquire(self, thread_id: str) -> bool:
+    def acquire(self) -> bool:
         with _mutex:
             try:
                 descriptor, held = _open.get(self._path) or self._open()
-                _set(descriptor, key(thread_id), locked=True)
-                held.add(thread_id)
+                held.add(self)
+                _set(descriptor, self._offset, locked=True)
             except OSError as error:
-                if self._path in _open and error.errno in (errno.EACCES, errno.EAGAIN):
+                is_taken = self._path in _open and error.errno in (errno.EACCES, errno.EAGAIN)
+                self._let_go()
+                if is_taken:
                     return False
-                warnings.warn(
-                    f"StatusSaver cannot lock {self._path} ({error.strerror}), so runs in other "
-                    f"processes are not kept apart. Make that file writable, or pass lock=.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-            finally:
-                self._close_if_idle()
+                cause = f"StatusSaver cannot lock {self._path} ({error.strerror})"
+                warn(cause, "Make that file writable, or pass lock=.")
+            except BaseException:
+                self.release()
+                raise
             return True
 
-    def release(self, thread_id: str) -> None:
+    def release(self) -> None:
         with _mutex:
             descriptor, held = _open.get(self._path) or (-1, set())
-            if thread_id in held:
-                held.remove(thread_id)
-                _set(descriptor, key(thread_id), locked=False)
-                self._close_if_idle()
+            if self in held:
+                _set(descriptor, self._offset, locked=False)
+                self._let_go()
 
-    def _open(self) -> tuple[int, set[str]]:
-        try:
-            descriptor = os.open(self._path, os.O_RDWR)
-        except FileNotFoundError:
-            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-            with contextlib.suppress(OSError):  # whoever may write the database may lock it
-                os.chmod(self._path, os.stat(self._database).st_mode & 0o666)
+    def _open(self) -> tuple[int, set[Lock]]:
+        descriptor = os.open(
+            self._path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600
+        )
+        # As SQLite does for its own side files: whoever may write the database may lock it.
+        with contextlib.suppress(OSError, AttributeError):
+            wanted, found = os.stat(self._database), os.fstat(descriptor)
+            if found.st_mode & 0o777 != wanted.st_mode & 0o666:
+                os.fchmod(descriptor, wanted.st_mode & 0o666)
+            if (found.st_uid, found.st_gid) != (wanted.st_uid, wanted.st_gid):
+                os.fchown(descriptor, wanted.st_uid if os.geteuid() == 0 else -1, wanted.st_gid)
         _open[self._path] = descriptor, set()
         return _open[self._path]
 
-    def _close_if_idle(self) -> None:
-        if self._path in _open and not _open[self._path][1]:
-            os.close(_open.pop(self._path)[0])
+    def _let_go(self) -> None:
+        if self._path in _open:
+            _open[self._path][1].discard(self)
+            if not _open[self._path][1]:
+                os.close(_open.pop(self._path)[0])
 
 
 def _forget() -> None:
-    """A forked child holds none of its parent's locks."""
+    """A forked child must not keep its parent's locks alive."""
     global _mutex
     _mutex = threading.RLock()
-    _open.clear()
+    while _open:
+        os.close(_open.popitem()[1][0])
 
 
 if hasattr(os, "register_at_fork"):

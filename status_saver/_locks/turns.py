@@ -1,4 +1,4 @@
-"""Which run of this process holds each thread, and the backend that a saver's runs lock with."""
+"""One run's turn at a thread: its place in the table of this process, and its lock."""
 
 from __future__ import annotations
 
@@ -6,144 +6,193 @@ import asyncio
 import logging
 import os
 import threading
+import time
 from collections.abc import Hashable
-from typing import Any
+from concurrent.futures import Future
 
-from .._databases import Database, Row
-from .._io import detach
-from .backend import Backend, LockBackend
-from .file import FileProbe
-from .postgres import PostgresProbe
+from .. import _io as io
+from .._core.step import Version
+from .lock import Lock
+from .worker import Worker, wait
 
 logger = logging.getLogger("status_saver")
 
-# Advisory and file locks both let their own process in again, so this table is asked first.
-_live: dict[tuple[Hashable, str], Turn] = {}
+_RELEASE_WAIT = 1.0  # seconds; the release itself goes on
+_RETRY, _RETRY_AFTER_ERROR, _SWEEP = 0.02, 1.0, 0.5
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_live.clear)
+# For each store and thread, the turn that has it and then those that want it. A lock may let its
+# own process in again, so this is asked first.
+_lines: dict[tuple[Hashable, str], list[Turn]] = {}
+_mutex = threading.RLock()  # re-entrant, as the garbage collector may end a turn at any point
+_watched: dict[Turn, None] = {}
 
 
 class Turn:
-    """One run's hold on a thread. Ending it twice is harmless."""
+    """Ending it is harmless at any moment, and more than once."""
 
-    def __init__(self, backend: Backend, thread_id: str) -> None:
-        self.asked: set[tuple[str, int]] = set()  # the questions that the run has put so far
-        self.can_be_lost = backend.can_be_lost
-        self._backend, self._thread_id = backend, thread_id
-        self._key = (backend.scope, thread_id)
-        self._locked = False
-        self._mutex = threading.Lock()
-        self._event_loop: asyncio.AbstractEventLoop | None = None
-        self._releasing: asyncio.Future[None] | None = None
-
-    def take(self) -> bool:
-        if self._claim():
-            try:
-                self._locked = self._backend.acquire(self._thread_id)
-            finally:
-                self._leave_unless_locked()
-        return self._locked
-
-    async def atake(self) -> bool:
-        self._event_loop = asyncio.get_running_loop()
-        if not self._backend.blocks:
-            return self.take()
-        if not self._claim():
-            return False
-        attempt = detach(self._aacquire())
-        try:
-            await asyncio.shield(attempt)
-        except asyncio.CancelledError:
-            attempt.add_done_callback(lambda _: detach(self.arelease()))
-            raise
-        return self._locked
+    def __init__(self, lock: Lock, thread_id: str, owner: object, *, is_async: bool) -> None:
+        self.lock, self.owner = lock, owner
+        self.asked: set[Version] = set()  # the questions that the run has streamed so far
+        self._place = (lock.store, thread_id)
+        self._event_loop = asyncio.get_running_loop() if is_async else None
+        self._mutex = threading.RLock()
+        self._attempt: bool | Future[bool] | None = None
+        self._ending: Future[None] | None = None
+        self._tried = self._ended = False
+        self._retry_at: float | None = None  # set while it is taken in the background
 
     def holder(self) -> Turn | None:
-        """The run of this process that holds the thread, if one does."""
-        return _live.get(self._key)
+        """The run of this process that has the thread, if one does."""
+        return next(iter(_lines.get(self._place, ())), None)
 
-    def error(self) -> Exception | None:
-        return self._backend.error(self._thread_id) if self._locked else None
+    def take(self, patience: float) -> io.Steps[bool]:
+        """Take the thread if it is free. False too if the lock gives no reply in time."""
+        if not self._line_up(behind_others=False):
+            return False
+        try:
+            attempt = self._try()
+            if isinstance(attempt, Future) and not attempt.done():
+                yield from wait(attempt, max(patience, 0))
+            return self._has_won()
+        finally:
+            if self._attempt is None:
+                self._leave()
+
+    def take_or_do_without(self, patience: float) -> io.Steps[bool]:
+        """As `take`, for a resume. If the lock fails, it says whether the run may go on."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return (yield from self.take(deadline - time.monotonic()))
+            except Exception as error:
+                verdict = yield from self.lock.despite(error)
+            if verdict != "try again":
+                break
+        if verdict == "wait" or not self._line_up(behind_others=False):
+            return False
+        self.take_when_free()
+        return True
+
+    def take_when_free(self) -> None:
+        """For a run that has started without it. In this process nobody else gets it first."""
+        self._line_up(behind_others=True)
+        self._retry_at = 0.0
+        _watch(self, at_once=True)
 
     def release(self) -> None:
-        with self._mutex:
-            if self._locked:
-                try:
-                    self._backend.release(self._thread_id)
-                except Exception:
-                    self._log_failure()
-                finally:
-                    self._leave()
+        if (ending := self.end()) and not ending.done():
+            io.run(wait(ending, _RELEASE_WAIT))
 
     async def arelease(self) -> None:
-        if not self._backend.blocks:
-            self.release()
-        elif self._locked:
-            self._releasing = self._releasing or detach(self._arelease())
-            await asyncio.shield(self._releasing)
+        if (ending := self.end()) and not ending.done():
+            await io.arun(wait(ending, _RELEASE_WAIT))
 
-    def _claim(self) -> bool:
-        holder = _live.setdefault(self._key, self)
-        if holder is not self and holder._event_loop and holder._event_loop.is_closed():
-            # Its run can neither write nor clean up any more.
-            holder.release()
+    def end(self) -> Future[None] | None:
+        """Give it up, without waiting."""
+        with self._mutex:
+            if not self._ended:
+                self._ended = True
+                _watched.pop(self, None)
+                try:
+                    self._ending = self.lock.release() if self._tried else None
+                except Exception as error:
+                    self._log(error)
+                finally:
+                    if self._ending:
+                        self._ending.add_done_callback(self._released)
+                    else:
+                        self._leave()
+        return self._ending
+
+    def _line_up(self, *, behind_others: bool) -> bool:
+        if (holder := self.holder()) and holder._is_abandoned():
+            holder.end()
             holder._leave()
-            holder = _live.setdefault(self._key, self)
-        return holder is self
+        with _mutex:
+            mine = [self]
+            line = _lines.setdefault(self._place, mine)
+            if behind_others and self not in line:
+                line.append(self)
+            return line[0] is self
 
-    async def _aacquire(self) -> None:
-        try:
-            self._locked = await self._backend.aacquire(self._thread_id)
-        finally:
-            self._leave_unless_locked()
+    def _try(self) -> bool | Future[bool]:
+        with self._mutex:
+            if self._attempt is None and not self._ended:
+                if self._event_loop and self.lock.shared:
+                    _watch(self, at_once=False)
+                self._tried = True
+                self._attempt = self.lock.acquire()
+            return self._attempt or False
 
-    async def _arelease(self) -> None:
-        try:
-            await self._backend.arelease(self._thread_id)
-        except Exception:
-            self._log_failure()
-        finally:
-            self._leave()
+    def _has_won(self) -> bool:
+        """The outcome of the attempt. One that has failed is forgotten, and its error raised."""
+        with self._mutex:
+            attempt = self._attempt
+            if isinstance(attempt, Future):
+                if not attempt.done():
+                    return False
+                self._attempt = None
+                attempt = attempt.result()
+            self._attempt = attempt or None
+            return bool(attempt)
 
-    def _leave_unless_locked(self) -> None:
-        if not self._locked:
-            self._leave()
+    def _look_after(self) -> None:
+        if self._is_abandoned():
+            self.end()
+        elif self._retry_at is not None and time.monotonic() >= self._retry_at:
+            self._retry_at = time.monotonic() + _RETRY
+            try:
+                if self.holder() is self:
+                    self._try()
+                    self._retry_at = None if self._has_won() else self._retry_at
+            except Exception:
+                self._retry_at = time.monotonic() + _RETRY_AFTER_ERROR
+
+    def _is_abandoned(self) -> bool:
+        """Whether its run can neither write nor clean up any more."""
+        return self._event_loop is not None and self._event_loop.is_closed()
+
+    def _released(self, ending: Future[None]) -> None:
+        self._leave()
+        if error := ending.exception():
+            self._log(error)
 
     def _leave(self) -> None:
-        self._locked = False
-        if _live.get(self._key) is self:
-            _live.pop(self._key, None)
+        with _mutex:
+            if self in (line := _lines.get(self._place, [])):
+                line.remove(self)
+                if not line:
+                    _lines.pop(self._place, None)
 
-    def _log_failure(self) -> None:
+    def _log(self, error: BaseException) -> None:
         # Not raised: the run's own result or error is what its caller needs.
-        logger.warning("Could not release the lock on thread %r.", self._thread_id, exc_info=True)
+        logger.warning("Could not release the lock on thread %r.", self._place[1], exc_info=error)
 
 
-class Turns:
-    """Makes turns for one saver. Its backend is chosen at the first run, as that takes a query."""
-
-    def __init__(self, saver: Any, lock: Any) -> None:
-        self._database = Database.of(saver) if lock is ... else None
-        self._backend = Backend(id(saver)) if lock is ... else LockBackend(lock, id(lock))
-        self._backend.outdated = self._database is not None
-
-    def turn(self, thread_id: str) -> Turn:
-        if self._database and self._backend.outdated:
-            probe = _probe(self._database)
-            self._choose(probe, self._database.query(probe.sql, (), probe.note))
-        return Turn(self._backend, thread_id)
-
-    async def aturn(self, thread_id: str) -> Turn:
-        if self._database and self._backend.outdated:
-            probe = _probe(self._database)
-            self._choose(probe, await self._database.aquery(probe.sql, (), probe.note))
-        return Turn(self._backend, thread_id)
-
-    def _choose(self, probe: FileProbe | PostgresProbe, rows: list[Row]) -> None:
-        if self._backend.outdated:  # else another run asked at the same time
-            self._backend = probe.backend(rows)
+def _look_after_all() -> float | None:
+    turns = list(_watched)
+    for turn in turns:
+        turn._look_after()
+    if any(turn._retry_at is not None for turn in turns):
+        return _RETRY
+    return _SWEEP if turns else None
 
 
-def _probe(database: Database) -> FileProbe | PostgresProbe:
-    return PostgresProbe(database) if database.kind == "postgres" else FileProbe(database)
+_keeper = Worker(_look_after_all, linger=2 * _SWEEP)
+
+
+def _watch(turn: Turn, *, at_once: bool) -> None:
+    _watched[turn] = None
+    _keeper.wake(at_once=at_once)
+
+
+def _forget() -> None:
+    """A forked child has none of its parent's turns."""
+    global _mutex
+    _mutex = threading.RLock()
+    _lines.clear()
+    _watched.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -55,11 +55,11 @@ class GraphRun:
             or run.answers
             or not self._untracked.idle
             or loop.has_cache
-            or (hold and hold.turn.can_be_lost and not loop.stores_every_step)
+            or (hold and hold.can_be_lost and not loop.stores_every_step)
         )
         if hold:
             hold.ending.include(loop)
-        if not is_plain or (hold and hold.needs_writes):
+        if not is_plain or (hold and (hold.streams or hold.can_be_lost)):
             self._hooks.follow_writes()
             self._queue = WriteQueue(
                 self._hooks, hold, is_async=loop.is_async, is_root=not loop.is_nested
@@ -184,8 +184,8 @@ class GraphRun:
             self._untracked.step_starts()
         elif later and not (run.answers or loop.has_cache) and loop.stores_every_step:
             self._hooks.unfollow_tasks()  # nothing is left to do before a step
-        if not loop.stores_every_step and run.hold and (error := run.hold.error()):
-            raise error  # the next write may be far off
+        if not loop.stores_every_step and run.hold and run.hold.can_be_lost:
+            run.hold.turn.lock.check()  # the next write may be far off
 
     def _hand_answers(
         self, answers: Answers, running: RunningTask, copies: tuple[RunnableConfig, ...]

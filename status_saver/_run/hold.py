@@ -29,13 +29,8 @@ class Hold:
         self._writes: deque[Future[object]] = deque()  # a sync stream's, that may not have landed
 
     @property
-    def needs_writes(self) -> bool:
-        """Whether the run's writes must pass by it."""
-        return self.streams or self.turn.can_be_lost
-
-    def error(self) -> Exception | None:
-        """Why the run may write no more, if it may not."""
-        return self.turn.error() if self.turn.can_be_lost else None
+    def can_be_lost(self) -> bool:
+        return self.turn.lock.can_be_lost
 
     def wait_for(self, write: Future[object]) -> None:
         with self._mutex:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple, cast
 
@@ -29,6 +29,7 @@ class WriteQueue:
         self.cancelled = False
         self._submit, self._save, self._hold = hooks.submit, hooks.save_writes, hold
         self._is_async = is_async
+        self._fragile = hold.turn.lock if hold and hold.can_be_lost else None
         self._reports = bool(hold and hold.streams and is_root and not is_async)
         self._gate = threading.Lock()
         # Two writes may wait for one record, and MongoDB fails if both insert it at once.
@@ -43,12 +44,9 @@ class WriteQueue:
 
     def add(self, write: Batch | NewCheckpoint | None, around: Around | None = None) -> object:
         """Store in the background. The loop waits for it as it exits."""
-        if self._hold and (error := self._hold.error()):
-            if isinstance(write, NewCheckpoint):
-                raise error  # so that the next step does not start
-            # Raised here, it could be lost in a task's callback.
-            future = self._submit(_araise if self._is_async else _raise, error)
-        elif write is None or around or self.cancelled or self._gate.locked():
+        if self._fragile and isinstance(write, NewCheckpoint):
+            self._fragile.check()  # so that the next step does not start
+        if write is None or around or self._fragile or self.cancelled or self._gate.locked():
             job = self._astore if self._is_async else self._store
             future = self._submit(job, write, around or Around())
         else:
@@ -63,9 +61,7 @@ class WriteQueue:
         yield from io.as_is(lock.acquire)
         try:
             for put in puts:
-                if self._hold and (error := self._hold.error()):
-                    raise error
-                yield from io.as_is(self._save, *put)
+                yield from self._write(self._save, put)
         finally:
             lock.release()
 
@@ -81,15 +77,12 @@ class WriteQueue:
 
     def _in_order(self, write: Batch | NewCheckpoint | None, around: Around) -> io.Steps[None]:
         if not self.cancelled:
-            yield from self.put(around.before)
+            yield from self.put(around.before) if around.before else ()
             if write:
-                yield from io.as_is(write.save, *write.args)
-            yield from self.put(around.after)
+                yield from self._write(write.save, write.args)
+            yield from self.put(around.after) if around.after else ()
 
-
-def _raise(error: Exception) -> None:
-    raise error
-
-
-async def _araise(error: Exception) -> None:
-    raise error
+    def _write(self, save: Callable[..., object], args: tuple[object, ...]) -> io.Steps[None]:
+        if self._fragile:
+            yield from self._fragile.confirm()
+        yield from io.as_is(save, *args)

@@ -34,7 +34,7 @@ class Run:
     history: History  # from the first read
 
     def __init__(self, loop: Loop, options: Options, reload: Reload) -> None:
-        self.options, self.thread_id = options, loop.thread_id
+        self.options, self.thread_id, self.is_async = options, loop.thread_id, loop.is_async
         self.request = Request.of(loop.input, reload)
         self.hold: Hold | None = None
         self.wait: Wait | None = None  # if it found the thread in use
@@ -51,12 +51,12 @@ class Run:
             waited=self.wait is not None,
         )
 
-    def took(self, turn: Turn) -> None:
+    def ends_with(self, turn: Turn) -> None:
         self.hold = Hold(self._loop, turn)
 
-    def is_called_by(self, turn: Turn) -> bool:
+    def is_called_by(self, turn: Turn | None) -> bool:
         """Whether this is another graph, called from a node of the run that holds `turn`."""
-        caller: Run | None = getattr(self._loop.called_by, "run", None)
+        caller: Run | None = getattr(self._loop.called_by, "run", None) if turn else None
         if caller is None or caller.hold is None:
             return False
         return caller.hold.turn is turn and not caller._loop.runs_same_graph(self._loop)

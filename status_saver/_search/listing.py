@@ -61,7 +61,7 @@ _SEARCH_LIMIT = 10_000  # where the Redis saver cuts a listing off, without a wo
 def thread_ids(inner: BaseCheckpointSaver[Any], state: str | None, filter: Any) -> list[str]:
     database = Database.of(inner)
     if database and database.keeps_history:
-        return [id for (id,) in database.query(*_query(database, state, filter))]
+        return [id for (id,) in database.query(_query(database, state, filter))]
     heads = _Heads(inner)
     try:
         heads.add(map(_place, inner.list(None)))
@@ -73,7 +73,7 @@ def thread_ids(inner: BaseCheckpointSaver[Any], state: str | None, filter: Any) 
 async def athread_ids(inner: BaseCheckpointSaver[Any], state: str | None, filter: Any) -> list[str]:
     database = Database.of(inner)
     if database and database.keeps_history:
-        return [id for (id,) in await database.aquery(*_query(database, state, filter))]
+        return [id for (id,) in await database.aquery(_query(database, state, filter))]
     heads = _Heads(inner)
     try:
         async for saved in inner.alist(None):

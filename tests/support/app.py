@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,14 +21,15 @@ _NO_ASYNC_CONTEXT = "LangGraph's interrupt() needs Python 3.11 in async runs"
 needs_async_context = pytest.mark.skipif(sys.version_info < (3, 11), reason=_NO_ASYNC_CONTEXT)
 
 
-def open_app(kind, address, is_async, durability):
+def open_app(kind, address, is_async, durability, **pool_options):
     if is_async and sys.version_info < (3, 11):
         pytest.skip(_NO_ASYNC_CONTEXT)
-    return App(kind, address, is_async, durability)
+    return App(kind, address, is_async, durability, **pool_options)
 
 
 class App:
-    def __init__(self, kind, address, is_async, durability):
+    def __init__(self, kind, address, is_async, durability, **pool_options):
+        self._pool_options = pool_options
         self.kind, self.address, self.is_async, self.durability = (
             kind,
             address,
@@ -44,11 +46,13 @@ class App:
             self._stack.callback(self._loop.close)
             self._stack.callback(thread.join)
             self._stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-            opened = aopen_saver(self.kind, self.address)
+            opened = aopen_saver(self.kind, self.address, **self._pool_options)
             self.inner = self.wait(opened.__aenter__())
             self._stack.callback(lambda: self.wait(opened.__aexit__(None, None, None)))
         else:
-            self.inner = self._stack.enter_context(open_saver(self.kind, self.address))
+            self.inner = self._stack.enter_context(
+                open_saver(self.kind, self.address, **self._pool_options)
+            )
         if self.kind == "outside":
             self.inner = Forwarding(self.inner)
         self.background = self._stack.enter_context(ThreadPoolExecutor(16)).submit
@@ -67,6 +71,11 @@ class App:
         if self.is_async:
             return self.wait(getattr(target, "a" + method)(*args, **kwargs))
         return getattr(target, method)(*args, **kwargs)
+
+    def do(self, function, *args, **kwargs):
+        """Call a method of the driver, which has one name on both sides."""
+        result = function(*args, **kwargs)
+        return self.wait(result) if inspect.isawaitable(result) else result
 
     def iterate(self, target, method, *args, **kwargs):
         if not self.is_async:

@@ -21,7 +21,7 @@ def _serde(kind):
 
 
 @contextlib.contextmanager
-def open_saver(kind, address=None, pool_size=2):
+def open_saver(kind, address=None, pool_size=2, **pool_options):
     if kind in ("memory", "inside", "outside"):
         yield InMemorySaver()
     elif kind in ("sqlite", "encrypted"):
@@ -36,7 +36,8 @@ def open_saver(kind, address=None, pool_size=2):
         from langgraph.checkpoint.postgres import PostgresSaver
         from psycopg_pool import ConnectionPool
 
-        with ConnectionPool(address, min_size=pool_size, kwargs=POOL) as pool:
+        with ConnectionPool(address, min_size=pool_size, kwargs=POOL, **pool_options) as pool:
+            pool.wait()
             yield PostgresSaver(pool)
     elif kind == "mongodb":
         from langgraph.checkpoint.mongodb import MongoDBSaver
@@ -52,7 +53,7 @@ def open_saver(kind, address=None, pool_size=2):
 
 
 @contextlib.asynccontextmanager
-async def aopen_saver(kind, address=None, pool_size=2):
+async def aopen_saver(kind, address=None, pool_size=2, **pool_options):
     if kind in ("sqlite", "encrypted"):
         import aiosqlite
 
@@ -68,8 +69,9 @@ async def aopen_saver(kind, address=None, pool_size=2):
         from psycopg_pool import AsyncConnectionPool
 
         async with AsyncConnectionPool(
-            address, min_size=pool_size, kwargs=POOL, open=False
+            address, min_size=pool_size, kwargs=POOL, open=False, **pool_options
         ) as pool:
+            await pool.wait()
             yield AsyncPostgresSaver(pool)
     elif kind == "mariadb":
         from langgraph.checkpoint.mysql.aio import AIOMySQLSaver

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -66,26 +67,72 @@ def _serving(command, folder, connect, user=None, stop=signal.SIGTERM):
         server.wait()
 
 
+class Cluster(contextlib.ExitStack):
+    """A new PostgreSQL server that can be restarted."""
+
+    def __init__(self, *, fsync=False, standby=False):
+        super().__init__()
+        self._package = f"Debian's postgresql, or set {POSTGRES_VARIABLE} to a URI"
+        initdb, self._user = _find("initdb", self._package), _unprivileged("postgres")
+        self._folder, self._fsync = self.enter_context(_folder(self._user)), fsync
+        self._server, self.port = self.enter_context(contextlib.ExitStack()), free_port()
+        self.uri = f"postgresql://test:test-secret@127.0.0.1:{self.port}/postgres"
+        Path(self._folder, "password").write_text("test-secret")
+        setup = [initdb, "data", "-U", "test", "-E", "UTF8", "-N", "-A", "md5", "--pwfile=password"]
+        subprocess.run(setup, check=True, capture_output=True, user=self._user, cwd=self._folder)
+        if standby:
+            Path(self._folder, "data/standby.signal").touch()
+        self.restart()
+
+    def restart(self):
+        import psycopg
+
+        self._server.close()
+        command = [_find("postgres", self._package), "-D", "data", "-h", "127.0.0.1"]
+        command += ["-p", str(self.port), "-k", self._folder, *([] if self._fsync else ["-F"])]
+        connect = lambda: psycopg.connect(self.uri)  # noqa: E731
+        self._server.enter_context(
+            _serving(command, self._folder, connect, self._user, signal.SIGINT)
+        )
+
+
 @contextlib.contextmanager
 def postgres(*, fsync=False):
     """The conninfo of a server: the one in the environment, or a new one."""
-    import psycopg
-
     if uri := os.environ.get(POSTGRES_VARIABLE):
         yield uri
-        return
-    package = f"Debian's postgresql, or set {POSTGRES_VARIABLE} to a URI"
-    initdb, user, port = _find("initdb", package), _unprivileged("postgres"), free_port()
-    with _folder(user) as folder:
-        data, password = f"{folder}/data", Path(folder, "password")
-        password.write_text("test-secret")
-        setup = [initdb, data, "-U", "test", "-E", "UTF8", "-N", "-A", "md5", "--pwfile", password]
-        subprocess.run(setup, check=True, capture_output=True, user=user, cwd=folder)
-        command = [_find("postgres", package), "-D", data, "-h", "127.0.0.1", "-p", str(port)]
-        command += ["-k", folder, *([] if fsync else ["-F"])]
-        uri = f"postgresql://test:test-secret@127.0.0.1:{port}/postgres"
-        with _serving(command, folder, lambda: psycopg.connect(uri), user, signal.SIGINT):
-            yield uri
+    else:
+        with Cluster(fsync=fsync) as cluster:
+            yield cluster.uri
+
+
+class Relay(contextlib.ExitStack):
+    """Passes TCP on to a port of this machine, and can swallow what some connections send."""
+
+    def __init__(self, port):
+        super().__init__()
+        self.silent = set()  # by the port that the server sees each come from
+        listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.callback(listener.shutdown, socket.SHUT_RDWR)
+        self.port = listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
+
+    def _accept(self, listener, port):
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                self.callback(far.close)
+                for ends in ((near, far), (far, near)):
+                    arguments = (*ends, far.getsockname()[1])
+                    threading.Thread(target=self._pass_on, args=arguments, daemon=True).start()
+
+    def _pass_on(self, source, target, name):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                if name not in self.silent:
+                    target.sendall(data)
+            if name not in self.silent:  # else not even its end gets through
+                target.shutdown(socket.SHUT_WR)
 
 
 @contextlib.contextmanager
@@ -96,19 +143,19 @@ def schema(uri):
 
     name = f"test_{uuid.uuid4().hex}"
     conninfo = psycopg.conninfo.make_conninfo(uri, options=f"-c search_path={name}")
-    with psycopg.connect(uri, autocommit=True) as admin:
-        admin.execute(f"CREATE SCHEMA {name}")
-        try:
-            with PostgresSaver.from_conn_string(conninfo) as saver:
-                saver.setup()
-            yield conninfo
-        finally:
+    with PostgresSaver.from_conn_string(conninfo) as saver:
+        saver.conn.execute(f"CREATE SCHEMA {name}")
+        saver.setup()
+    try:
+        yield conninfo
+    finally:
+        with psycopg.connect(uri, autocommit=True) as admin:
             admin.execute(f"DROP SCHEMA {name} CASCADE")
 
 
 @contextlib.contextmanager
-def pgbouncer(conninfo):
-    """The conninfo of a pooler in transaction mode, in front of `conninfo`."""
+def pgbouncer(conninfo, mode="transaction"):
+    """The conninfo of a pooler in front of `conninfo`."""
     import psycopg
 
     program, user, port = (
@@ -124,7 +171,8 @@ def pgbouncer(conninfo):
         Path(folder, "pgbouncer.ini").write_text(
             f"[databases]\napp = {target} connect_query='SET search_path TO {path}'\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            f"auth_type = any\npool_mode = transaction\n"
+            f"auth_type = any\npool_mode = {mode}\n"
+            f"server_reset_query = SELECT pg_advisory_unlock_all()\n"  # and keep the search_path
         )
         uri = f"postgresql://test@127.0.0.1:{port}/app"
         with _serving([program, "pgbouncer.ini"], folder, lambda: psycopg.connect(uri), user):

@@ -1,0 +1,52 @@
+"""Which lock the runs of a saver take."""
+
+from __future__ import annotations
+
+import os
+from types import EllipsisType
+
+from langgraph.checkpoint.memory import InMemorySaver
+
+from .. import _io as io
+from .._databases import Database
+from .._options import ThreadLock
+from .by_uri import PostgresLock
+from .file import FileLock
+from .lock import Lock, UsersLock
+from .turns import Turn
+
+# A saver object may be made for each request. Where we cannot tell which store it is on, a needless
+# wait is better than a second payment.
+ANY_STORE = "any store"
+
+
+class Locks:
+    def __init__(self, saver: io.Saver, chosen: ThreadLock | EllipsisType) -> None:
+        self._saver, self._chosen, self._database = saver, chosen, Database.of(saver)
+        self._file: str | None = None
+
+    def turn(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Turn]:
+        """A turn that is yet to be taken. `resumes`: what its run does rests on what it reads."""
+        lock = yield from self._lock(thread_id, is_async=is_async, resumes=resumes)
+        return Turn(lock, thread_id, self, is_async=is_async)
+
+    def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Lock]:
+        chosen, database = self._chosen, self._database
+        if database and database.kind == "postgres":
+            from . import postgres  # which imports psycopg
+
+            database.check_side(is_async=is_async)
+            if chosen is ...:
+                return (yield from postgres.lock_for(database, thread_id, resumes=resumes))
+            yield from postgres.check_transaction(database, thread_id, resumes=resumes)
+        if type(chosen) is PostgresLock:
+            return chosen._lock_on(thread_id)
+        if not isinstance(chosen, EllipsisType):
+            return UsersLock(chosen, thread_id, is_async=is_async)
+        if isinstance(self._saver, InMemorySaver):
+            return Lock(id(self._saver.storage))
+        if database and self._file is None:
+            sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
+            ((path,),) = yield from database.rows(sql)
+            self._file = path and os.path.realpath(path)
+        return FileLock(self._file, thread_id) if self._file else Lock(ANY_STORE)

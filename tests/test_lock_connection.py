@@ -1,0 +1,266 @@
+"""The connection that holds the locks, on servers that move, fail and fall silent."""
+
+import contextlib
+import socket
+import uuid
+import warnings
+
+import psycopg
+import pytest
+from langgraph.checkpoint.postgres import PostgresSaver
+
+from status_saver import PostgresLock, StatusSaver, ThreadBusyError
+
+from .support import servers
+from .support.app import Graph, open_app
+from .support.graphs import chain, config, say
+from .support.payments import (
+    PAID,
+    arm,
+    holders,
+    other_worker,
+    own_lock_function,
+    paused,
+    paying,
+    sql,
+    until,
+    with_options,
+)
+
+pytestmark = pytest.mark.processes
+KILL = "pg_terminate_backend(pid, 5000)"
+
+
+@pytest.fixture
+def pooled(side):
+    """Opens an app on a pool."""
+    with contextlib.ExitStack() as stack:
+        yield lambda uri, kind="pool", **options: stack.enter_context(
+            open_app(kind, uri, side == "ainvoke", "sync", **options)
+        )
+
+
+@pytest.fixture
+def role(postgres):
+    """The name of a role that may use the tables, with the password "first"."""
+    name = f"app_{uuid.uuid4().hex}"
+    (owner,) = sql(postgres, "SELECT current_user")
+    sql(postgres, f"CREATE ROLE {name} LOGIN PASSWORD 'first' IN ROLE {owner}")
+    yield name
+    sql(postgres, f"DROP ROLE {name}")
+
+
+@pytest.fixture
+def spare(spare_server):
+    with servers.schema(spare_server) as conninfo:
+        yield conninfo
+
+
+def lock_session(app, uri, column):
+    """`column` of the session that holds the app's locks."""
+    found = []
+    paying(app).invoke({"log": []}, config("probe"))
+    paying(app, lambda: found.extend(holders(uri, column, "probe"))).resume("yes", config("probe"))
+    (value,) = found
+    return value
+
+
+@pytest.mark.parametrize("how", ["conninfo", "connection_class", "PostgresLock"])
+def test_a_new_connection_has_the_password_of_the_day(pooled, postgres, role, side, how):
+    now = {"user": role, "password": "first"}
+    base = psycopg.AsyncConnection if side == "ainvoke" else psycopg.Connection
+
+    class Current(base):
+        @classmethod
+        def connect(cls, conninfo="", **kwargs):
+            return super().connect(conninfo, **{**kwargs, **now})
+
+    def uri():
+        return with_options(postgres, **now)
+
+    app = pooled(postgres, connection_class=Current) if how == "connection_class" else pooled(uri)
+    options, seen = {"lock": PostgresLock(uri)} if how == "PostgresLock" else {}, []
+    g = paused(app, lambda: seen.extend(holders(postgres, "usename")), **options)
+    sql(postgres, f"ALTER ROLE {role} PASSWORD 'second'")
+    now["password"] = "second"
+    locking = f"usename = '{role}' AND query LIKE '%pg_advisory_unlock%'"
+    assert sql(postgres, f"SELECT {KILL} FROM pg_stat_activity WHERE {locking}") == [True]
+    assert (g.resume("yes"), seen) == (PAID, [role])
+
+
+@pytest.mark.parametrize("old_server", ["up", "down"])
+def test_after_a_failover_the_lock_is_on_the_new_server(pooled, postgres, spare, old_server):
+    now, seen = [postgres], []
+    app = pooled(lambda: now[0])
+    pid = lock_session(app, postgres, "pid")
+    now[0] = spare
+    app.do(app.inner.conn.drain)
+    if old_server == "down":
+        sql(postgres, f"SELECT pg_terminate_backend({pid}, 5000)")
+    assert paused(app, lambda: seen.append(len(holders(spare)))).resume("yes") == PAID
+    assert seen == [1]
+    until(lambda: not sql(postgres, f"SELECT 1 FROM pg_stat_activity WHERE pid = {pid}"))
+
+
+def test_a_run_whose_pool_moves_under_it_writes_no_more(pooled, postgres, spare):
+    now = [postgres]
+    app = pooled(lambda: now[0])
+
+    def fail_over():
+        now[0] = spare
+        app.do(app.inner.conn.drain)
+
+    with pytest.raises(psycopg.OperationalError, match="was lost"):
+        paused(app, fail_over).resume("yes")
+    assert sql(spare, "SELECT 1 FROM checkpoint_writes UNION SELECT 1 FROM checkpoints") == []
+
+
+def test_a_standby_is_passed_over_or_refused(postgres):
+    with servers.Cluster(standby=True) as standby:
+        with pytest.raises(ValueError, match="standby"):
+            PostgresLock(standby.uri).acquire("t")
+        main = psycopg.conninfo.conninfo_to_dict(postgres)
+        both = {"host": f"127.0.0.1,{main['host']}", "port": f"{standby.port},{main['port']}"}
+        with contextlib.closing(PostgresLock(with_options(postgres, **both))) as lock:
+            assert (lock.acquire("t"), lock.acquire("t"), len(holders(postgres))) == (
+                True,
+                False,
+                1,
+            )
+
+
+@pytest.mark.parametrize("kind", ["pool", "postgres"])
+@pytest.mark.parametrize("granted", ["", "PERFORM pg_catalog.pg_try_advisory_lock(key);"])
+def test_a_cancelled_query_fails_no_run_and_leaves_no_lock(pooled, postgres, kind, granted):
+    with own_lock_function(
+        postgres, f"IF ARMED THEN {granted} RAISE query_canceled; END IF;"
+    ) as uri:
+        app, other = pooled(uri, kind), config("other")
+        paying(app).invoke({"log": []}, other)
+
+        def another_request():
+            arm(uri)
+            assert app.background(paying(app).resume, "yes", other).result() == PAID
+
+        assert paused(app, another_request).resume("yes") == PAID
+        assert sql(uri, "SELECT is_called FROM tries") == [True]
+        assert holders(uri) == holders(uri, thread_id="other") == []
+
+
+@pytest.fixture
+def relay(postgres):
+    with servers.Relay(int(psycopg.conninfo.conninfo_to_dict(postgres)["port"])) as relay:
+        relay.uri = with_options(postgres, port=relay.port)
+        yield relay
+
+
+@pytest.mark.parametrize("then", ["new input", "resume"])
+def test_a_connection_that_falls_silent_stops_no_run(pooled, postgres, relay, then):
+    app, seen = pooled(relay.uri), []
+    g = paused(app, lambda: seen.append(len(holders(postgres))), lock_timeout=0)
+    relay.silent.add(lock_session(app, postgres, "client_port"))
+    if then == "new input":
+        assert "__interrupt__" in g.invoke({"log": []}, config("other"))
+    assert (g.resume("yes"), seen) == (PAID, [1])
+
+
+def test_a_run_finds_out_that_its_lock_has_fallen_silent(pooled, postgres, relay, monkeypatch):
+    monkeypatch.setattr("status_saver._locks.link.HELD_DEADLINE", 1)
+    app = pooled(relay.uri)
+
+    def cut_off():
+        relay.silent.update(holders(postgres, "client_port"))
+        with pytest.raises(ThreadBusyError):  # its thread is still taken, in this process
+            app.background(paying(app, lock_timeout=0).invoke, None).result()
+        app.background(lock_session, app, postgres, "pid").result()
+
+    with pytest.raises(psycopg.OperationalError, match="was lost"):
+        paused(app, cut_off).resume("yes")
+    assert paying(app).invoke(None) == PAID  # though the server never heard the old session end
+
+
+def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypatch):
+    monkeypatch.setattr("status_saver._run.first_read._GRACE", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        lock = PostgresLock(with_options(postgres, port=deaf.getsockname()[1], connect_timeout=99))
+        g = paused(pooled(postgres), lock=lock, lock_timeout=0.1)
+        g.refused(ThreadBusyError, None)
+
+
+def test_runs_go_on_and_the_app_is_told_if_no_more_connections_can_be_had(pooled, postgres, role):
+    sql(postgres, f"ALTER ROLE {role} CONNECTION LIMIT 2")
+    app = pooled(with_options(postgres, user=role, password="first"))
+    g = paused(app, lock_timeout=0)
+    with contextlib.closing(PostgresLock(postgres)) as other:
+        assert other.acquire("t")
+        with pytest.raises(ThreadBusyError):
+            g.resume("yes")
+        other.release("t")
+    with pytest.warns(RuntimeWarning, match="not kept apart"):
+        assert g.resume("yes") == PAID
+
+
+@pytest.mark.parametrize("kind", ["pool", "postgres", "PostgresLock"])
+def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkeypatch):
+    monkeypatch.setattr("status_saver._locks.postgres._excluding", {})  # as in a new process
+    with own_lock_function(postgres, "RETURN true;") as uri:
+        if kind == "PostgresLock":
+            with pytest.raises(ValueError, match="keep nobody out"):
+                PostgresLock(uri).acquire("t")
+            return
+        with pytest.warns(RuntimeWarning, match="not kept apart"):
+            assert paused(pooled(uri, kind)).resume("yes") == PAID
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_a_user_may_vouch_for_a_pooler_in_session_mode(pooled, postgres, mode):
+    app, seen = pooled(postgres), []
+    with servers.pgbouncer(postgres, mode) as uri:
+        lock = PostgresLock(uri, session_mode=True)
+        g = paused(app, lambda: seen.append(other_worker(app, lock=lock)), lock=lock)
+        if mode == "session":
+            assert (g.resume("yes"), seen) == (PAID, ["busy"])
+        else:
+            g.refused(ValueError, None, match="not in session mode")
+        lock.close()
+
+
+def test_no_connection_outlives_the_pool(pooled, postgres):
+    name = uuid.uuid4().hex
+    app = pooled(with_options(postgres, application_name=name))
+    sessions = f"SELECT pid FROM pg_stat_activity WHERE application_name = '{name}'"
+    for _ in range(2):  # a saver object for each request
+        app.inner = app.do(_another_saver, app)
+        paused(app).resume("yes")
+    assert len(sql(postgres, sessions)) == 3
+    app.do(app.inner.conn.close)
+    until(lambda: sql(postgres, sessions) == [])
+
+
+def _another_saver(app):
+    async def on_loop():
+        return type(app.inner)(app.inner.conn)
+
+    return on_loop() if app.is_async else type(app.inner)(app.inner.conn)
+
+
+def test_a_saver_whose_mutex_was_replaced_still_locks(pooled, postgres):
+    app, seen = pooled(postgres), []
+    app.inner.lock = contextlib.nullcontext()
+    assert paused(app, lambda: seen.append(other_worker(app))).resume("yes") == PAID
+    assert seen == ["busy"]
+
+
+@pytest.mark.parametrize("side", ["invoke"])
+def test_a_subclass_that_gets_its_connections_elsewhere_still_locks(pooled, postgres):
+    class Elsewhere(PostgresSaver):
+        def _cursor(self, *, pipeline=False):
+            return app.inner._cursor(pipeline=pipeline)
+
+    app, seen = pooled(postgres), []
+    saver = StatusSaver(Elsewhere(type("Engine", (), {})()))
+    builder = chain(a=lambda state: seen.append(len(holders(postgres))), b=say("b"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        Graph(app, builder.compile(checkpointer=saver)).invoke({"log": []})
+    assert seen == [1]
