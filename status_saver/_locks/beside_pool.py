@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("status_saver")
 
 WHERE = f"SELECT {SCHEMA} AS schema, {SERVER} AS server"
+# What stays the same for as long as WHERE does, and takes the server half the time.
+_SIGN = "SELECT to_regclass('checkpoints')::oid, pg_postmaster_start_time(), current_database()"
 # Seconds for which a connection is not tried again: after any failure, and once it is hopeless.
 _PAUSE, _REST = 1.0, 5.0
 
@@ -45,10 +47,13 @@ class PoolLock(SessionLock):
         self._event_loop = database.event_loop
         self._insists = False
 
-    def locate(self) -> io.Steps[None]:
+    def locate(self, places: dict[Row, Row]) -> io.Steps[None]:
         """Asked for each run: a pool may move to another server, or change its `search_path`."""
         self._made, _ = self._connections()
-        ((schema, self.server),) = yield from self._database.rows(WHERE)
+        (sign,) = yield from self._database.rows(_SIGN)
+        if sign not in places or None in sign:
+            (places[sign],) = yield from self._database.rows(WHERE)
+        schema, self.server = places[sign]
         self.store, self._key = (self.server, schema), key(schema, self._thread_id)
 
     def key_on(self, link: Link) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 import psycopg
 
 from .. import _io as io
-from .._databases import Database, Statement
+from .._databases import Database, Row, Statement
 from .beside_pool import WHERE, PoolLock
 from .link import DIRECT, SCHEMA, Link, copy_of, keep_apart
 from .lock import Lock, warn
@@ -35,6 +35,7 @@ class _Source:
     def __init__(self, source: object, address: tuple[object, ...], schema: str) -> None:
         self.address = address
         self.can_lock = True
+        self.places: dict[Row, Row] = {}  # where a pool has been
         self.own = OwnConnection(address, schema)
         alive = weakref.ref(source)
         self.session = Session(lambda: alive() is None or getattr(alive(), "closed", False))
@@ -51,7 +52,7 @@ def lock_for(database: Database, thread_id: str, *, resumes: bool) -> io.Steps[L
     if not database.is_pool:
         return OwnLock(database, source.own, thread_id, resumes=resumes)
     lock = PoolLock(database, source.session, thread_id)
-    yield from lock.locate()
+    yield from lock.locate(source.places)
     return lock
 
 

@@ -1,19 +1,24 @@
 """What happens to all that a caller can send, for each way in which a thread can stand."""
 
+import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from langgraph.types import Command, Interrupt, Send
 
+from status_saver._core import refusals
 from status_saver._core.admission import decide
-from status_saver._core.codec import Answer
+from status_saver._core.codec import Answer, dump_record
 from status_saver._core.values import digest
+from status_saver._errors import Reason
 from status_saver._langgraph.names import handler_ids
 
 from ..support.table import as_markdown
 from .admitting import NOW, admitted, case, outcome
 from .rows import (
     A2,
+    ERROR,
     GIVEN,
     HANDLED,
     HEAD,
@@ -353,6 +358,10 @@ def test_the_record_has_the_question_who_answered_and_when(thread, resume, more,
 )
 def test_the_record_keeps_the_one_that_it_replaces(rows, fate):
     (record,) = admitted([saved(asks(T, A), *rows), START], {a: "no"}).accepted
+    if fate == "replaced":  # and again
+        again = (T, *dump_record(record)[0][0])
+        (third,) = admitted([saved(asks(T, A), again, raised(T)), START], {a: 3}).accepted
+        assert [each.value for each in third.predecessors] == ["yes", "no"]
     assert (record.resume_no, record.value) == (2, "no")
     assert [(each.value, each.outcome) for each in record.predecessors] == [("yes", fate)]
 
@@ -383,3 +392,104 @@ def test_a_refusal_names_the_questions_that_can_be_answered(thread, resume, ids)
 
 def test_the_docs_show_the_table_as_the_code_has_it():
     assert f"\n{as_markdown()}\n" in (Path(__file__).parents[2] / "docs/promises.md").read_text()
+
+
+SUBGRAPH_DONE = [saved(asks(T, A), answered(A, asker="inner", state="settled"), done(T)), START]
+
+
+@pytest.mark.parametrize(
+    ("thread", "resume", "more", "refusal"),
+    [
+        (DIED, {a: "yes"}, {"seen": set(), "repeat": True}, refusals.RUNNING),
+        (SUBGRAPH_DONE, {a: "no"}, {"moved": True}, refusals.REPLAYED),
+        (NEXT_FAILED, {a: "no"}, {}, refusals.IN_USE),
+        (NEXT_ASKS, {a: "no"}, {}, refusals.CONFLICT),
+        ([EDIT, *SECOND], {a2: 1}, {}, refusals.RESTARTED),
+        ([EDIT, *ONE], {UNKNOWN: 1}, {}, refusals.UNKNOWN_ID),
+        ([EDIT, START, *ONE], {a: 1}, {}, refusals.CHANGED),
+        ([EDIT, saved(asks(T, A2), (T, GIVEN, ["bare"])), START], {a2: 1}, {}, refusals.RESTARTED),
+        (
+            [EDIT, saved(asks(T, B), answered(A, asker="inner")), START],
+            {b: 1},
+            {},
+            refusals.RESTARTED,
+        ),
+        ([EDIT, saved(), *ONE], {a: 1}, {}, refusals.CHANGED),
+        (
+            [EDIT, EDIT._replace(pending_writes=[asks(U, B)]), EDIT, *ONE],
+            {a: 1},
+            {},
+            refusals.RESTARTED,
+        ),
+    ],
+)
+def test_a_refusal_names_the_way_out_that_fits(thread, resume, more, refusal):
+    assert decide(case(thread, resume, **more)).then is refusal
+
+
+def test_each_refusal_has_a_reason_and_a_whole_message():
+    for refusal in (each for each in vars(refusals).values() if isinstance(each, refusals.Refuse)):
+        assert refusal.reason in get_args(Reason)
+        assert refusal.problem.endswith(".") and not re.search(
+            "(with|Send|or) None[.,]", refusal.problem
+        )
+    assert refusals.UNCLEAR_BARE.reason == "conflict"
+
+
+def test_an_answer_that_only_lets_the_run_go_on_is_logged_unless_it_is_a_plain_retry():
+    beside = [saved(raised(T), asks(U, B), nodes="tu"), PASSED_WITHOUT_ID, START]
+    assert len(admitted(beside, "yes").warnings) == len(admitted(NEVER_ASKED, 1).warnings) == 1
+    assert len(admitted(FINISHED, "late", changes=True).warnings) == 1
+    assert admitted(ONE, "yes").warnings == []
+
+
+def test_an_answer_that_can_be_corrected_is_a_repeat_though_a_later_one_came():
+    first = answered(A, "lossy", digest=digest("one"))
+    rows = (asks(T, A), first, raised(T), answered(B, "two", by=U, round=2), done(U))
+    assert outcome([saved(*rows, nodes="tu"), START], "one") == GO_ON
+    rows = (asks(T, A), answered(A, "one"), *rows[2:])
+    assert outcome([saved(*rows, nodes="tu"), START], "one") == GO_ON
+
+
+@pytest.mark.parametrize(
+    ("rows", "nodes", "expected"),
+    [
+        ((asks(U, B),), "tu", GO_ON),  # T never began
+        ((asks(U, B), answered(A2, by=U, asker="inner")), "u", GO_ON),  # it died with an answer
+        ((asks(U, B), raised("a @task that was caught")), "u", "repeat"),
+        ((asks(U, B), (U, ERROR, None)), "u", "repeat"),
+        ((done(U),), "u", GO_ON),  # it died before its checkpoint
+    ],
+)
+def test_a_job_sent_again_goes_on_only_if_work_has_stalled(rows, nodes, expected):
+    assert outcome([saved(*rows, nodes=nodes), PASSED, START], {a: "yes"}) == expected
+
+
+def test_an_old_checkpoint_that_asked_nothing_takes_an_answer_and_corrects_none():
+    for more in ({"moved": True}, {"pinned_inside": True}):
+        assert outcome(NEXT_FAILED, "no", **more) == {FIRST: "no"}
+    assert outcome([saved(answered(A), raised(T)), START], {a: "no"}, moved=True) == "conflict"
+
+
+def test_a_subgraph_hides_only_what_its_parent_does_not_know():
+    known = saved(asks("inner", A), ns="t:1", parents={"": HEAD})
+    assert outcome(RAISED, "no", subgraphs=[known]) == {a: "no"}
+    assert outcome([saved(answered(A), raised(T)), START], "no", subgraphs=[known]) == {a: "no"}
+
+
+def test_what_the_store_does_not_show_contradicts_nothing():
+    passed_bare = saved(asks(T, A), done(T))
+    assert outcome([saved(raised(U), nodes="u"), passed_bare, START], "no") == GO_ON
+    assert outcome([saved(raised(U), nodes="u"), PASSED], {UNKNOWN: 1}) == "unknown_id"
+    assert outcome([saved(raised(U), nodes="u"), saved(source="fork"), *ONE], "no") == GO_ON
+
+
+def test_an_answer_that_has_no_task_yet_is_one_only_while_its_step_lasts():
+    waiting = answered(A, asker=None)
+    assert outcome([saved(asks(T, A), waiting), START], {a: "yes"}) == GO_ON
+    assert (
+        outcome([saved(nodes=""), saved(asks(T, A), waiting), START], {a: "yes"})
+        == "question_changed"
+    )
+    offer = answered(A, "go", key="any-1", id=None, asker=None)
+    assert case([saved(offer), START], "go").history.last == []

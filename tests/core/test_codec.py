@@ -69,6 +69,7 @@ def test_a_loss_is_marked_in_the_dict_that_lost_it():
     marked = codec.mark_loss({"item": 1}, loss)
     assert marked == {"item": 1, "__status_saver__": (1, ("db", "key"), ("db",))}
     assert codec.split_loss(marked) == ({"item": 1}, loss)
+    assert codec.INHERITED == "__status_saver__:1"
     assert codec.split_loss("text") == ("text", None)
     assert codec.load_overwritten(*codec.dump_overwritten(["db"])) == ("db",)
     assert codec.load_overwritten("log", marked) == codec.load_overwritten(NONE, None) == ()
@@ -106,6 +107,7 @@ def test_the_runs_own_answer_is_never_marked_finished():
         ([], [(ASK, (A,))], ...),
         ([asks(T, A)], [(ASK, (A,))], []),
         ([asks(T, A)], [("log", 1)], ...),
+        ([(T, GIVEN, [1])], [(ASK, (A,))], ...),
         ([asks(T, A)], [(ASK, (Interrupt("new words", A.id),))], ...),
         ([asks(T, A)], [(ASK, (A,)), (GIVEN, [1])], ...),
         ([asks(T, A), (T, GIVEN, [1])], [(ASK, (A,)), (GIVEN, [1])], []),
@@ -124,3 +126,4 @@ def test_an_error_that_would_load_as_none_is_stored_as_text():
     writes = [(GIVEN, [1]), (ERROR, KeyError("k"))]
     stored = amend(writes, T, Step(None), lambda value: None, recorded=False)
     assert stored == [(GIVEN, [1]), (ERROR, "KeyError('k')")]
+    assert amend(writes, T, Step(None), lambda value: value, recorded=False) == writes

@@ -269,3 +269,39 @@ def test_a_subgraphs_copy_of_a_record_is_stored_anew_on_a_retry(copies):
     run = Run([answered(INNER, asker="inner")])
     assert run.start(T, "inner", copies=copies) == ["yes"]
     assert len(run.delivery.unsaved) == len(copies)
+
+
+def test_a_retry_settles_and_takes_back_as_the_first_try_would():
+    run = Run([answered(INNER, asker="inner")])
+    run.start(T, "inner")
+    run.delivery.paused((T, "other", "inner"))
+    assert run.record(INNER).state == "settled"
+    run.delivery.paused((U, "has no answer"))
+    run.delivery.stores((U, "has no answer"))
+
+
+def test_an_answer_that_was_taken_back_stands_again_if_a_task_asks_for_it():
+    run = Run([], new(None, root=None, any_id=True))
+    run.delivery.paused((T,))
+    run.ask("a2", T, position=1)
+    assert run.record(A2).state == "live"
+
+
+def test_each_graph_on_the_way_down_narrows_who_may_take_an_answer():
+    run = Run([asks(T, INNER, A), asks("@task", INNER)], new(INNER, any_id=True), new(A))
+    assert run.delivery.enter_subgraph(Step([asks("inner", INNER, A)])) == [INNER.id, A.id]
+    assert run.ask("inner", T, "inner", "below") is None
+    assert run.ask("inner", T, "@task", "inner", "below") == "new"
+
+
+def test_a_replay_inside_a_subgraph_matches_the_words_that_were_stored():
+    rows, answer = [asks("old", B), done("old")], new(A, any_id=True, same_words=True)
+    for words, got in (("a", "yes"), ("b", "new")):
+        run = Run([], answer._replace(question=(words,)))
+        assert run.start(T, "old", rows=rows, given=["yes"], pinned=True) == [got]
+
+
+def test_a_record_keeps_a_deep_copy():
+    run = Run([asks(T, A)], new(A, [["x"]]))
+    run.start(T)[0][0].clear()
+    assert run.record().value == [["x"]]

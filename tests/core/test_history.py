@@ -3,7 +3,8 @@
 import pytest
 from langgraph.types import Command
 
-from status_saver._core.history import LATELY
+from status_saver._core.history import Closed, closed_in
+from status_saver._core.step import Step
 from status_saver._core.waiting import Wait
 
 from .admitting import read
@@ -24,6 +25,7 @@ from .rows import (
     saved,
 )
 
+LATELY = 8
 STEPS = [saved(done(T))] * 20
 START = saved(source="input")
 PASSED = saved(asks(T, A), answered(A), done(T))
@@ -104,6 +106,23 @@ def test_a_thread_that_was_written_bare_shows_the_answers_that_it_may_have_had()
     rows = (asks(T, A2), (T, GIVEN, ["one", "two"]), (NULL, GIVEN, "three"), (NULL, "log", 1))
     (closed,) = read([saved(), saved(*rows), START], Command(resume="x"))[1].last
     assert (closed.id, closed.values, closed.by_id) == (A2.id, ("two", "three"), False)
+
+
+def test_closed_questions_come_newest_first_with_all_that_their_records_hold():
+    used = ["used", A.id, "one", "digest", False, 1, 0, ["a"], None, None]
+    rows = [answered(B, "two", round=2, earlier=[used]), answered(A2, "three", round=3)]
+    assert closed_in(Step(rows), None) == [
+        Closed(A2.id, "answered", ("three",), None, True, 3),
+        Closed(B.id, "answered", ("two",), None, True, 2),
+        Closed(A.id, "answered", ("one",), "digest", False, 1),
+    ]
+    assert closed_in(Step([asks(T, A)]), "dropped") == [(A.id, "dropped", (), None, True, 0, True)]
+
+
+def test_new_input_drops_an_open_question_and_ends_what_counts_as_the_last_answer():
+    history = read([saved(), START, saved(asks(T, A), answered(B))], TYPO)[1]
+    assert (history.find(A.id).fate, history.last, history.forgotten) == ("dropped", [], False)
+    assert read([saved(source="fork"), saved(asks(T, A)), START], TYPO)[1].before_edit
 
 
 def wait(resume, asked=(), timeout=1):

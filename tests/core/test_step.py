@@ -62,6 +62,13 @@ def test_a_status_has_all_that_the_rows_show():
     }
 
 
+def test_a_question_knows_each_task_that_lists_it_and_a_lone_answer_is_a_list():
+    step = Step([asks(T, A), asks(U, A, B), (T, GIVEN, "one"), answered(B, slot=1)])
+    assert (step.open, step.given) == ({A.id: (A, [T, U])}, {T: ["one"]})
+    assert not Step([asks(T, A), answered(A)]).waiting(T)
+    assert not Step([asks(T, "no id"), done(T)]).waiting(T)
+
+
 def test_input_and_our_records_are_no_tasks():
     assert read_task_statuses([(NULL, GIVEN, "yes"), (NULL, "log", 1), answered(A)]) == {}
     assert read_task_statuses(None) == {}

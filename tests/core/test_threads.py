@@ -32,6 +32,12 @@ HANDLER = handler_ids(HEAD, 1, "t", T, ns="")[0]
         ([done("has an unreached join")], "t", ("pending", (), ())),
         ([("@task", "__return__", 1)], "t", ("pending", ("t",), ())),
         ([done("one"), done("two")], "t", ("pending", ("t",), ())),
+        ([done("one"), asks(U, B)], "tu", ("waiting", ("u",), (B,))),
+        (
+            [(NULL, SENDS, "no Send"), asks("replaced", B), asks(T, A)],
+            "t",
+            ("waiting", ("t",), (A,)),
+        ),
         ([done("one")], "tu", ("pending", ("t", "u"), ())),
     ],
 )
@@ -65,6 +71,7 @@ def test_tasks_have_names_losses_and_only_present_errors():
 def test_an_entrypoints_task_is_told_from_those_that_it_calls(rows, entrypoint):
     status = thread_status(saved(*rows, nodes="", values={"__start__": LOST}))
     assert [id for id, task in status.tasks.items() if task.name] == [entrypoint]
+    assert status.tasks[entrypoint].lost == ("db",) * (not status.tasks[entrypoint].finished)
 
 
 @pytest.mark.parametrize(

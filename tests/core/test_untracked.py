@@ -63,6 +63,12 @@ def test_scrub_leaves_untracked_values_out_of_writes_and_checkpoints():
         "id": 1,
         "channel_values": {"__start__": stripped, SENDS: [Send("w", stripped)], "log": whole},
     }
+    plain = Scrubber(["db"]).writes([("__start__", whole), ("log", Send("w", whole)), (SENDS, 1)])
+    assert plain == [
+        ("__start__", mark_loss({"item": 1}, OWN)),
+        ("log", Send("w", whole)),
+        (SENDS, 1),
+    ]
     assert whole == {"db": "secret", "item": 1}
 
 

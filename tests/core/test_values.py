@@ -83,6 +83,15 @@ def test_what_no_store_tells_apart_is_the_same(a, b):
     assert same(a, b) and digest(a) == digest(b)
 
 
+def test_what_pickle_can_take_apart_is_known_by_its_parts_and_not_its_address():
+    plain = type("Plain", (), {})
+    a, b = plain(), plain()
+    assert same(a, b) and not same(re.compile("a" * 300), re.compile("a" * 301))
+    cached = Approve("ann")
+    cached.scratch = 1
+    assert same(cached, Approve("ann"))
+
+
 def test_what_cannot_be_looked_into_is_only_itself():
     a, b = threading.Lock(), threading.Lock()
     assert same([a], [a]) and not same(a, b)
