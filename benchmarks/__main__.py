@@ -29,7 +29,7 @@ def cell(value):
 
 def print_row(cells):
     print(
-        "".join(f"{text:<19}" if n == 0 else f"  {text:>13}" for n, text in enumerate(cells)),
+        "".join(f"{text:<29}" if n == 0 else f"  {text:>13}" for n, text in enumerate(cells)),
         flush=True,
     )
 

@@ -27,7 +27,8 @@ BYTES = """
 
 async def storage(options, postgres):
     """Of one timed piece of each work, on SQLite."""
-    for name, (work, _) in WORKS.items():
+    for name in ("50-step run", "1,000 Sends", "pause and resume", "answer 1 of 1,000"):
+        work = WORKS[name].make
         row = {"work": name}
         for label, wrap in (("bare", lambda saver: saver), ("wrapped", StatusSaver)):
             calls = []

@@ -57,18 +57,19 @@ async def timed(work):
     return time.perf_counter() - began
 
 
-async def compare(prepare_bare, prepare_wrapped, seconds):
+async def compare(prepare_bare, prepare_wrapped, seconds, least=6):
     """Time both in pairs, in alternating order. Each `prepare` returns the work to time."""
     pairs, deadline = [], time.monotonic() + seconds
     gc.collect()
     gc.freeze()
-    while len(pairs) < 7 or time.monotonic() < deadline:
+    while len(pairs) < least + (least > 2) or time.monotonic() < deadline:
         order = 1 if len(pairs) % 2 else -1
         works = [await prepare() for prepare in (prepare_bare, prepare_wrapped)[::order]]
         pairs.append([await timed(work) for work in works][::order])
         await asyncio.sleep(0)
     gc.unfreeze()
-    pairs = pairs[1:]  # the first warms up
-    low, ratio, high = statistics.quantiles([w / b for b, w in pairs], n=4, method="inclusive")
+    pairs = pairs[least > 2 :]  # the first warms up, unless it is too long for that to matter
+    ratios = [wrapped / bare for bare, wrapped in pairs] * (2 if len(pairs) == 1 else 1)
+    low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
     bare = statistics.median(b for b, _ in pairs)
     return {"ratio": ratio, "low": low, "high": high, "bare_ms": 1000 * bare, "pairs": len(pairs)}

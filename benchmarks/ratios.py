@@ -7,13 +7,14 @@ from .works import WORKS
 
 
 async def run(options, postgres):
-    for name, (work, targets) in WORKS.items():
+    for name, (work, targets, flags, pairs) in WORKS.items():
         for store, target in zip((*STORES, "pool"), targets, strict=False):
             for side in ("sync", "async"):
                 if all(word in f"{name} {store} -{side}" for word in options.only):
                     call = Side(side == "async")
                     with address(store, postgres) as place:
                         async with call.saver(store, place) as inner:
-                            bare, wrapped = work(call, inner), work(call, StatusSaver(inner))
-                            figures = await compare(bare, wrapped, options.seconds)
+                            saver = StatusSaver(inner, **dict.fromkeys(flags, True))
+                            bare, wrapped = work(call, inner), work(call, saver)
+                            figures = await compare(bare, wrapped, options.seconds, pairs)
                     yield {"work": name, "store": store, "side": side, **figures, "target": target}

@@ -1,7 +1,9 @@
 """The work that is timed. Each takes a saver, and returns what prepares one timed piece of it."""
 
-import itertools
 import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from langgraph.graph import END
 from langgraph.types import Command, Send, interrupt
@@ -71,13 +73,15 @@ def sends(call, saver, count=1000):
     return prepare
 
 
-def pause_and_resume(call, saver):
+def pause_and_resume(call, saver, by_id=False):
     graph = chain(gate=node(call, ask("pay"))).compile(checkpointer=saver)
 
     async def work():
         for thread in (new_thread() for _ in range(5)):
-            await call(graph, "invoke", {"log": []}, thread)
-            await call(graph, "invoke", Command(resume="yes"), thread)
+            (asked,) = (await call(graph, "invoke", {"log": []}, thread))["__interrupt__"]
+            await call(
+                graph, "invoke", Command(resume={asked.id: "yes"} if by_id else "yes"), thread
+            )
 
     async def prepare():
         return work
@@ -105,27 +109,59 @@ def questions(call, saver, count=1000):
     return builder.compile(checkpointer=saver)
 
 
-def answer_one(call, saver, count=1000):
-    graph, thread, ids = questions(call, saver, count), new_thread(), []
-    turn = itertools.count()
+def answer_all(call, saver, count=200):
+    graph = questions(call, saver, count)
 
     async def prepare():
-        if not ids:
+        asked = (await call(graph, "invoke", {"log": []}, thread := new_thread()))["__interrupt__"]
+
+        async def work():
+            for question in asked:
+                await call(graph, "invoke", Command(resume={question.id: "yes"}), thread)
+
+        return work
+
+    return prepare
+
+
+def answer_one(call, saver, count=1000):
+    graph, thread, ids = questions(call, saver, count), {}, []
+
+    async def prepare():
+        if len(ids) <= 0.9 * count:  # so that nearly all are still open
+            thread.update(new_thread())
+            ids.clear()
             asked = (await call(graph, "invoke", {"log": []}, thread))["__interrupt__"]
             ids.extend(question.id for question in asked)
-        answer = Command(resume={ids[next(turn)]: "yes"})
+        answer = Command(resume={ids.pop(): "yes"})
         return lambda: call(graph, "invoke", answer, thread)
 
     return prepare
 
 
-# name: (work, the most wrapped may take over bare in memory, on SQLite, on Postgres and on a pool)
+class Work(NamedTuple):
+    make: Callable
+    targets: tuple  # the most that wrapped may take over bare, on each of measure.STORES and a pool
+    options: tuple = ()
+    pairs: int = 6  # the least to time
+
+
+PROTECT = ("protect_pauses",)
+ALL = ("require_ids", "match_questions", *PROTECT)
 WORKS = {
-    "50-step run": (plain_run, (1.02, 1.02, 1.02)),
-    "get_state": (get_state, (1.02, 1.02, 1.02)),
-    "history": (history, (1.02, 1.02, 1.02)),
-    "1,000 Sends": (sends, (1.05, 1.05, 1.05)),
-    "pause and resume": (pause_and_resume, (1.15, 1.25, 1.25, 1.25)),
-    "500 in a loop": (asks_in_a_loop, (2.0,)),
-    "answer 1 of 1,000": (answer_one, (None, 0.80, 0.65)),
+    "50-step run": Work(plain_run, (1.02, 1.02, 1.02)),
+    "get_state": Work(get_state, (1.02, 1.02, 1.02)),
+    "history": Work(history, (1.02, 1.02, 1.02)),
+    "1,000 Sends": Work(sends, (1.05, 1.05, 1.05)),
+    "pause and resume": Work(pause_and_resume, (1.15, 1.25, 1.25, 1.25)),
+    "500 in a loop": Work(asks_in_a_loop, (2.0,), pairs=2),
+    "answer 1 of 1,000": Work(answer_one, (None, 0.80, 0.65)),
+    "protected: 1 of 10": Work(partial(answer_one, count=10), (None, None, None), PROTECT),
+    "protected: 1 of 100": Work(partial(answer_one, count=100), (None, None, None), PROTECT),
+    "protected: 1 of 1,000": Work(answer_one, (0.10, 0.10, 0.10), PROTECT),
+    "protected: all of 200": Work(answer_all, (None, None, None), PROTECT, pairs=1),
+    "all options: 50-step run": Work(plain_run, (1.02, 1.02, 1.02), ALL),
+    "all options: pause and resume": Work(
+        partial(pause_and_resume, by_id=True), (1.2, 1.3, 1.3), ALL
+    ),
 }

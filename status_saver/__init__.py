@@ -3,6 +3,7 @@
 from ._core.step import TaskStatus, read_task_statuses
 from ._core.threads import ThreadState, ThreadStatus
 from ._core.untracked import LostInput, RestoreFactory
+from ._core.words import QuestionKey
 from ._errors import (
     AmbiguousResumeError,
     MissingInputError,
@@ -10,6 +11,7 @@ from ._errors import (
     ResumeError,
     StaleResumeError,
     ThreadBusyError,
+    ThreadWaitingError,
 )
 from ._locks.by_uri import PostgresLock
 from ._options import ThreadLock
@@ -20,6 +22,7 @@ __all__ = [
     "LostInput",
     "MissingInputError",
     "PostgresLock",
+    "QuestionKey",
     "Reason",
     "RestoreFactory",
     "ResumeError",
@@ -30,5 +33,6 @@ __all__ = [
     "ThreadLock",
     "ThreadState",
     "ThreadStatus",
+    "ThreadWaitingError",
     "read_task_statuses",
 ]

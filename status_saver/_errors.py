@@ -13,11 +13,15 @@ Reason = Literal[
     "repeat",
     "conflict",
     "question_changed",
+    "cancelled",
     "unknown_id",
     "no_question",
     "unknown_thread",
     "several_open",
+    "id_required",
     "unclear",
+    "new_input",
+    "edit",
     "missing_input",
     "busy",
     "isolation_level",
@@ -58,6 +62,12 @@ class StaleResumeError(_AnswerError):
     """The answer is for no question that can take it. `open_ids` are those that are listed."""
 
     reason: Reason = "no_question"
+
+
+class ThreadWaitingError(_AnswerError):
+    """New input or an edit would drop or miss one of the questions in `open_ids`."""
+
+    reason: Reason = "new_input"
 
 
 class MissingInputError(ResumeError):
@@ -121,5 +131,9 @@ class ThreadBusyError(ResumeError):
 
 def refusal(thread_id: str, reason: Reason, problem: str, ids: Iterable[str]) -> ResumeError:
     """The error of the class that `reason` belongs to."""
-    kind = AmbiguousResumeError if reason in ("several_open", "unclear") else StaleResumeError
+    kind: type[_AnswerError] = StaleResumeError
+    if reason in ("several_open", "id_required", "unclear"):
+        kind = AmbiguousResumeError
+    elif reason in ("new_input", "edit"):
+        kind = ThreadWaitingError
     return kind(thread_id, problem, ids, reason=reason)

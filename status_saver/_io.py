@@ -6,8 +6,10 @@ It is a generator that yields each call in both forms. `run` makes the one, and 
 from __future__ import annotations
 
 import asyncio
+import inspect
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from datetime import datetime, timezone
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -64,6 +66,20 @@ def sleep(seconds: float) -> Steps[None]:
 
 def get(saver: Saver, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
     return call(saver.get_tuple, saver.aget_tuple, config)
+
+
+def put_writes(saver: Saver, *args: object) -> Steps[None]:
+    """`args` end with a task's path, which an older saver does not take."""
+    takes_path = "task_path" in inspect.signature(saver.put_writes).parameters
+    return call(saver.put_writes, saver.aput_writes, *(args if takes_path else args[:-1]))
+
+
+def is_async() -> Steps[bool]:
+    return call(lambda: False, lambda: asyncio.sleep(0, True))
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat()
 
 
 def scan(

@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Protocol
+from typing import Protocol, cast
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from ._core.untracked import RestoreFactory
+from ._core.words import QuestionKey
 
 
 class ThreadLock(Protocol):
@@ -32,6 +33,9 @@ class Options:
     strict: bool = True
     lock: ThreadLock | EllipsisType | None = ...  # `...` chooses one for the inner saver
     lock_timeout: float = 30.0
+    require_ids: bool = False
+    match_questions: bool | QuestionKey = False
+    protect_pauses: bool = False
 
 
 def check_saver(inner: object) -> None:
@@ -91,6 +95,26 @@ def checked_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False.")
     return value
+
+
+def checked_match(match: bool | QuestionKey) -> bool | QuestionKey:
+    if not (isinstance(match, bool) or (callable(match) and not _is_async(match))):
+        raise TypeError(
+            "match_questions must be True, False, or a plain function from a question to the part "
+            "of it that counts, as in lambda question: question['amount']."
+        )
+    return match
+
+
+def checked_ids(ids: object) -> list[str] | None:
+    if ids is None:
+        return None
+    found = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else list(ids)
+    if not all(isinstance(id, str) for id in found):
+        raise TypeError("ids takes the ids of questions, as in [q.id for q in status.interrupts].")
+    if not found:
+        raise ValueError("ids is empty. Leave it out to cancel the thread whatever is open.")
+    return cast("list[str]", found)
 
 
 def checked_lock(lock: ThreadLock | None) -> ThreadLock | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import functools
 import inspect
 from collections.abc import (
     AsyncIterator,
@@ -33,16 +34,20 @@ from ._core.codec import Write
 from ._core.threads import ThreadState, ThreadStatus
 from ._core.untracked import RestoreFactory, Scrubber
 from ._core.view import view
+from ._core.words import QuestionKey
 from ._core.writes import batches
 from ._langgraph import caller, release
+from ._langgraph.editing import EditCall, finished_edit
 from ._langgraph.loop import Loop
 from ._langgraph.names import CONF
 from ._locks.choose import Locks
 from ._mirror import mirror
 from ._options import ThreadLock
+from ._run import edits
 from ._run.first_read import first_read
 from ._run.graph import GraphRun
 from ._run.run import Run
+from ._run.turn import in_turn
 from ._search.search import Search, head_config, status_of
 
 Self = TypeVar("Self", bound="StatusSaver")
@@ -64,6 +69,10 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         lock: What keeps the runs of a thread apart. By default it is chosen for `inner`; None
             turns it off.
         lock_timeout: Seconds that a resume waits for the lock: 30 by default.
+        require_ids: Refuse an answer without an id.
+        match_questions: Give an answer only to a question that reads as the one that was shown. A
+            function picks the part of a question that counts.
+        protect_pauses: Let nothing but an answer, or `cancel`, end a pause.
     """
 
     inner: BaseCheckpointSaver[Any]
@@ -83,6 +92,9 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         strict: bool = True,
         lock: ThreadLock | EllipsisType | None = ...,
         lock_timeout: float | EllipsisType = ...,
+        require_ids: bool = False,
+        match_questions: bool | QuestionKey = False,
+        protect_pauses: bool = False,
     ) -> None:
         _options.check_saver(inner)
         below = _options.Options()
@@ -95,6 +107,9 @@ class StatusSaver(BaseCheckpointSaver[Any]):
             _options.checked_flag("strict", strict) and below.strict,
             below.lock if lock is ... else _options.checked_lock(lock),
             below.lock_timeout if lock_timeout is ... else _options.checked_timeout(lock_timeout),
+            _options.checked_flag("require_ids", require_ids) or below.require_ids,
+            max(_options.checked_match(match_questions), below.match_questions, key=_strictness),
+            _options.checked_flag("protect_pauses", protect_pauses) or below.protect_pauses,
         )
         self._unsupported = release.problem(StatusSaver)
         self.inner = inner
@@ -138,12 +153,44 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         """`threads`, for `async for`."""
         return Search(state, filter, limit).arun(self.inner)
 
+    def cancel(
+        self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
+    ) -> ThreadStatus:
+        """End what is open or left to run, and keep the thread's state and history.
+
+        With `ids`, it raises `StaleResumeError` unless those questions are still open.
+        """
+        return io.run(self._cancel(head_config(thread), _options.checked_ids(ids)))
+
+    async def acancel(
+        self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
+    ) -> ThreadStatus:
+        """`cancel`, for `await`."""
+        return await io.arun(self._cancel(head_config(thread), _options.checked_ids(ids)))
+
+    def _cancel(
+        self, config: RunnableConfig, ids: Collection[str] | None
+    ) -> io.Steps[ThreadStatus]:
+        if self._unsupported:
+            raise release.unsupported(self._unsupported)
+        work = functools.partial(edits.cancel, self.inner, config, ids)
+        return in_turn(self._locks, config[CONF]["thread_id"], self._options.lock_timeout, work)
+
+    def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple]:
+        work = functools.partial(edits.edit, self.inner, call, config)
+        thread_id, timeout = str(config[CONF]["thread_id"]), self._options.lock_timeout
+        return call.done(
+            (yield from in_turn(self._locks, thread_id, timeout, work, from_nodes=True))
+        )
+
     # Reads
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if self._unsupported and caller.is_run(config):
             raise release.unsupported(self._unsupported)
         reader = caller.reader()
+        if reader.edit and self._options.protect_pauses and reader.edit.is_plain:
+            return io.run(self._edit(reader.edit, config))
         if reader.loop is None:
             return _shown(self.inner.get_tuple(config), config, reader)
         if run := self._hook(reader.loop):
@@ -154,6 +201,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         if self._unsupported and caller.is_run(config):
             raise release.unsupported(self._unsupported)
         reader = caller.reader()
+        if reader.edit and self._options.protect_pauses and reader.edit.is_plain:
+            return await io.arun(self._edit(reader.edit, config))
         if reader.loop is None:
             return _shown(await self.inner.aget_tuple(config), config, reader)
         if run := self._hook(reader.loop):
@@ -211,6 +260,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         if self._unsupported:
             raise release.unsupported(self._unsupported)
+        if self._options.protect_pauses and (made := finished_edit(config)):
+            return made
         if self._options.scrub:
             checkpoint = _scrubbed_checkpoint(checkpoint)
         return self.inner.put(config, checkpoint, metadata, new_versions)
@@ -224,6 +275,8 @@ class StatusSaver(BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         if self._unsupported:
             raise release.unsupported(self._unsupported)
+        if self._options.protect_pauses and (made := finished_edit(config)):
+            return made
         if self._options.scrub:
             checkpoint = _scrubbed_checkpoint(checkpoint)
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
@@ -289,6 +342,11 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         def __exit__(self, *exc_info: object) -> bool | None: ...
         async def __aenter__(self: Self) -> Self: ...
         async def __aexit__(self, *exc_info: object) -> bool | None: ...
+
+
+def _strictness(match: bool | QuestionKey) -> int:
+    """A key function wins over True, which wins over False."""
+    return bool(match) + callable(match)
 
 
 def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:

@@ -180,7 +180,7 @@ def test_a_run_finds_out_that_its_lock_has_fallen_silent(pooled, postgres, relay
 
 
 def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypatch):
-    monkeypatch.setattr("status_saver._run.first_read._GRACE", 0.2)
+    monkeypatch.setattr("status_saver._run.first_read.GRACE", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         lock = PostgresLock(with_options(postgres, port=deaf.getsockname()[1], connect_timeout=99))
         g = paused(pooled(postgres), lock=lock, lock_timeout=0.1)

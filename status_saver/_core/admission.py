@@ -11,24 +11,39 @@ from typing import Any, NamedTuple
 from .._langgraph.names import is_question_id
 from . import refusals as refuse
 from .codec import Answer, Outcome
+from .edits import Edit
 from .questions import Fit, Standing, Thread, restarts
 from .refusals import Refuse
 from .request import NO_ID, Request
+
+
+class Rules(NamedTuple):
+    require_ids: bool = False
+    match_questions: bool = False
+    protect_pauses: bool = False
 
 
 class Case:
     """A request, and the thread that it finds."""
 
     def __init__(
-        self, request: Request, thread: Thread, *, changes: bool = False, is_running: bool = False
+        self,
+        request: Request,
+        thread: Thread,
+        rules: Rules,
+        *,
+        changes: bool = False,
+        is_running: bool = False,
+        edit: Edit | None = None,
     ) -> None:
         """
         Args:
             changes: The Command's `update` or `goto` would change the thread.
             is_running: A live run has the same answers, so this one did not wait for the lock.
+            edit: What the request's update would meet, under `protect_pauses`.
         """
         self.request, self.thread, self.history = request, thread, thread.history
-        self.changes, self.is_running = changes, is_running
+        self.rules, self.changes, self.is_running, self.edit = rules, changes, is_running, edit
         self.fits: dict[str, Fit] = {
             id: thread.fit(id, answer) if id else thread.fit_without_id(answer)
             for id, answer in request.answers.items()
@@ -36,6 +51,10 @@ class Case:
         self._standings = {fit.standing for fit in self.fits.values()}
         if request.kind == "without id":
             self.answer = request.answers[NO_ID]
+
+    @property
+    def guards_the_pause(self) -> bool:
+        return self.rules.protect_pauses and not self.history.superseded
 
     def has(self, *standings: Standing) -> bool:
         return not self._standings.isdisjoint(standings)
@@ -75,7 +94,8 @@ class Case:
     def open_ids(self, why: Refuse) -> list[str]:
         """The questions to name in a refusal."""
         if why is refuse.SEVERAL:
-            return list(self.thread.asking or self.candidates or self.edited_away)
+            asking = self.thread.asking and {**self.thread.asking, **self.thread.step.correctable}
+            return list(asking or self.candidates or self.edited_away)
         return self.thread.listed
 
 
@@ -126,6 +146,7 @@ SENT_AGAIN = GO_ON._replace(warning="the answer, which repeats the last one, rea
 
 
 # The parts of the table.
+PROTECTED = "With `protect_pauses`: anything that would go on with a paused step"
 WITHOUT_ANSWER = "No answer"
 ANY_ANSWER = "Any answer"
 BY_ID = "Answers by id"
@@ -136,17 +157,39 @@ NOWHERE = "Any answer that no row above has taken"
 
 # fmt: off
 TABLE: dict[str, tuple[Row, ...]] = {
+    PROTECTED: (
+        Row("A deploy renamed or removed a node whose question is listed",
+            lambda c: c.request.resumes and c.thread.drops_a_question and not c.has("removed"),
+            refuse.ORPHAN),
+        Row("A subgraph that has begun has its own copy of an updated value",
+            lambda c: c.edit and c.edit.in_subgraph, refuse.IN_SUBGRAPH),
+        Row("A pending Send holds an updated value",
+            lambda c: c.edit and c.edit.in_send, refuse.IN_SEND),
+        Row("A write of the paused step would overwrite the update",
+            lambda c: c.edit and c.edit.is_hidden, refuse.HIDDEN),
+        Row("`update_state` cannot keep all of the step's work and answers",
+            lambda c: c.edit and c.request.kind == "edit" and not c.edit.can_be_carried,
+            refuse.CANNOT_CARRY),
+    ),
     WITHOUT_ANSWER: (
         Row("`Command(resume=None)`, and nothing else",
             lambda c: c.request.kind == "empty command", refuse.NO_ANSWER),
-        Row("New input, `None`, or a Command with only an `update` or `goto`",
+        Row("With `protect_pauses`: new input while a question is listed, unless it is a fork",
+            lambda c: c.request.kind == "new input" and c.guards_the_pause and c.thread.listed,
+            refuse.NEW_INPUT),
+        Row("New input, `None`, an edit, or a Command with only an `update` or `goto`",
             lambda c: True, RUN),
     ),
     ANY_ANSWER: (
+        Row("With `require_ids`: it has no id",
+            lambda c: c.rules.require_ids and c.request.kind == "without id", refuse.ID_REQUIRED),
         Row("A live run has the same answer",
             lambda c: c.is_running, refuse.RUNNING),
         Row("A deploy renamed or removed the node that asked",
             lambda c: c.has("removed"), refuse.REMOVED),
+        Row("The thread was cancelled while it was open, and no other id is open",
+            lambda c: c.has("cancelled") and (c.request.edits or not c.has("open")),
+            refuse.CANCELLED),
     ),
     BY_ID: (
         Row("One was answered otherwise, and its task would go on with that",
@@ -155,12 +198,14 @@ TABLE: dict[str, tuple[Row, ...]] = {
             lambda c: c.request.edits and c.has("conflict"), refuse.CONFLICT),
         Row("One is open, or its answer can be corrected; the others are logged",
             lambda c: c.has("open"), DELIVER),
+        Row("With `match_questions`: one's task finished without taking its answer",
+            lambda c: c.rules.match_questions and c.has("unused"), refuse.LOST),
         Row("One was answered otherwise, in a subgraph that a replay would not enter",
             lambda c: c.history.superseded and c.could_go_on_with("conflict"), refuse.REPLAYED),
         Row("One was answered otherwise, and the thread failed or crashed since",
             lambda c: c.could_go_on_with("conflict"), refuse.IN_USE),
         Row("One was answered so before a failure or crash, or is replayed",
-            lambda c: c.could_go_on_with("repeat", "passed"), GO_ON),
+            lambda c: c.could_go_on_with("repeat", "passed", "unused"), GO_ON),
     ),
     ASKING: (
         Row("Several are open, in any graph",
@@ -171,6 +216,8 @@ TABLE: dict[str, tuple[Row, ...]] = {
             _mixes_ids, refuse.MIXED),
         Row("It repeats the last answer, and the run that asked has failed",
             lambda c: c.has("open") and c.failed_beside and c.sent_again, SENT_AGAIN),
+        Row("With `protect_pauses`: one is open, and the answer to another can be corrected",
+            lambda c: c.rules.protect_pauses and c.thread.step.correctable, refuse.SEVERAL),
         Row("One is open, and the answer to another can be corrected",
             lambda c: c.has("open") and c.thread.step.correctable,
             Go("The open one gets it, with a warning", _open, "an answer without an id went to "
@@ -183,6 +230,8 @@ TABLE: dict[str, tuple[Row, ...]] = {
             lambda c: not c.thread.waited, GO_ON),
     ),
     HELD: (
+        Row("A run was stopped here because a task did not take its answer",
+            lambda c: c.thread.step.lost_answer, refuse.LOST),
         Row("It repeats the last answer, and the thread has failed",
             lambda c: c.thread.failed and c.sent_again, SENT_AGAIN),
         Row("Several questions were open before the edit",
@@ -210,8 +259,8 @@ TABLE: dict[str, tuple[Row, ...]] = {
             lambda c: True, TO_FIRST),
     ),
     NOWHERE: (
-        Row("The Command's `update` or `goto` changes something, and it did not wait for the lock",
-            lambda c: c.changes and not c.thread.waited,
+        Row("Its `update` or `goto` changes something, it did not wait, and `require_ids` is off",
+            lambda c: c.changes and not (c.thread.waited or c.rules.require_ids),
             Go("That is applied; the answer is logged", warning="the answer reaches no question.")),
         Row("There is no such thread",
             lambda c: c.history.head is None, refuse.NO_THREAD),
@@ -220,7 +269,7 @@ TABLE: dict[str, tuple[Row, ...]] = {
         Row("An edit restarts its task, or left two questions that read alike",
             lambda c: c.has("dropped") and c.edited_away, refuse.RESTARTED),
         Row("It was dropped or left unanswered, or was asked while the answer waited",
-            lambda c: c.has("dropped", "passed"), refuse.CHANGED),
+            lambda c: c.has("dropped", "passed", "unused"), refuse.CHANGED),
         Row("The answer has no id",
             lambda c: c.has("unknown") and c.request.kind == "without id", refuse.NO_QUESTION),
         Row("No such id is open, or was answered lately",
@@ -233,7 +282,7 @@ TABLE: dict[str, tuple[Row, ...]] = {
 
 
 def decide(c: Case) -> Row:
-    for part in _parts(c):
+    for part in (PROTECTED, *_parts(c)) if c.guards_the_pause else _parts(c):
         for row in TABLE[part]:
             if row.applies(c):
                 return row
@@ -280,7 +329,7 @@ def admit(c: Case, go: Go, *, at: str, by: Any) -> Admitted:
         record.id: sent.value
         for record in step.unfinished
         if (sent := answers.get(record.id or NO_ID) or answers.get(NO_ID))
-        and sent.digest == record.digest
+        and sent.equals(record.value, record.digest)
     }
     warnings = [go.warning] if go.warning else []
     warnings += [

@@ -19,6 +19,9 @@ ANSWER_VERSION = BREAKPOINT_VERSION = LOSS_VERSION = 1
 # An entry of a subgraph's `versions_seen`, which follows forks as metadata does not: for each
 # untracked channel that holds the parent's value, its version. A later version is not the parent's.
 INHERITED = f"{MARK}:1"
+# In the metadata of the checkpoint that `cancel` makes: the id of the one whose step it ended.
+CANCELLED = f"{MARK}:cancelled:1"
+_OWN_ID = "5a01"  # the start of a question's id that we have made, in its format 1
 
 Write = tuple[str, Any]
 Outcome = Literal["used", "replaced", "unused"]
@@ -36,7 +39,8 @@ class Answer(NamedTuple):
     """An answer that a run accepted, stored on the checkpoint of its question.
 
     `state` is `live` while it can be corrected, `settled` once stored work rests on it, `spent`
-    once another question was asked under the same id, and `unseen` if its node never got to it.
+    once another question was asked under the same id, `unseen` if its node never got to it, `held`
+    if its node asked other words, and `unused` if its node finished without it.
     """
 
     key: str  # names its row: the id of the first question that the row was for, or a stand-in
@@ -44,7 +48,7 @@ class Answer(NamedTuple):
     value: Any
     by_id: bool
     resume_no: int  # counts the runs that brought answers to this checkpoint
-    state: Literal["live", "settled", "spent", "unseen"] = "live"
+    state: Literal["live", "settled", "spent", "unseen", "held", "unused"] = "live"
     root_task: str | None = None  # the top-level task under which the question is asked
     task: str | None = None  # the task that calls interrupt(), once that is known
     position: int = 0  # which of that task's questions it is
@@ -58,6 +62,7 @@ class Answer(NamedTuple):
     at: str | None = None
     by: Any = None
     earlier: tuple[Sequence[Any], ...] = ()  # the fields of each `Earlier`, oldest first
+    was_taken: bool = False  # before it was held
 
     @property
     def stands(self) -> bool:
@@ -66,7 +71,7 @@ class Answer(NamedTuple):
 
     @property
     def taken(self) -> bool:
-        return self.task is not None and self.state != "unseen"
+        return self.task is not None and self.state in ("live", "settled", "spent")
 
     @property
     def last_taken(self) -> int:
@@ -104,6 +109,20 @@ class Breakpoint(NamedTuple):
     """A run stopped at this checkpoint on purpose, which a crash would look like."""
 
     resume_no: int
+    lost_answer: bool = False  # it stopped because a task finished without its answer
+
+
+class Note(NamedTuple):
+    """Of some questions, by id: that an edit `carried` each to a task, or that it was `reworded`.
+
+    It is stored as an answer that no task has seen, which 0.1.0 passes over.
+    """
+
+    what: Literal["carried", "reworded"]
+    tasks: Mapping[str, str]
+
+
+Record = Answer | Breakpoint | Note
 
 
 class Loss(NamedTuple):
@@ -119,20 +138,25 @@ _ADDED = Answer._fields[len(_FIRST) + 1 :]
 _first_fields = operator.itemgetter(*_FIRST)
 
 
-def dump_record(record: Answer | Breakpoint) -> tuple[list[Write], str]:
+def dump_record(record: Record) -> tuple[list[Write], str]:
     """The batch and the private task id that store a record, replacing its earlier state."""
     value: dict[str, Any]
+    if isinstance(record, Note):
+        key = f"{record.what}-{min(record.tasks)}"
+        (write,), task = dump_record(Answer(key, key, None, True, 0, "unseen"))
+        return [(RESUME, {**write[1], "note": record.what, "tasks": dict(record.tasks)})], task
     if isinstance(record, Answer):
         key, value = record.key, {MARK: ANSWER_VERSION, "kind": "answer"}
         value.update(zip(_FIRST, record, strict=False))
         value["expects"] = record.question if record.same_words else ()
         for name in _ADDED:
-            if (field := getattr(record, name)) is not None and field != ():
+            if (field := getattr(record, name)) is not Answer._field_defaults[name] and field != ():
                 value[name] = field
     else:
         key = "breakpoint"
         value = {MARK: BREAKPOINT_VERSION, "kind": key, "round": record.resume_no}
-    h = hashlib.blake2s(f"{MARK}{key}".encode(), digest_size=16).hexdigest()
+        value |= {"lost_answer": True} if record.lost_answer else {}
+    h = _hash(f"{MARK}{key}")
     # Shaped like LangGraph's own ids, for savers that keep them in a UUID column.
     return [(RESUME, value)], f"{h[:8]}-{h[8:12]}-{h[12:16]}-{h[16:20]}-{h[20:]}"
 
@@ -141,15 +165,38 @@ def is_record(channel: str, value: Any) -> bool:
     return channel == RESUME and isinstance(value, dict) and MARK in value
 
 
-def load_record(value: Mapping[str, Any]) -> Answer | Breakpoint:
+def load_record(value: Mapping[str, Any]) -> Record:
     get = value.get
     if get("kind") == "answer" and value[MARK] == ANSWER_VERSION:
+        if "note" in value:
+            return Note(value["note"], value["tasks"])
         question = tuple(get("question") or value["expects"])
         added = question, get("digest"), get("at"), get("by"), tuple(get("earlier", ()))
-        return Answer._make((*_first_fields(value), bool(value["expects"]), *added))
+        return Answer._make(
+            (*_first_fields(value), bool(value["expects"]), *added, "was_taken" in value)
+        )
     if get("kind") == "breakpoint" and value[MARK] == BREAKPOINT_VERSION:
-        return Breakpoint(value["round"])
+        return Breakpoint(value["round"], "lost_answer" in value)
     raise LaterFormatError(value[MARK])
+
+
+def own_id(ns: str, serial: int, words: str) -> str:
+    """An id in LangGraph's form, from a task's namespace and the digest of a question's words."""
+    place = f"{_OWN_ID}{serial % 0x10000:04x}{_hash(ns)[:13]}"
+    return place + _hash(place + words)[:11]
+
+
+def asked_in(ns: str, id: str) -> bool:
+    return id.startswith(_OWN_ID) and id[8:21] == _hash(ns)[:13]
+
+
+def fits_id(id: str, words: str) -> bool | None:
+    """Whether an id was made for the words with this digest. None if it is not one of ours."""
+    return id[21:] == _hash(id[:21] + words)[:11] if id.startswith(_OWN_ID) else None
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2s(text.encode(), digest_size=16).hexdigest()
 
 
 def mark(loss: Loss) -> tuple[Any, ...]:

@@ -16,14 +16,14 @@ from langgraph.checkpoint.base import CheckpointTuple
 from .._langgraph.names import CONF, RESUME
 from .request import NO_ID, Request
 from .step import Question, Step
-from .threads import may_have_stopped, scheduled
+from .threads import cancelled_step, may_have_stopped, scheduled
 from .values import Live
 
 # How far back to look where the answer is refused anyway, and only the reason is in doubt.
 LATELY = 8
 _EDITS = ("update", "fork")
 
-Fate = Literal["answered", "dropped"]
+Fate = Literal["answered", "unused", "dropped", "cancelled"]
 
 
 class Closed(NamedTuple):
@@ -57,6 +57,14 @@ def closed_in(step: Step, rest: Fate | None) -> list[Closed]:
         for e in reversed(answer.predecessors)
         if e.outcome == "used"
     ]
+    closed += [
+        Closed(a.id, "unused" if a.state == "unused" else "dropped", resume_no=a.resume_no)
+        for a in step.answers.values()
+        if a.state in ("unused", "held")
+    ]
+    closed += [Closed(id, "dropped") for id in step.reworded]
+    if rest == "cancelled":
+        closed[:0] = [Closed(id, rest) for id in step.correctable]
     recorded = {question.id for question in closed}
     without_id = [value for channel, value in step.input if channel == RESUME]
     for id, question in step.questions.items():
@@ -79,17 +87,26 @@ class History:
         request: Request,
         *,
         every_step: bool,
-        superseded: bool = False,
+        latest: CheckpointTuple | None = None,
         waited: bool = False,
     ) -> None:
-        """`every_step`: the app stores each step, so a thread begins with an input checkpoint."""
+        """
+        Args:
+            every_step: The app stores each step, so a thread begins with an input checkpoint.
+            latest: The thread's last checkpoint, if the run was given the id of `head`.
+            waited: The run had to wait for the lock.
+        """
         self.head = self._oldest = head
         self.step = Step(head.pending_writes if head else None)
-        self.superseded = superseded  # the thread has moved past this checkpoint
+        own, latest = head and head.checkpoint["id"], latest or head
+        self.superseded = latest is not None and latest.checkpoint["id"] != own  # by the thread
+        # `cancel` made this checkpoint, or ended its step and was the last thing to happen.
+        ended = latest and cancelled_step(latest)
+        self.cancelled = bool(ended) and (ended == own or not self.superseded)
         self.edited = head is not None and _source(head) in _EDITS
         self.before_edit: Step | None = None  # the step that update_state left, if it runs anew
         self._request, self._every_step, self._waited = request, every_step, waited
-        self._only_edits = self.edited and not self.step.questions
+        self._only_edits = self.edited and not (self.step.questions or self.cancelled)
         self._current = True
         self._pruned = False
         self._loaded = 0
@@ -111,7 +128,7 @@ class History:
     def last(self) -> list[Closed]:
         """The answers of the last run that brought any, unless new input has come since."""
         for closed in self._steps:
-            if answered := [q for q in closed if q.current and q.fate == "answered"]:
+            if answered := [q for q in closed if q.current and q.fate in ("answered", "unused")]:
                 newest = max(question.resume_no for question in answered)
                 return [question for question in answered if question.resume_no == newest]
         return []
@@ -144,6 +161,8 @@ class History:
         if self._loaded >= LATELY and not self._may_change_the_outcome():
             return None
         self._pruned = self._current and oldest.parent_config is None and self._every_step
+        if ended := cancelled_step(oldest):  # which may be its sibling
+            return {"configurable": {**oldest.config[CONF], "checkpoint_id": ended}}
         return oldest.parent_config
 
     def add(self, parent: CheckpointTuple | None) -> None:
@@ -157,9 +176,11 @@ class History:
         self._only_edits &= self._current
         if self._only_edits and step.open and _nodes(parent) == _nodes(self.head):
             self.before_edit = step
-        self._only_edits &= not step.questions and _source(parent) in _EDITS
+        self._only_edits &= not (step.questions or cancelled_step(parent))
+        self._only_edits &= _source(parent) in _EDITS
         left = _source(child) in (*_EDITS, "input")
-        closed = closed_in(step, "dropped" if left else "answered")
+        rest: Fate = "cancelled" if cancelled_step(child) else "dropped" if left else "answered"
+        closed = closed_in(step, rest)
         if closed := [question._replace(current=self._current) for question in closed]:
             self._steps.append(closed)
         for question in closed:

@@ -31,7 +31,9 @@ Standing = Literal[
     "repeat",  # it was given this very answer
     "conflict",  # it was given another
     "passed",  # the thread went past it, and the store does not show with which answer
-    "dropped",  # it was left unanswered
+    "unused",  # its task finished without taking the answer that it was given
+    "dropped",  # it was left unanswered, or gave way to other words
+    "cancelled",
     "unknown",
 ]
 
@@ -91,6 +93,11 @@ class Thread:
         return self.open or (self.step.questions if replayed else {})
 
     @property
+    def drops_a_question(self) -> bool:
+        """Whether to go on would leave a listed question behind, as its node is gone."""
+        return bool(self.listed) and not self._redirected and self._lost_a_node
+
+    @property
     def correctable(self) -> list[Answer]:
         if self.history.superseded or self.waited:
             return []
@@ -117,6 +124,8 @@ class Thread:
 
     def fit(self, id: str, answer: Live) -> Fit:
         """How an answer fits the question that `id` names."""
+        if self.history.cancelled and self.history.superseded:
+            return Fit("cancelled")  # its sender has named the checkpoint that was cancelled
         if found := self._if_open(id):
             return found
         record = next((a for a in self.step.unfinished if a.id == id), None)
@@ -128,15 +137,19 @@ class Thread:
             if record.root_task in self.failed or not self.step.waiting(record.root_task):
                 return Fit("in use")
         if (closed := self.history.find(id)) is None:
-            return Fit("passed", current=True) if self.history.forgotten else Fit("unknown")
+            if not self.history.forgotten:
+                return Fit("unknown")
+            return Fit("cancelled") if self.history.cancelled else Fit("passed", current=True)
         if closed.fate != "answered":
-            return Fit(closed.fate)
+            return Fit(closed.fate, current=closed.current)
         if not closed.values:
             return Fit("passed", current=closed.current)
         return Fit("repeat" if closed.repeats(answer) else "conflict", current=closed.current)
 
     def fit_without_id(self, answer: Live) -> Fit:
         """How an answer fits the one question that is asked, if its sender can have seen it."""
+        if self.history.cancelled:
+            return Fit("cancelled")
         if len(self.asking) == 1:
             (id,) = self.asking
             if not self.waited or set(self.seen) == {self.step.version(id)}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .._errors import Reason
@@ -79,3 +80,51 @@ UNCLEAR_BARE = Refuse(
     f"failed with an answer while it was not wrapped, and the store does not show whether this one "
     f"corrects it or is for the next question. Go on with the old answer with {_NONE}, or {_FORK}.",
 )
+ID_REQUIRED = Refuse("id_required", f"was sent an answer without an id. Send {_BY_ID}.")
+CANCELLED = Refuse("cancelled", "was cancelled while that question was open.")
+LOST = Refuse(
+    "question_changed",
+    f"was given an answer that its task did not take, as the task no longer asks that question. "
+    f"The run was stopped before its next step. Go on without the answer with {_NONE}, or end the "
+    f"thread with saver.cancel(thread).",
+)
+NEW_INPUT = Refuse(
+    "new_input",
+    f"is waiting for an answer, and new input would drop its question. Answer with {_BY_ID}, or "
+    f"call saver.cancel(thread) first.",
+)
+ORPHAN = Refuse(
+    "question_changed",
+    "has a question of a node that its graph no longer has, and to go on would drop it. Give the "
+    "node its old name again, send Command(goto=new_name), or call saver.cancel(thread).",
+)
+IN_SUBGRAPH = Refuse(
+    "edit",
+    "has a subgraph with its own copy of a value that this update changes, so it would miss the "
+    "update. Edit the subgraph with update_state(graph.get_state(config).tasks[n].state, values).",
+)
+IN_SEND = Refuse(
+    "edit",
+    "has a pending Send that holds a value which this update changes, so it would miss the update. "
+    "Put the change into the answer, or have the Sends made anew with update_state(config, values, "
+    "as_node=sender).",
+)
+HIDDEN = Refuse(
+    "edit",
+    "has a write in its paused step that would overwrite this update. Make the change once the "
+    "step has ended.",
+)
+CANNOT_CARRY = Refuse(
+    "edit",
+    "cannot keep its pause through update_state: a subgraph, a @task or an error handler has begun "
+    "and would run again, or an earlier answer is stored without its question. Send the change "
+    "with Command(update=...), or edit a subgraph through its own config.",
+)
+
+
+def not_cancelled(fates: Collection[str | None]) -> Refuse:
+    """Why `cancel` is refused, given what became of those of its ids that are not open."""
+    reasons: dict[str | None, Reason] = {"answered": "conflict", "unused": "conflict"}
+    reasons |= {"dropped": "question_changed", "cancelled": "cancelled", None: "unknown_id"}
+    reason = next(reason for fate, reason in reasons.items() if fate in fates)
+    return Refuse(reason, "was not cancelled, because one of those questions is not open.")

@@ -10,7 +10,7 @@ from langgraph.types import Command
 from .._langgraph.names import is_question_id
 from .values import Live, Reload
 
-Kind = Literal["new input", "no answer", "empty command", "by id", "without id"]
+Kind = Literal["new input", "edit", "no answer", "empty command", "by id", "without id"]
 NO_ID = ""
 
 

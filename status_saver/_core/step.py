@@ -14,6 +14,7 @@ The order of rows says nothing about time, so these rules never rest on it:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ from .._langgraph.names import (
     handler_ids,
     is_question_id,
 )
-from .codec import Answer, Write, is_record, load_record
+from .codec import Answer, Note, Write, is_record, load_record
 
 # Before 1.2.20 a task's questions share an id. The last resume that answered it tells them apart.
 Version = tuple[str, int]
@@ -79,6 +80,9 @@ class Step:
         self.answers: dict[str, Answer] = {}  # by key
         self.answer_to: dict[str | None, Answer] = {}  # the last, by the id of its question
         self.breakpoint: int | None = None  # the resume after which a run stopped at a breakpoint
+        self.lost_answer = False  # the run stopped there because an answer was not taken
+        self.carried: dict[str, str] = {}  # the task of each question from before an edit
+        self.reworded: dict[str, str] = {}  # and of each that gave way to other words, unanswered
         self.input: list[Write] = []  # what Commands wrote to the step
         self.unfinished: list[Answer] = []  # the answers whose tasks have yet to get past them
         self.questions: dict[str, Question] = {}  # every question that a task lists, by id
@@ -99,8 +103,12 @@ class Step:
             elif is_record(channel, value):
                 if isinstance(record := load_record(value), Answer):
                     self.answers[record.key] = record
+                elif isinstance(record, Note):
+                    (self.carried if record.what == "carried" else self.reworded).update(
+                        record.tasks
+                    )
                 else:
-                    self.breakpoint = record.resume_no
+                    self.breakpoint, self.lost_answer = record
             else:
                 output.setdefault(task, [])
                 if channel == INTERRUPT:
@@ -120,6 +128,7 @@ class Step:
         standing = [a for a in self.answers.values() if not self.is_past(a) and a.stands]
         closed = {id for task in over for id in map(id_of, asked[task]) if is_question_id(id)}
         closed.update(answer.id for answer in standing if answer.id)
+        closed.update(a.id for a in self.answers.values() if a.id and a.state == "unused")
         for task, questions in asked.items():
             if closed and not closed.isdisjoint(map(id_of, questions)):
                 questions = tuple([q for q in questions if id_of(q) not in closed])
@@ -202,6 +211,12 @@ class Step:
         """The last in which a task took an answer."""
         return max([answer.last_taken for answer in self.answers.values()], default=0)
 
+    @functools.cached_property
+    def used_ids(self) -> set[str | None]:
+        """Every id that an answer or a note is on record for."""
+        earlier = (each.id for answer in self.answers.values() for each in answer.predecessors)
+        return {*self.answer_to, *self.reworded, *earlier}
+
     @property
     def next_resume(self) -> int:
         return 1 + max([answer.resume_no for answer in self.answers.values()], default=0)
@@ -213,6 +228,18 @@ class Step:
     def version(self, question: str) -> Version:
         answer = self.answer_to.get(question)
         return question, answer.resume_no if answer and answer.taken else 0
+
+    def asleep(self, answered: Collection[str | None]) -> dict[str, tuple[Interrupt, ...]]:
+        """The tasks that can only wait, with what they list, given the ids that are `answered`."""
+        # A task that died with an answer has work to do, as has one that failed on none.
+        busy = {a.id for a in self.unfinished if a.id not in self.correctable}.union(answered)
+        awake = {
+            t for id in busy & self.questions.keys() for t in self.questions[id or ""].listed_by
+        }
+        awake.update(t for id, q in self.correctable.items() if id in answered for t in q.listed_by)
+        raised = {task for question in self.correctable.values() for task in question.listed_by}
+        awake.update(task for task in self.errors if self.failed(task) and task not in raised)
+        return {task: self.listed(task) for task in (*self.pending, *raised) if task not in awake}
 
     def open_among(self, tasks: Collection[str]) -> dict[str, Question]:
         """The open questions, given the step's own `tasks`.

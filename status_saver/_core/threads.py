@@ -10,18 +10,35 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import END, START
 from langgraph.types import Interrupt, Send
 
-from .._langgraph.names import BRANCH_PREFIX, CONF, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
-from .codec import Write, split_loss
+from .._langgraph.names import (
+    BRANCH_PREFIX,
+    CONF,
+    DELTA_COUNTERS,
+    JOIN_PREFIX,
+    PULL,
+    PUSH,
+    RETURN,
+    TASKS,
+    task_id,
+)
+from .codec import CANCELLED, Write, split_loss
 from .step import Step, TaskStatus, handlers, id_of
 
 ThreadState = Literal["waiting", "failed", "pending", "done"]
 STATES: tuple[ThreadState, ...] = get_args(ThreadState)
+
+# LangGraph's own keys, and those that are about one run. A resume under the last `run_id` would be
+# taken for that run, and under the last `answered_by` go on record in that person's name.
+_NOT_THE_THREADS = frozenset(
+    {"source", "step", "parents", "writes", DELTA_COUNTERS, "thread_id", "run_id", "answered_by"}
+)
+_PRIVATE = ("__", "checkpoint_", "langgraph_", "ls_", "lc_")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -79,11 +96,26 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
     )
 
 
+def cancelled_step(saved: CheckpointTuple) -> str | None:
+    """If `cancel` made this checkpoint, the id of the one whose step it ended."""
+    return cast("str | None", saved.metadata.get(CANCELLED))
+
+
+def user_metadata(saved: CheckpointTuple) -> dict[str, Any]:
+    """What the app put into a checkpoint's metadata, and means for the whole thread."""
+    items = saved.metadata.items()
+    return {k: v for k, v in items if k not in _NOT_THE_THREADS and not k.startswith(_PRIVATE)}
+
+
+def shows_triggers(checkpoint: Checkpoint) -> bool:
+    """False for a graph that is built directly on `Pregel`."""
+    return any(c == START or c.startswith(BRANCH_PREFIX) for c in checkpoint["channel_versions"])
+
+
 def may_have_stopped(saved: CheckpointTuple, step: Step) -> bool:
     """False if the store shows that the thread is finished, or that it paused in good order."""
-    versions = saved.checkpoint["channel_versions"]
-    if step.any_failed or not any(c == START or c.startswith(BRANCH_PREFIX) for c in versions):
-        return True  # the triggers of a graph that is built directly on `Pregel` do not show
+    if step.any_failed or not shows_triggers(saved.checkpoint):
+        return True
     if any(step.can_correct(answer) or answer.id in step.questions for answer in step.unfinished):
         return True
     if step.at_breakpoint or not (own := own_tasks(saved, step)):

@@ -84,10 +84,11 @@ def _spell(value: Any, within: tuple[int, ...]) -> str:
         return ascii(bytes(value))
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         return _name(value)
-    return f"{_name(kind)}({_spell(_contents(value), within)})"
+    return f"{_name(kind)}({_spell(contents(value), within)})"
 
 
-def _contents(value: Any) -> Any:
+def contents(value: Any) -> Any:
+    """What an object of a class holds."""
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, BaseModel):

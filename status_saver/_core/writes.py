@@ -50,11 +50,18 @@ def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
 
 
 def amend(
-    writes: Sequence[Write], task: str, step: Step, reload: Reload, *, recorded: bool
+    writes: Sequence[Write],
+    task: str,
+    step: Step,
+    reload: Reload,
+    *,
+    recorded: bool,
+    awaits_correction: bool = False,
 ) -> Sequence[Write]:
     """A run's batch, given the `step` that it loaded. Empty if the store holds it already.
 
-    `recorded` says that the task's answers have records of their own.
+    `recorded` says that the task's answers have records of their own, and `awaits_correction` that
+    it lists a question whose node raised, and was not run again.
     """
     new = dict(writes)
     if ERROR in new:
@@ -64,7 +71,7 @@ def amend(
             # Else "raised on answer 1" and "failed on the way to question 2" are stored alike.
             return [write for write in writes if write[0] != RESUME]
     elif INTERRUPT in new and task in step.output:
-        if step.failed(task):
+        if step.failed(task) and not awaits_correction:
             return [*writes, (ERROR, None)]
         given = step.given.get(task, [])
         unchanged = same(as_questions(new[INTERRUPT]), step.asked.get(task, ()))

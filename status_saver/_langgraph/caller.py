@@ -11,13 +11,16 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
 from . import names as lg
-from .loop import Loop, untracked_keys
+from .editing import EditCall
+from .graphs import untracked_keys
+from .loop import Loop
 
 
 class Reader(NamedTuple):
     loop: Loop | None = None  # that of a run which is starting
     for_state: bool = False  # get_state or get_state_history
     unknown: bool = False  # LangGraph is not on the stack
+    edit: EditCall | None = None
 
 
 _STATE, _OTHER, _UNKNOWN = Reader(for_state=True), Reader(), Reader(unknown=True)
@@ -38,6 +41,8 @@ def reader() -> Reader:
         invoked = outer is not None and ours and outer.f_code.co_name in ("invoke", "ainvoke")
         loop = frame.f_locals["self"]
         return Reader(Loop(loop, is_async=name == "__aenter__", streams=not invoked))
+    if name in lg.UPDATE_FRAMES and module == lg.GRAPH_MODULE:
+        return Reader(edit=EditCall(frame))
     return _STATE if name in lg.STATE_FRAMES and module == lg.GRAPH_MODULE else _OTHER
 
 

@@ -5,7 +5,7 @@ match_cached_writes    before_tasks   tasks were added, and have not begun
 interrupt()            on_ask         a task wants an answer (see `tasks`)
 put_writes             on_task_end    a task has finished, asked or failed
 submit                 on_store       a write is on its way to the saver
-the exit stack         on_end         a top-level run ends, and can still write
+the exit stack         on_end         the graph ends, and can still write
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
@@ -24,8 +24,10 @@ from langgraph.types import Interrupt, PregelExecutableTask
 from .. import _io as io
 from . import names as lg
 from .loop import Loop
+from .sleep import Sleepers
 from .tasks import RunningTask
 
+End = Literal["finished", "paused", "breakpoint", "failed"]
 Writes = Sequence[tuple[str, Any]]
 
 
@@ -69,7 +71,7 @@ class Events(Protocol):
     def on_store(self, write: Batch | NewCheckpoint) -> object:
         """Returns the future of what was passed to `Hooks.submit` in its place."""
 
-    def on_end(self, *, failed: bool, at_breakpoint: bool) -> None: ...
+    def on_end(self, how: End) -> None: ...
 
 
 class Hooks:
@@ -79,17 +81,24 @@ class Hooks:
         self._loop, self._events = loop, events
         self._attributes = attributes = vars(loop.raw)
         self._first = loop.raw._first
+        self._sleepers: Sleepers | None = None
         self._mutex = threading.RLock()  # a sync run's tasks start and end on many threads
         attributes.update(_first=self._start, _status_saver=events)
 
     def follow_writes(self) -> None:
-        """Send `on_task_end` and `on_store` too."""
+        """Send `on_store` too."""
         raw = self._loop.raw
         self.submit: Callable[..., object] = raw.submit
         self.save_writes: Callable[..., object] = self._attributes["checkpointer_put_writes"]
         self._save_checkpoint = raw._checkpointer_put_after_previous
-        self._put_writes = raw.put_writes
-        self._attributes.update(submit=self._submit, put_writes=self._task_ended)
+        self._attributes["submit"] = self._submit
+
+    def follow_task_ends(self) -> None:
+        """Send `on_task_end` too."""
+        self._put_writes, self._attributes["put_writes"] = (
+            self._loop.raw.put_writes,
+            self._task_ended,
+        )
 
     def follow_tasks(self) -> None:
         """Send `before_tasks` too."""
@@ -105,6 +114,10 @@ class Hooks:
 
     def unfollow_tasks(self) -> None:
         del self._attributes[self._match.__name__]
+
+    def leave_asleep(self, questions: Mapping[str, Sequence[Interrupt]]) -> None:
+        """Have its first step not enter these tasks. It needs `follow_end`."""
+        self._sleepers = Sleepers(self._loop, questions)
 
     def halt(self, questions: Mapping[str, Sequence[Interrupt]]) -> None:
         """Have the loop run nothing, and report these questions of its tasks as a pause would."""
@@ -181,8 +194,8 @@ class Hooks:
         return self.submit(fn, *args, **kwargs)
 
     def _exit(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        paused = isinstance(error, GraphInterrupt)
-        asked = error is not None and bool(error.args and error.args[0])
-        self._events.on_end(
-            failed=error is not None and not paused, at_breakpoint=paused and not asked
-        )
+        if not isinstance(error, GraphInterrupt):
+            return self._events.on_end("finished" if error is None else "failed")
+        if self._sleepers:
+            self._sleepers.report(error)
+        self._events.on_end("paused" if error.args and error.args[0] else "breakpoint")

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
-from langgraph.channels import LastValue, UntrackedValue
-from langgraph.checkpoint.base import Checkpoint, PendingWrite
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, PendingWrite
 from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command, Interrupt
 
+from . import graphs
 from . import names as lg
 
 if TYPE_CHECKING:
     from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
-    from langgraph.pregel._read import PregelNode
 
 _RESUME: Command[str] = Command(resume={})
 
@@ -89,10 +88,10 @@ class Loop:
         """What takes the events of the graph that it is a subgraph of."""
         return self.raw.config[lg.CONF].get(lg.CONFIG_KEY_RUN) if self.is_nested else None
 
-    @property
-    def called_by(self) -> object:
-        """What takes the events of the graph whose node is making this call."""
-        return (var_child_runnable_config.get() or {}).get(lg.CONF, {}).get(lg.CONFIG_KEY_RUN)
+    def reenters(self, metadata: CheckpointMetadata) -> bool:
+        """Whether LangGraph will take its input for a resume, as it is that of the same run."""
+        run_id = self.raw.config.get("metadata", {}).get("run_id")
+        return run_id is not None and run_id == metadata.get("run_id")
 
     # Its graph
 
@@ -113,11 +112,19 @@ class Loop:
 
     @property
     def untracked_keys(self) -> tuple[str, ...]:
-        return untracked_keys(self.raw.specs)
+        return graphs.untracked_keys(self.raw.specs)
 
     @property
     def untracked_keys_below(self) -> set[str]:
-        return set(_untracked_below(self.raw.nodes))
+        return set(graphs.untracked_below(self.raw.nodes))
+
+    @property
+    def overwriting_keys(self) -> list[str]:
+        return graphs.overwriting_keys(self.raw.specs)
+
+    @property
+    def triggers_and_keys(self) -> dict[str, tuple[list[str], list[str]]]:
+        return graphs.triggers_and_keys(self.raw.nodes)
 
     # Where it stands, once it has loaded
 
@@ -156,11 +163,6 @@ class Loop:
     def write(self, key: str, values: Sequence[Any]) -> None:
         self.raw.channels[key].update(values)
 
-    def overwrites(self, key: str) -> bool:
-        """Whether a write to `key` takes the place of a value that is there."""
-        channel = self.raw.channels.get(key)
-        return isinstance(channel, LastValue) and channel.is_available()
-
     def next_tasks(self) -> dict[str, NextTask]:
         """The tasks of its first step, by id, without preparing them to run."""
         raw = self.raw
@@ -182,6 +184,9 @@ class Loop:
             return [row[1:] for row in self.rows if row[0] == task]
         running = getattr(self.raw, "tasks", {}).get(task)
         return running.writes if running else ()
+
+    def task_config(self, task: str) -> RunnableConfig:
+        return self.raw.tasks[task].config
 
     def is_call(self, task: str) -> bool:
         """Whether it is a `@task`, whose question pauses the step only if its caller lets it."""
@@ -228,9 +233,19 @@ class Loop:
 
     def snapshot_deltas(self) -> None:
         """Have the next checkpoint hold each DeltaChannel whole, not rest on this step's rows."""
-        specs = self.raw.specs.items()
-        if due := {k: (sys.maxsize >> 1, 0) for k, s in specs if hasattr(s, "snapshot_frequency")}:
-            cast("dict[str, object]", self.raw.checkpoint_metadata)[lg.DELTA_COUNTERS] = due
+        cast("dict[str, Any]", self.raw.checkpoint_metadata).update(
+            graphs.snapshots_due(self.raw.specs)
+        )
+
+    def count_deltas_once(self) -> None:
+        """Under `durability="exit"`, old releases store again the delta rows that they load."""
+        if not (self.stores_every_step or hasattr(self.raw, "_stored_delta_writes")):
+            deltas = graphs.delta_keys(self.raw.specs)
+            if any(row[1] in deltas for row in self.rows):
+                self.snapshot_deltas()
+
+    def follow_defer(self, checkpoint: Checkpoint) -> None:
+        graphs.follow_defer(checkpoint, self.raw.specs)
 
     def store_now(self) -> None:
         """Under `durability="exit"`, store what it would store as it exits, and nothing then."""
@@ -239,16 +254,17 @@ class Loop:
             self.raw.durability = "async"
 
     def pause(self, questions: Sequence[Interrupt]) -> NoReturn:
-        """As it starts: have a subgraph run nothing, and hand these questions to its parent."""
+        """Have it run no further. A subgraph hands these questions to its parent."""
         raise GraphInterrupt(tuple(questions))
 
     def report(self, task: str, questions: Sequence[Interrupt]) -> None:
         """Put a task's questions into the stream and the result, as if it had asked them."""
-        self.raw.output_writes(task, [(lg.INTERRUPT, tuple(questions))], cached=True)
+        self.raw.output_writes(task, [(lg.INTERRUPT, tuple(questions))])
 
 
-def untracked_keys(channels: Mapping[str, object]) -> tuple[str, ...]:
-    return tuple([key for key, channel in channels.items() if isinstance(channel, UntrackedValue)])
+def calling_graph() -> object:
+    """What takes the events of the graph whose node is making this call."""
+    return (var_child_runnable_config.get() or {}).get(lg.CONF, {}).get(lg.CONFIG_KEY_RUN)
 
 
 def call_stack(above: tuple[str, ...], config: RunnableConfig) -> tuple[str, ...]:
@@ -256,10 +272,3 @@ def call_stack(above: tuple[str, ...], config: RunnableConfig) -> tuple[str, ...
     # Its `checkpoint_ns` would do, but `checkpointer=True` takes the ids out of that.
     ns = config.get("metadata", {}).get("langgraph_checkpoint_ns", "")
     return tuple(dict.fromkeys((*above, *lg.task_ids_in(ns))))
-
-
-def _untracked_below(nodes: Mapping[str, PregelNode]) -> Iterator[str]:
-    for node in nodes.values():
-        for graph in node.subgraphs:
-            yield from untracked_keys(getattr(graph, "channels", {}))
-            yield from _untracked_below(getattr(graph, "nodes", {}))

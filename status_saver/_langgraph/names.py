@@ -31,6 +31,7 @@ REPLACEABLE = frozenset({ERROR, INTERRUPT, RESUME})
 
 # Keys of config["configurable"].
 CONF: Final = "configurable"
+CONFIG_KEY_CHECKPOINTER = "__pregel_checkpointer"
 CONFIG_KEY_RESUME_MAP = "__pregel_resume_map"
 CONFIG_KEY_RUNTIME = "__pregel_runtime"
 CONFIG_KEY_SCRATCHPAD = "__pregel_scratchpad"
@@ -39,6 +40,7 @@ CONFIG_KEY_TASK_ID = "__pregel_task_id"
 CONFIG_KEY_STRICT_RESUME = "__pregel_strict_resume"  # from 1.2.20
 # Ours. LangGraph hands it down to subgraphs, and the prefix keeps it out of streams and metadata.
 CONFIG_KEY_RUN = "__pregel_status_saver"
+CONFIG_KEY_EDIT = "__pregel_status_saver_edit"
 
 # A saver is not told who calls it, so `caller` looks for these on the call stack.
 PREGEL_PACKAGE = "langgraph.pregel."
@@ -56,9 +58,9 @@ def is_question_id(key: object) -> bool:
     return isinstance(key, str) and _QUESTION_ID.fullmatch(key) is not None
 
 
-def question_id(task_ns: str, position: int) -> str:
+def question_id(ns: str, position: int) -> str:
     """The id of a task's question at `position`. Before 1.2.20 all have the id of the first."""
-    return xxh3_128_hexdigest((f"{task_ns}|{position}" if position else task_ns).encode())
+    return xxh3_128_hexdigest((f"{ns}|{position}" if position else ns).encode())
 
 
 def task_id(checkpoint_id: str, step: int, node: str, *path: str, ns: str = "") -> str:
@@ -70,15 +72,15 @@ def task_id(checkpoint_id: str, step: int, node: str, *path: str, ns: str = "") 
 
 def handler_ids(checkpoint_id: str, step: int, node: str, task: str, *, ns: str) -> list[str]:
     """The ids that the error handler of `task` may have: as its node's own, or as the default."""
-    task_ns = _below(ns, f"{node}:{task}")
+    under = task_ns(ns, node, task)
     names = (HANDLER_PREFIX + node, DEFAULT_HANDLER)
-    return [task_id(checkpoint_id, step, name, PUSH, HANDLER, task, ns=task_ns) for name in names]
+    return [task_id(checkpoint_id, step, name, PUSH, HANDLER, task, ns=under) for name in names]
 
 
-def task_ids_in(task_ns: str) -> list[str]:
+def task_ids_in(ns: str) -> list[str]:
     """The tasks that run in a namespace such as `team:ID|gate:ID`, outermost first."""
     ids: list[str] = []
-    for part in task_ns.split("|"):
+    for part in ns.split("|"):
         if part.startswith((HANDLER_PREFIX, DEFAULT_HANDLER)):
             del ids[-1:]  # a handler is named below the task that failed, but runs in its place
         if ":" in part:
@@ -88,3 +90,12 @@ def task_ids_in(task_ns: str) -> list[str]:
 
 def _below(ns: str, name: str) -> str:
     return f"{ns}|{name}" if ns else name
+
+
+def task_path(node: str, send: int | None) -> str:
+    """What savers order the writes of a step's tasks by."""
+    return f"~{PULL}, {node}" if send is None else f"~{PUSH}, {send:010d}, {0:010d}"
+
+
+def task_ns(ns: str, node: str, task: str) -> str:
+    return _below(ns, f"{node}:{task}")

@@ -47,7 +47,7 @@ SEEN = {
 _USED = {
     # No public hook sees a run start, its tasks before they run, or its writes in order.
     f"{lg.LOOP_MODULE}:PregelLoop": """
-        _first put_writes output_writes tick _suppress_interrupt submit
+        _first put_writes output_writes tick after_tick _suppress_interrupt submit
         checkpointer_put_writes _checkpointer_put_after_previous
         input config cache manager nodes specs channels managed tasks step stop status durability
         is_nested trigger_to_nodes checkpoint checkpoint_config checkpoint_metadata
@@ -56,7 +56,8 @@ _USED = {
     f"{lg.LOOP_MODULE}:SyncPregelLoop": "match_cached_writes __enter__ stack",
     f"{lg.LOOP_MODULE}:AsyncPregelLoop": "amatch_cached_writes __aenter__ stack",
     "langgraph.pregel._executor:AsyncBackgroundExecutor": "tasks",  # writes that have not landed
-    f"{lg.GRAPH_MODULE}:Pregel": " ".join(lg.STATE_FRAMES | lg.UPDATE_FRAMES) + " on_chain_error",
+    f"{lg.GRAPH_MODULE}:Pregel": " ".join(lg.STATE_FRAMES | lg.UPDATE_FRAMES)
+    + " on_chain_error updates input_config",
     # Which tasks a run will start, before it starts them.
     "langgraph.pregel._algo:prepare_next_tasks": "for_execution updated_channels",
     # Where an answer meets its question.
@@ -66,6 +67,7 @@ _USED = {
 _CONSTANTS = """
     ERROR INTERRUPT RESUME NO_WRITES RETURN TASKS NULL_TASK_ID PUSH PULL CONFIG_KEY_RESUME_MAP
     CONFIG_KEY_RUNTIME CONFIG_KEY_SCRATCHPAD CONFIG_KEY_SEND CONFIG_KEY_TASK_ID
+    CONFIG_KEY_CHECKPOINTER
 """
 
 _distribution = importlib.metadata.distribution("langgraph")

@@ -13,9 +13,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.config import get_config
-from langgraph.types import PregelExecutableTask
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Interrupt, PregelExecutableTask
 
 from . import names as lg
 
@@ -28,6 +29,8 @@ class Asking(Protocol):
 
     def on_answer(self, position: int) -> None:
         """The call has validated its answer, and returns it."""
+
+    def on_retry(self) -> None: ...
 
 
 class UnhookedCall(NamedTuple):
@@ -60,11 +63,23 @@ class RunningTask:
         """The answers that LangGraph has for it, from earlier runs."""
         return list(self.config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD].resume)
 
-    def follow_questions(self, asking: Asking, given: Sequence[Any]) -> None:
+    def follow_questions(self, asking: Asking, count: int) -> None:
+        """`count` is the number of its answers that go by position."""
         keys = self.config[lg.CONF]
-        resume = _Resume(given, asking, self._task.writes, keys[lg.CONFIG_KEY_SEND])
+        resume = _Resume(count, asking, self._task.writes, keys[lg.CONFIG_KEY_SEND])
         keys[lg.CONFIG_KEY_SEND] = resume.send
         object.__setattr__(keys[lg.CONFIG_KEY_SCRATCHPAD], "resume", resume)
+
+    def sleep(self, questions: Sequence[Interrupt]) -> None:
+        """Have a `@task` pause at these questions again, without entering it."""
+
+        def pause(input: object) -> None:
+            raise GraphInterrupt(tuple(questions))
+
+        async def apause(input: object) -> None:
+            pause(input)
+
+        object.__setattr__(self._task, "proc", RunnableLambda(pause, apause, self._task.name))
 
     def follow_unhooked(self, on_ask: Callable[[UnhookedCall], Any]) -> None:
         """`on_ask` returns the answer. Here `interrupt()` takes None for "no answer"."""
@@ -82,12 +97,12 @@ class _Resume(list[Any]):
 
     def __init__(
         self,
-        given: Sequence[Any],
+        count: int,
         asking: Asking,
         writes: Sequence[object],
         send: Callable[[Sequence[tuple[str, Any]]], None],
     ) -> None:
-        super().__init__(given)  # its length numbers the id of the next question
+        super().__init__([None] * count)  # its length numbers the id of the next question
         self._asking, self._writes, self._send = asking, writes, send
         self._sent = 0
         self._first: int | None = 0  # the index of this attempt's first call
@@ -124,6 +139,7 @@ class _Resume(list[Any]):
     def _notice_retry(self) -> None:
         if len(self._writes) < self._sent:  # a retry policy has cleared the task's writes
             self._sent, self._first, self._taken = 0, None, []
+            self._asking.on_retry()
 
 
 def _unhooked_call() -> UnhookedCall | None:

@@ -17,6 +17,7 @@ from .worker import Worker, wait
 
 logger = logging.getLogger("status_saver")
 
+GRACE = 6.0  # seconds beyond `lock_timeout` for which the lock's reply is awaited
 _RELEASE_WAIT = 1.0  # seconds; the release itself goes on
 _RETRY, _RETRY_AFTER_ERROR, _SWEEP = 0.02, 1.0, 0.5
 

@@ -9,38 +9,39 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
+from .._core.edits import PausedStep
 from .._core.history import History
 from .._core.waiting import Wait
 from .._errors import ThreadBusyError
 from .._langgraph.names import CONF
 from .._locks.choose import ANY_STORE, Locks
-from .._locks.turns import Turn
+from .._locks.turns import GRACE, Turn
 from .run import Run
 
 logger = logging.getLogger("status_saver")
 
 _PLACE = ("checkpoint_id", "checkpoint_ns")
 _BRIEFLY = 1.0  # seconds that new input waits for the lock's reply
-_GRACE = 6.0  # and that a resume does, beyond `lock_timeout`
 
 
 def first_read(
     inner: io.Saver, config: RunnableConfig, run: Run, locks: Locks | None
 ) -> io.Steps[CheckpointTuple | None]:
     if locks:
-        resumes = run.request.resumes
+        resumes = run.waits
         turn = yield from locks.turn(run.thread_id, is_async=run.is_async, resumes=resumes)
         run.ends_with(turn)  # first, so that nothing can come between taking it and this
         if not run.is_called_by(turn.holder()):
             yield from _wait_for(turn, inner, config, run) if resumes else _try(turn, run)
     saved = yield from io.get(inner, config)
-    superseded = False
-    if saved and run.request.answers and config[CONF].get("checkpoint_id"):
-        latest = yield from io.get(inner, _at(config, None))
-        superseded = latest is not None and latest.checkpoint["id"] != saved.checkpoint["id"]
-    run.history = history = run.new_history(saved, superseded=superseded)
+    latest = None
+    if saved and config[CONF].get("checkpoint_id") and (run.request.answers or run.protects):
+        latest = yield from io.get(inner, at(config, None))
+    run.history = history = run.new_history(saved, latest)
+    if paused := run.paused_step:
+        run.subgraphs = yield from subgraphs_of(inner, config, paused)
     if run.request.answers:
-        yield from _read_back(inner, config, history)
+        yield from read_back(inner, config, history)
         if history.wants_subgraphs():
             keys = {k: v for k, v in config[CONF].items() if k not in _PLACE}
             yield from io.scan(inner, {"configurable": keys}, history.add_subgraph)
@@ -61,7 +62,7 @@ def _wait_for(turn: Turn, inner: io.Saver, config: RunnableConfig, run: Run) -> 
     """Until the run has the lock, or finds that the holder has its answer."""
     timeout, began = run.options.lock_timeout, time.monotonic()
     holder = turn.holder()
-    if (yield from turn.take_or_do_without(timeout + _GRACE)):
+    if (yield from turn.take_or_do_without(timeout + GRACE)):
         return
     holder = turn.holder() or holder
     if holder is turn or (
@@ -71,10 +72,10 @@ def _wait_for(turn: Turn, inner: io.Saver, config: RunnableConfig, run: Run) -> 
     run.wait = wait = Wait(run.request, holder.asked.copy() if holder else None, timeout)
     while True:
         if wait.should_look(time.monotonic() - began):
-            history = run.new_history((yield from io.get(inner, _at(config, None))))
-            yield from _read_back(inner, config, history)
+            history = run.new_history((yield from io.get(inner, at(config, None))))
+            yield from read_back(inner, config, history)
             wait.look(history, time.monotonic() - began)
-        patience = began + timeout + _GRACE - time.monotonic()
+        patience = began + timeout + GRACE - time.monotonic()
         if wait.repeat or (wait.may_try and (yield from turn.take_or_do_without(patience))):
             return
         if (pause := wait.pause(time.monotonic() - began)) is None:
@@ -82,11 +83,24 @@ def _wait_for(turn: Turn, inner: io.Saver, config: RunnableConfig, run: Run) -> 
         yield from io.sleep(pause)
 
 
-def _read_back(inner: io.Saver, config: RunnableConfig, history: History) -> io.Steps[None]:
+def subgraphs_of(
+    inner: io.Saver, config: RunnableConfig, paused: PausedStep
+) -> io.Steps[dict[str, CheckpointTuple]]:
+    """The last checkpoint of each subgraph that a task of the step has begun, by that task."""
+    found: dict[str, CheckpointTuple] = {}
+    for task, ns in paused.subgraph_places():
+        keys = {**config[CONF], "checkpoint_ns": ns, "checkpoint_id": None}
+        saved = None if task in found else (yield from io.get(inner, {"configurable": keys}))
+        if saved and paused.is_below(saved):
+            found[task] = saved
+    return found
+
+
+def read_back(inner: io.Saver, config: RunnableConfig, history: History) -> io.Steps[None]:
     while parent := history.wanted():
-        history.add((yield from io.get(inner, _at(config, parent[CONF]["checkpoint_id"]))))
+        history.add((yield from io.get(inner, at(config, parent[CONF]["checkpoint_id"]))))
 
 
-def _at(config: RunnableConfig, checkpoint_id: str | None) -> RunnableConfig:
+def at(config: RunnableConfig, checkpoint_id: str | None) -> RunnableConfig:
     """The run's config, whose other keys a saver may need, at another checkpoint or the last."""
     return {**config, "configurable": {**config[CONF], "checkpoint_id": checkpoint_id}}

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import Command
+from langgraph.types import Command, Interrupt
 
 from .. import _io as io
 from .._core.codec import Breakpoint, dump_record
-from .._core.delivery import Entry, Stack, Task
+from .._core.delivery import Task
 from .._core.refusals import UNCLEAR_BARE
-from .._core.step import NO_STEP, Step, as_questions
+from .._core.replies import Entry, Stack
+from .._core.step import NO_STEP, Step, as_questions, id_of
 from .._core.values import Reload
+from .._core.words import is_asked_in
 from .._core.writes import amend
 from .._langgraph import names as lg
-from .._langgraph.hooks import Batch, Hooks, NewCheckpoint, Writes
+from .._langgraph.hooks import Batch, End, Hooks, NewCheckpoint, Writes
 from .._langgraph.loop import Loop, call_stack
 from .._langgraph.release import unsupported
 from .._langgraph.tasks import RunningTask, UnhookedCall
@@ -43,6 +45,7 @@ class GraphRun:
         self._step = NO_STEP
         self._unwritten: set[str] = set()  # the tasks whose loaded writes are still their last
         self._tasks: dict[str, Task] = {}  # those of the current step that answers may concern
+        self._asleep: Mapping[str, Sequence[Interrupt]] = {}
         self._saw_checkpoint = self._stepped = False
         self._hooks = Hooks(loop, self)
 
@@ -59,6 +62,8 @@ class GraphRun:
         )
         if hold:
             hold.ending.include(loop)
+        if not is_plain or run.words.match or (hold and hold.streams):
+            self._hooks.follow_task_ends()
         if not is_plain or (hold and (hold.streams or hold.can_be_lost)):
             self._hooks.follow_writes()
             self._queue = WriteQueue(
@@ -70,7 +75,8 @@ class GraphRun:
         with self._queue:
             fresh = self._start(begin)
         # The search for earlier answers ends at an input checkpoint, which "exit" does not store.
-        if existed and not loop.is_nested and not (fresh and loop.stores_every_step):
+        resumed = existed and not loop.is_nested and not (fresh and loop.stores_every_step)
+        if resumed or self._asleep or (run.answers and run.words.match):
             self._hooks.follow_end()
 
     def _start(self, begin: Callable[[], None]) -> bool:
@@ -99,7 +105,11 @@ class GraphRun:
         elif not fresh:
             if not (moved or self._pinned):
                 loop.keep_finished_tasks()
-            self._untracked.restore(step)
+            loop.count_deltas_once()
+            if run.answered is not None and not (moved or loop.reruns_finished_tasks):
+                self._asleep = step.asleep(run.answered)
+                self._hooks.leave_asleep(self._asleep)
+            self._untracked.restore(step, self._asleep)
         return fresh
 
     def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> io.Steps[None] | None:
@@ -113,7 +123,9 @@ class GraphRun:
         due = answers.due(()) if new_step and not loop.is_nested else []
         copies = self._copies()
         for task in tasks:
-            if task.will_run:
+            if task.id in self._asleep:
+                task.sleep(self._asleep[task.id])
+            elif task.will_run:
                 due += self._hand_answers(answers, task, copies)
         return self._queue.put(answers.puts(due)) if due else None
 
@@ -124,6 +136,8 @@ class GraphRun:
         if not writes:
             return
         self._unwritten.discard(task)
+        if writes[0][0] == lg.INTERRUPT and task not in self._asleep:
+            writes = self._asked(task, writes)
         if run.answers and task in self._tasks:
             run.answers.task_ended(self._tasks[task].stack, writes)
         if not (run.hold and run.hold.streams):
@@ -147,37 +161,87 @@ class GraphRun:
         writes, task, now = write.writes, write.task, self._loop.checkpoint["id"]
         if task in self._unwritten and write.config[lg.CONF]["checkpoint_id"] == now:
             return None  # before 1.2.16, durability="exit" stores again all that it loaded
-        around = None
+        around, awaits_correction = None, False
         if answers := self.run.answers:
-            asked = writes[0][1] if writes and writes[0][0] == lg.INTERRUPT else ()
-            known = self._tasks.get(task)
+            asked = as_questions(writes[0][1]) if writes and writes[0][0] == lg.INTERRUPT else ()
+            # One that awaits a correction is listed again, but has not been asked again.
+            anew = [question for question in asked if id_of(question) not in self.run.awaiting]
+            known, awaits_correction = self._tasks.get(task), len(anew) < len(asked)
             around = answers.around_writes(
-                known.stack if known else self._stack, asked if known else ()
+                known.stack if known else self._stack, anew if known else ()
             )
         if not self._untracked.idle:
             writes = self._untracked.batch(writes, task)
         if now == self._loaded or answers:
-            writes = amend(writes, task, self._stored(), self.run.reload, recorded=self._ours)
+            writes = amend(
+                writes,
+                task,
+                self._stored(),
+                self.run.words.reload,
+                recorded=self._ours,
+                awaits_correction=awaits_correction,
+            )
         if writes is not write.writes:
             write = write._replace(writes=writes)
         return self._queue.add(write if writes else None, around) if writes or around else None
 
-    def on_end(self, *, failed: bool, at_breakpoint: bool) -> None:
-        answers = self.run.answers
-        if at_breakpoint:
-            last_resume = self._stored().last_resume
-            if answers and self._loop.checkpoint["id"] == self._loaded:
+    def on_end(self, how: End) -> None:
+        loop, answers = self._loop, self.run.answers
+        moved = loop.checkpoint["id"] != self._loaded
+        if loop.is_nested:
+            if how in ("finished", "breakpoint"):
+                self._stop_if_lost(self._stack)
+            return
+        if answers and moved and self.run.words.match:
+            answers.step_ended()
+        lost = self.run.has_lost(())
+        if how == "breakpoint" or (lost and how != "paused"):
+            last_resume = 0 if moved else self._step.last_resume
+            if answers:
                 self._queue.add(None, Around(answers.stopped()))
-                last_resume = answers.delivery.last_resume
-            put = (self._loop.write_config, *dump_record(Breakpoint(last_resume)))
+                last_resume = 0 if moved else answers.delivery.last_resume
+            put = (loop.write_config, *dump_record(Breakpoint(last_resume, lost)))
             self._queue.add(None, Around([put]))
-        if answers and not failed:
+        if lost and how != "failed":
+            self.run.report_lost()
+        elif answers and how != "failed":
             answers.report_untaken()
+
+    def _stop_if_lost(self, stack: Stack) -> None:
+        """Let nothing follow on a task under `stack` that finished without its answer."""
+        run = self.run
+        if run.answers and run.words.match and not stack:
+            run.answers.step_ended()
+        if run.has_lost(stack):
+            run.report_lost()
+            self._loop.pause(())
+
+    def _asked(self, id: str, writes: Writes) -> Writes:
+        """A task has paused. If its answers go by words, its question's id has to follow them."""
+        run, step = self.run, self._stored()
+        if not (run.words.match or step.carried):
+            return writes
+        config = self._loop.task_config(id)
+        task = self._tasks.get(id) or Task(
+            id, config[lg.CONF]["checkpoint_ns"], call_stack(self._stack, config), step
+        )
+        known = run.answers.delivery.count(task) if run.answers else 0
+        for question in as_questions(writes[0][1]):
+            if is_asked_in(task.ns, id_of(question), known):
+                if run.answers:
+                    run.answers.rename(task, question)
+                    self._tasks[id] = task
+                else:
+                    question.id = run.words.id_for(question, task.ns)
+        if len(writes) == 1 and step.given.get(id):  # a bare saver would hand those to new words
+            return [*writes, (lg.RESUME, [])]
+        return writes
 
     def _start_step(self) -> None:
         loop, run = self._loop, self.run
         later, self._stepped, self._tasks = self._stepped, True, {}
         if later and run.answers and not loop.is_nested:
+            self._stop_if_lost(())
             run.answers.report_untaken()
             run.answers = None  # they are for the step that the run resumed
         if not self._untracked.idle:
@@ -194,15 +258,15 @@ class GraphRun:
         stack = call_stack(self._stack, running.config)
         if not answers.delivery.concerns(stack):
             return []
-        task = Task(running.id, running.ns, stack, self._stored(), copies, self._pinned)
+        self._stop_if_lost(self._stack or stack[:1])
+        task = Task(running.id, running.ns, stack, self._stored(), copies, self._pinned, self._ours)
         self._tasks[task.id] = task
         if (replies := answers.start(task, running.given, replay=self._replay)) is None:
             raise self.run.error(UNCLEAR_BARE)
-        asking = TaskAnswers(answers if self._ours else None, task, replies)
-        running.follow_questions(asking, [reply.value for reply in replies])
+        running.follow_questions(TaskAnswers(answers, task, replies), replies.in_a_row)
         if len(stack) == 1:
             running.follow_unhooked(functools.partial(_answer_unhooked, answers))
-        return [reply.entry for reply in replies if reply.entry]
+        return replies.entries
 
     def _copies(self) -> tuple[RunnableConfig, ...]:
         """The checkpoints that this subgraph and those above it are at."""
@@ -216,11 +280,11 @@ class GraphRun:
 def _answer_unhooked(answers: Answers, call: UnhookedCall) -> Any:
     stack = call_stack(cast(GraphRun, call.graph)._stack, call.config)
     id, ns = "|".join(map(str, (stack[0], *call.place))), call.config[lg.CONF]["checkpoint_ns"]
-    entry = answers.ask(Task(id, ns, stack, NO_STEP), call.position, call.question)
-    if entry is None or entry.value is None:
+    reply = answers.ask(Task(id, ns, stack, NO_STEP), call.position, call.question)
+    if reply is None or reply.entry is None or reply.value is None:
         return None
-    entry.taken = True
-    return entry.value
+    reply.entry.taken = True
+    return reply.value
 
 
 def _has_answers(loop: Loop) -> bool:

@@ -2,74 +2,108 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections.abc import Iterable
-from datetime import datetime, timezone
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Interrupt
 
+from .. import _io as io
 from .._core import admission, refusals
-from .._core.admission import Case
+from .._core.admission import Admitted, Case, Rules
 from .._core.delivery import Delivery
+from .._core.edits import Edit, Node, PausedStep
 from .._core.history import History
 from .._core.questions import Thread, lost_a_node
 from .._core.refusals import Refuse
+from .._core.replies import Stack
 from .._core.request import Request
 from .._core.step import Step, id_of
+from .._core.threads import own_tasks
 from .._core.values import Live, Reload
 from .._core.waiting import Wait
+from .._core.words import Words
 from .._errors import ResumeError, StaleResumeError, refusal
-from .._langgraph.loop import Loop
+from .._langgraph.loop import Loop, calling_graph
 from .._locks.turns import Turn
 from .._options import Options
 from .answers import Answers
 from .hold import Hold
 
 logger = logging.getLogger("status_saver")
+_NOTHING = Admitted([], {}, [])
 
 
 class Run:
     history: History  # from the first read
+    subgraphs: Mapping[str, CheckpointTuple]  # and these, if there is a `paused_step`
+    hold: Hold | None = None
+    wait: Wait | None = None  # if it found the thread in use
+    answers: Answers | None = None  # while it is in the step that it resumed
+    awaiting: Collection[str] = ()  # the questions that it leaves to wait for a correction
+    _reported = False
+    answered: set[str | None] | None = None  # if waiting tasks may sleep: the ids that wake one
 
     def __init__(self, loop: Loop, options: Options, reload: Reload) -> None:
         self.options, self.thread_id, self.is_async = options, loop.thread_id, loop.is_async
         self.request = Request.of(loop.input, reload)
-        self.hold: Hold | None = None
-        self.wait: Wait | None = None  # if it found the thread in use
-        self.answers: Answers | None = None  # while it is in the step that it resumed
-        self.reload = reload
+        self.words = Words(options.match_questions, reload)
+        self.protects = options.protect_pauses
+        self.waits = self.request.resumes or self.protects  # for the lock
         self._loop, self._changes = loop, False
+        self._edit: Edit | None = None
 
-    def new_history(self, head: CheckpointTuple | None, *, superseded: bool = False) -> History:
-        return History(
-            head,
-            self.request,
-            every_step=self._loop.stores_every_step,
-            superseded=superseded,
-            waited=self.wait is not None,
-        )
+    # Its first read
 
     def ends_with(self, turn: Turn) -> None:
         self.hold = Hold(self._loop, turn)
 
     def is_called_by(self, turn: Turn | None) -> bool:
         """Whether this is another graph, called from a node of the run that holds `turn`."""
-        caller: Run | None = getattr(self._loop.called_by, "run", None) if turn else None
+        caller: Run | None = getattr(calling_graph(), "run", None) if turn else None
         if caller is None or caller.hold is None:
             return False
         return caller.hold.turn is turn and not caller._loop.runs_same_graph(self._loop)
 
+    def new_history(
+        self, head: CheckpointTuple | None, latest: CheckpointTuple | None = None
+    ) -> History:
+        if head:
+            self._loop.follow_defer(head.checkpoint)
+            if self.protects and not self.request.resumes and self._loop.reenters(head.metadata):
+                self.request = Request("no answer", {})
+        every_step, waited = self._loop.stores_every_step, self.wait is not None
+        return History(head, self.request, every_step=every_step, latest=latest, waited=waited)
+
+    @functools.cached_property
+    def paused_step(self) -> PausedStep | None:
+        """The step that the Command's update comes to, if that is to be checked."""
+        head = self.history.head
+        if not (self.protects and self.request.has_update and head):
+            return None
+        nodes = {name: Node(*each) for name, each in self._loop.triggers_and_keys.items()}
+        return PausedStep(head, self.history.step, nodes)
+
+    # Its admission
+
     def before_input(self) -> None:
         """The top-level graph has loaded its checkpoint, and has yet to apply its input."""
-        loop, request = self._loop, self.request
+        loop, request, history = self._loop, self.request, self.history
+        old = self._changed() if request.has_update else {}
+        self._changes = request.has_goto or bool(old)
+        paused = self.paused_step if old else None
+        if paused and (request.answers or self.subgraphs or history.step.open):
+            overwriting, goto = loop.overwriting_keys, request.has_goto
+            self._edit = Edit(paused, old, overwriting, self.subgraphs, replaces_sends=goto)
         if not request.answers:
-            self._admit(Case(request, Thread(self.history, (), loop.nodes)))
+            tasks = own_tasks(history.head, history.step) if self.protects and history.head else ()
+            if isinstance(then := admission.decide(case := self._case(tasks)).then, Refuse):
+                raise self.error(then, case)
             return
-        self._changes = request.has_goto or (request.has_update and self._updates())
         loop.take_answer_away()
-        if self.history.superseded:
+        if history.superseded:
             # The store keeps the first output of a task, which a DeltaChannel would be built from.
             loop.snapshot_deltas()
         else:
@@ -77,66 +111,58 @@ class Run:
 
     def admit(self, *, moved: bool) -> bool:
         """It has applied its input, so its tasks are known. False if it is to run nothing."""
-        loop, request, wait, step = self._loop, self.request, self.wait, self.history.step
-        admitted: admission.Admitted | None = admission.Admitted([], {}, [])
+        loop, request, step, admitted = self._loop, self.request, self.history.step, _NOTHING
         if request.answers:
-            thread = Thread(
-                self.history,
-                loop.next_tasks(),
-                loop.nodes,
-                seen=wait.seen if wait else None,
-                pinned_inside=loop.pinned_inside,
-                redirected=request.has_goto,
-            )
-            is_running = wait is not None and wait.repeat
-            admitted = self._admit(
-                Case(request, thread, changes=self._changes, is_running=is_running)
-            )
-        if admitted and not moved and (admitted.accepted or step.answers):
-            delivery = Delivery(step, admitted.accepted, admitted.repeated)
-            self.answers = Answers(delivery, loop.write_config, self.reload)
-        return admitted is not None
+            case = self._case(loop.next_tasks())
+            if isinstance(then := admission.decide(case).then, Refuse):
+                self.refuse(self.error(then, case))
+                return False
+            admitted = admission.admit(case, then, at=io.now(), by=self._answered_by())
+            for warning in admitted.warnings:
+                logger.warning("Thread %r: %s", self.thread_id, warning)
+            follows = all(answer.root_task for answer in admitted.accepted)
+            if case.guards_the_pause and follows and not (request.edits or loop.pinned_inside):
+                self.answered = {*admitted.repeated, *(answer.id for answer in admitted.accepted)}
+                self.awaiting = step.correctable.keys() - self.answered
+        renames = step.questions and (self.words.match or step.carried or self.protects)
+        if not moved and (admitted.accepted or step.answers or renames):
+            delivery = Delivery(step, self.words, admitted.accepted, admitted.repeated)
+            self.answers = Answers(delivery, loop.write_config)
+        return True
 
     def admit_subgraph(self, loop: Loop, step: Step) -> None:
         """A subgraph goes on from `step`. Only now can its nodes be seen."""
-        if not self.answers:
-            return
-        answered = self.answers.enter_subgraph(step)
-        if answered and lost_a_node(loop.checkpoint, step, loop.nodes):
+        answered = self.answers.enter_subgraph(step) if self.answers else []
+        at_stake = step.open if self.protects and self.request.resumes else answered
+        if at_stake and lost_a_node(loop.checkpoint, step, loop.nodes):
             tasks = loop.next_tasks().keys()
-            if any(tasks.isdisjoint(step.open[id].listed_by) for id in answered):
-                self._refuse(self.error(refusals.REMOVED))
+            if any(tasks.isdisjoint(step.open[id].listed_by) for id in at_stake):
+                self.refuse(self.error(refusals.REMOVED if answered else refusals.ORPHAN))
                 loop.pause([question.interrupt for question in step.open.values()])
 
-    def error(self, refuse: Refuse, case: Case | None = None) -> ResumeError:
-        ids = case.open_ids(refuse) if case else self.history.step.open
-        problem = refuse.problem
-        if case and case.thread.is_finished:
+    def error(self, why: Refuse, case: Case | None = None) -> ResumeError:
+        ids = case.open_ids(why) if case else self.history.step.open
+        problem = why.problem
+        if case and case.request.answers and case.thread.is_finished:
             problem += " It has finished: give it new input to run it again."
-        return refusal(self.thread_id, refuse.reason, problem, ids)
+        return refusal(self.thread_id, why.reason, problem, ids)
 
-    def _admit(self, case: Case) -> admission.Admitted | None:
-        then = admission.decide(case).then
-        if isinstance(then, Refuse):
-            self._refuse(self.error(then, case))
-            return None
-        if not self.request.answers:
-            return None
-        now = datetime.now(timezone.utc).isoformat()
-        admitted = admission.admit(case, then, at=now, by=self._answered_by())
-        for warning in admitted.warnings:
-            logger.warning("Thread %r: %s", self.thread_id, warning)
-        return admitted
-
-    def _refuse(self, error: ResumeError) -> None:
+    def refuse(self, error: ResumeError) -> None:
+        """Raise, or log if the run is to stop quietly."""
         if self.options.strict or not isinstance(error, StaleResumeError):
             raise error
         logger.warning("Dropped an answer, and ran nothing. %s", error)
 
-    def _answered_by(self) -> Any:
-        by = self._loop.config.get("metadata", {}).get("answered_by")
-        # Metadata may hold any object, and that must not fail the resume.
-        return by if by is None or Live(by, self.reload).as_stored else str(by)
+    def has_lost(self, stack: Stack) -> bool:
+        """Whether a task under `stack` has finished without an answer that it had to take."""
+        return bool(self.words.match and self.answers and self.answers.delivery.lost(stack))
+
+    def report_lost(self) -> None:
+        if not self._reported:
+            delivery = self.answers.delivery if self.answers else None
+            ids = [id for id in self.history.step.open if not (delivery and id in delivery.entries)]
+            self.refuse(refusal(self.thread_id, *refusals.LOST, ids))
+            self._reported = True
 
     def announce(self, questions: Iterable[Interrupt]) -> None:
         """Let a resume that is waiting in this process know what has been asked."""
@@ -148,11 +174,44 @@ class Run:
             version = history.step.version(id_of(question)) if resumed else (id_of(question), 0)
             self.hold.turn.asked.add((version[0], again[0].record.resume_no) if again else version)
 
-    def _updates(self) -> bool:
-        """Whether the Command's `update` would change the thread."""
-        loop, untracked = self._loop, self._loop.untracked_keys
-        return any(
-            not (loop.overwrites(key) and Live(value, self.reload).equals(loop.read(key)))
-            for key, value in loop.update.items()
-            if key in loop.keys and key not in untracked
+    def _case(self, tasks: Iterable[str]) -> Case:
+        loop, wait, options = self._loop, self.wait, self.options
+        thread = Thread(
+            self.history,
+            set(tasks),
+            loop.nodes,
+            seen=wait.seen if wait else None,
+            pinned_inside=loop.pinned_inside,
+            redirected=self.request.has_goto,
         )
+        rules = Rules(options.require_ids, self.words.match, self.protects)
+        is_running = wait is not None and wait.repeat
+        return Case(
+            self.request,
+            thread,
+            rules,
+            changes=self._changes,
+            is_running=is_running,
+            edit=self._edit,
+        )
+
+    def _answered_by(self) -> Any:
+        by = self._loop.config.get("metadata", {}).get("answered_by")
+        # Metadata may hold any object, and that must not fail the resume.
+        return by if by is None or Live(by, self.words.reload).as_stored else str(by)
+
+    def _changed(self) -> dict[str, Any]:
+        """Each key that the Command's `update` would change, with the value that it has now."""
+        loop, unset = self._loop, object()
+        untracked, overwriting = loop.untracked_keys, loop.overwriting_keys
+        old = {}
+        for key, value in loop.update.items():
+            now = loop.read(key, unset)
+            same = (
+                key in overwriting
+                and now is not unset
+                and Live(value, self.words.reload).equals(now)
+            )
+            if key in loop.keys and key not in untracked and not same:
+                old[key] = None if now is unset else now
+        return old

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint
@@ -38,18 +38,18 @@ class Untracked:
         self._known: dict[int, tuple[Send, Loss]] = {}
         self.idle = not (self._own or self._supplied or (self._foreign and options.scrub))
 
-    def restore(self, step: Step) -> None:
+    def restore(self, step: Step, asleep: Collection[str]) -> None:
         """The graph resumes: give each task that will run its lost values, or raise."""
         if self._parent:
             self._inherit(step)
         if self._has_marks(step):
-            self._refill_sends(step)
+            self._refill_sends(step, asleep)
 
-    def _refill_sends(self, step: Step) -> None:
+    def _refill_sends(self, step: Step, asleep: Collection[str]) -> None:
         """No task is left with a mark."""
         loop, tasks = self._loop, self._loop.next_tasks()
         done = set() if loop.reruns_finished_tasks else set(filter(step.finished, tasks))
-        running = {task.send for id, task in tasks.items() if id not in done}
+        running = {task.send for id, task in tasks.items() if id not in done and id not in asleep}
         rows, sends = loop.rows, list(loop.read(lg.TASKS, ()))
         # A Send whose sender finished beside a paused task is still among the step's writes.
         queued = [n for n, row in enumerate(rows) if row[1] == lg.TASKS and row[0] in done]

@@ -2,21 +2,22 @@
 
 from langgraph.types import Command
 
-from status_saver._core.admission import Case, admit, decide
+from status_saver._core.admission import Case, Rules, admit, decide
 from status_saver._core.history import History
 from status_saver._core.questions import Thread
 from status_saver._core.refusals import Refuse
 from status_saver._core.request import Request
 
-from .rows import linked, task
+from .rows import linked, saved, task
 
 NOW = "2026-01-02T03:04:05+00:00"
 
 
-def read(thread, input, *, subgraphs=(), every_step=True, **facts):
+def read(thread, input, *, subgraphs=(), every_step=True, superseded=False, **facts):
     """The request, its history, and how many checkpoints that took beside the head."""
     head, *parents = linked(*thread) or [None]
     request, loads = Request.of(input, lambda value: value), 0
+    facts.setdefault("latest", saved(id="later") if superseded else None)
     history = History(head, request, every_step=every_step, **facts)
     while request.answers and history.wanted():
         history.add(parents[loads])
@@ -31,6 +32,7 @@ def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **mo
     """`resume` may be the whole input. `nodes` are those that are deployed, and `tasks` next."""
     update = {"amount": 1} if changes else None
     input = more.pop("input", Command(resume=resume, update=update, goto=goto))
+    rules, edit = Rules(**dict.fromkeys(more.pop("on", ()), True)), more.pop("edit", None)
     nodes, tasks = more.pop("nodes", "tu"), more.pop("tasks", None)
     pinned_inside, is_running = more.pop("pinned_inside", False), more.pop("repeat", False)
     request, history, _ = read(thread, input, superseded=moved, waited=seen is not None, **more)
@@ -40,7 +42,9 @@ def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **mo
     found = Thread(
         history, tasks, nodes, seen=seen, pinned_inside=pinned_inside, redirected=bool(goto)
     )
-    return Case(request, found, changes=changes or bool(goto), is_running=is_running)
+    return Case(
+        request, found, rules, edit=edit, changes=changes or bool(goto), is_running=is_running
+    )
 
 
 def admitted(*args, **kwargs):
