@@ -41,7 +41,7 @@ class Scripted(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-def bank(app, *turns, before_paying=lambda: None):
+def bank(app, *turns, before_paying=lambda: None, **options):
     paid = []
 
     @tool
@@ -57,7 +57,7 @@ def bank(app, *turns, before_paying=lambda: None):
         ToolCallLimitMiddleware(run_limit=5),
     ]
     agent = create_agent(
-        Scripted(turns=turns), [wire], middleware=middleware, checkpointer=app.saver()
+        Scripted(turns=turns), [wire], middleware=middleware, checkpointer=app.saver(**options)
     )
     g = Graph(app, agent)
     (question,) = g.invoke({"messages": [("user", "pay the bills")]})["__interrupt__"]
@@ -65,9 +65,11 @@ def bank(app, *turns, before_paying=lambda: None):
 
 
 @pytest.mark.parametrize(("decision", "expected"), [(APPROVE, [10]), (EDIT, [5]), (REJECT, [])])
-def test_a_decision_is_carried_out(app, decision, expected):
-    g, paid, _ = bank(app, [10])
-    assert g.resume({"decisions": [decision]})["messages"][-1].content == "done"
+@pytest.mark.parametrize("on", [False, True])
+def test_a_decision_is_carried_out(app, decision, expected, on):
+    g, paid, id = bank(app, [10], require_ids=on, match_questions=on, protect_pauses=on)
+    answer = {"decisions": [decision]}
+    assert g.resume({id: answer} if on else answer)["messages"][-1].content == "done"
     assert paid == expected
 
 

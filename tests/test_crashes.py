@@ -8,7 +8,7 @@ import signal
 import pytest
 from langgraph.types import interrupt
 
-from .support.graphs import chain, config, fan, fan_out
+from .support.graphs import ask, chain, config, fan, fan_out, say
 from .support.processes import Child, note
 from .support.savers import spy
 
@@ -48,7 +48,8 @@ def compiled(app, scenario, ledger):
     return app.compile(SCENARIOS[scenario](ledger), restore={"db": lambda lost: "open"})
 
 
-def resume_and_die(app, scenario, ledger, thread, answer, moment):
+def die_at(app, moment):
+    """Have the process killed before or after a call of the saver."""
     moments = itertools.count()
 
     def maybe_die():
@@ -62,6 +63,10 @@ def resume_and_die(app, scenario, ledger, thread, answer, moment):
         maybe_die()
 
     spy(app.inner, around, is_async=app.is_async)
+
+
+def resume_and_die(app, scenario, ledger, thread, answer, moment):
+    die_at(app, moment)
     return compiled(app, scenario, ledger).resume(answer, thread)
 
 
@@ -100,3 +105,35 @@ def test_no_accepted_answer_is_lost_or_moved(app, scenario, tmp_path):
         if survived is not None:
             assert isinstance(survived, dict) and moment >= 6
             break
+
+
+def protected(app):
+    return app.compile(fan(a=ask("name", "pay"), b=say("b")), protect_pauses=True)
+
+
+def change_and_die(app, change, thread, moment):
+    die_at(app, moment)
+    if change == "cancel":
+        return app.call(app.saver(), "cancel", thread)
+    return protected(app).update({"amount": 6, "log": ["edit"]}, thread=thread)
+
+
+@pytest.mark.parametrize("change", ["edit", "cancel"])
+def test_an_edit_or_a_cancel_is_made_whole_or_not_at_all(app, change):
+    g, outcomes = protected(app), []
+    rest = ["name=Ada", "pay=yes", "b"]
+    for moment in itertools.count():
+        g.invoke({"log": []}, thread := config(f"t{moment}"))
+        (question,) = g.resume("Ada", thread, update={"log": ["note"]})["__interrupt__"]
+        survived = Child(app, change_and_die, change, thread, moment).result()
+        if app.status(thread).state == "done":
+            assert g.state(thread).values == {"log": ["note"]}
+            outcomes.append(True)
+        else:
+            assert app.status(thread).interrupts == (question,)
+            result = g.resume({question.id: "yes"}, thread)
+            outcomes.append("amount" in result)
+            assert result["log"] == ["note", *["edit"] * outcomes[-1], *rest]
+        if survived is not None:
+            break
+    assert outcomes == sorted(outcomes) and set(outcomes) == {False, True}

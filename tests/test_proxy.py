@@ -221,6 +221,8 @@ async def factory(lost):
         ({"lock": threading.Lock()}, r"acquire\(thread_id\)"),
         ({"lock": "postgresql://"}, "PostgresLock"),
         ({"lock_timeout": "5"}, "number of seconds"),
+        ({"match_questions": "amount"}, "plain function"),
+        ({"protect_pauses": 1}, "True or False"),
         ({"lock_timeout": -1}, "0 or more"),
     ],
 )
@@ -260,7 +262,9 @@ def test_a_plain_run_makes_the_calls_that_it_makes_bare(app):
         return sorted(calls), calls.clear()
 
     spy(app.inner, around, is_async=app.is_async)
-    assert run(config("wrapped")) == run(config("bare"), bare=True)
+    bare = run(config("bare"), bare=True)
+    assert run(config("wrapped")) == bare
+    assert run(config("all"), require_ids=True, match_questions=True, protect_pauses=True) == bare
 
 
 @pytest.mark.parametrize("store", ["memory"])

@@ -87,3 +87,32 @@ def is_busy(app):
     except ThreadBusyError:
         return True
     return False
+
+
+def form_of_two(app, **options):
+    return app.compile(chain(n=lambda s: ask(f"pay {s.get('amount')}", "memo")(s)), **options)
+
+
+def answer_all(app):
+    g = form_of_two(app)
+    for _ in range(4):
+        for question in app.status().interrupts:
+            g.resume({question.id: question.value})
+    return app.status().state, g.log
+
+
+def begin(app):
+    form_of_two(app).invoke({"log": [], "amount": 1})
+
+
+@pytest.mark.parametrize("change", ["edit", "cancel"])
+def test_what_the_options_store_opens_in_an_old_worker(app, old_worker, change):
+    old_worker(app, begin)
+    g = form_of_two(app, require_ids=True, match_questions=True, protect_pauses=True)
+    g.answer("pay 1", "yes")
+    g.update({"amount": 2})
+    g.invoke(None)
+    if change == "cancel":
+        app.call(app.saver(), "cancel", "t")
+    log = ["pay 2=pay 2", "memo=memo"] * (change == "edit")
+    assert old_worker(app, answer_all) == ("done", log)

@@ -4,6 +4,7 @@ A graph is a sequence of stages; a stage is parallel branches; a branch is a lea
 questions in order, or a graph. A stage's branches are nodes, or Sends to one node.
 """
 
+import contextlib
 import itertools
 import os
 import sys
@@ -16,10 +17,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
-from status_saver import AmbiguousResumeError, StaleResumeError
+from status_saver import AmbiguousResumeError, StaleResumeError, ThreadWaitingError
 
 from .support.app import App
 from .support.graphs import NUMBERED_IDS, UNKNOWN_ID, Boom, State
@@ -231,8 +233,111 @@ class Machine(RuleBasedStateMachine):
         assert self.finished == Counter(leaf.name for leaf in leaves(self.plan))
 
 
+class Changing(RuleBasedStateMachine):
+    """The same graphs under any mix of the options, while deploys, edits and messages change them.
+
+    A question's words hold a price, which a deploy changes, and an amount, which an edit does.
+    """
+
+    build, teardown = Machine.build, Machine.teardown
+
+    @initialize(
+        shape=shapes(1),
+        is_async=st.booleans() if sys.version_info >= (3, 11) else st.just(False),
+        durability=st.sampled_from(["sync", "async", "exit"]),
+        on=st.sets(st.sampled_from(["require_ids", "match_questions", "protect_pauses"])),
+    )
+    def start(self, shape, is_async, durability, on):
+        self.plan, self.on = named(shape, itertools.count()), on
+        self.folder = tempfile.TemporaryDirectory()
+        self.app = App("sqlite", f"{self.folder.name}/runs.db", is_async, durability).__enter__()
+        self.price, self.order, self.numbers = 0, 1, itertools.count(1)
+        self.given, self.acted, self.words = {}, [], {}  # words by answer, both, and words by id
+        self.g = self.app.compile(self.build(self.plan), **dict.fromkeys(on, True))
+        self.g.invoke({"log": []})
+
+    def node(self, part):
+        if not isinstance(part, Leaf):
+            child = self.build(part).compile()
+            return lambda state: child.invoke({"log": []}) and None
+
+        def leaf(state):
+            for question in part.questions[:: self.order]:
+                words = (question, self.price, (state or {}).get("amount"))
+                self.acted.append((list(words), interrupt(words)))
+
+        return leaf
+
+    def waiting(self):
+        return {question.value[0].partition(".")[0] for question in self.app.status().interrupts}
+
+    @contextlib.contextmanager
+    def ends_no_pause(self, but=frozenset()):
+        before = self.waiting()
+        with contextlib.suppress(ThreadWaitingError):
+            yield
+        assert "protect_pauses" not in self.on or before - but <= self.waiting()
+
+    @precondition(lambda self: self.app.status().interrupts)
+    @rule(data=st.data())
+    def answer(self, data):
+        question = data.draw(st.sampled_from(self.app.status().interrupts))
+        self.given[answer := next(self.numbers)] = question.value
+        with self.ends_no_pause(but={question.value[0].partition(".")[0]}):
+            self.g.resume({question.id: answer})
+
+    @precondition(lambda self: self.words)
+    @rule(data=st.data())
+    def answer_an_id_that_was_once_shown(self, data):
+        id = data.draw(st.sampled_from(sorted(self.words)))
+        self.given[answer := next(self.numbers)] = self.words[id]
+        with contextlib.suppress(StaleResumeError):
+            self.g.resume({id: answer})
+
+    @rule(reverses=st.booleans())
+    def deploy(self, reverses):
+        if reverses:
+            self.order *= -1
+        else:
+            self.price += 1
+
+    @rule()
+    def edit(self):
+        with self.ends_no_pause(), contextlib.suppress(InvalidUpdateError):
+            self.g.update({"amount": next(self.numbers)})
+
+    @rule(input=st.sampled_from([None, {}]))
+    def send(self, input):
+        with self.ends_no_pause():
+            self.g.invoke(input)
+
+    @rule()
+    def cancel(self):
+        assert self.app.call(self.g.graph.checkpointer, "cancel", "t").state == "done"
+        self.g.invoke({"log": []})
+
+    @invariant()
+    def no_node_acts_on_an_answer_for_other_words(self):
+        for question in self.app.status().interrupts:
+            shown = self.words.setdefault(question.id, question.value)
+            assert "match_questions" not in self.on or shown == question.value
+        for words, answer in self.acted:
+            if "match_questions" in self.on:
+                assert words == self.given[answer]
+            elif "protect_pauses" in self.on:
+                assert words[2] == self.given[answer][2]  # what an edit changes
+
+    def finish(self):
+        if not sys.exc_info()[0]:
+            self.g.invoke(None)
+            for _ in range(40):
+                if questions := self.app.status().interrupts:
+                    self.g.resume({question.id: 0 for question in questions})
+            assert self.app.status().state == "done"
+
+
 EXAMPLES = int(os.environ.get("STATUS_SAVER_TEST_EXAMPLES", "0"))
-Machine.TestCase.settings = settings(
+Machine.TestCase.settings = Changing.TestCase.settings = settings(
     max_examples=EXAMPLES or 40,
     derandomize=not EXAMPLES,
     stateful_step_count=15,
@@ -241,3 +346,4 @@ Machine.TestCase.settings = settings(
     suppress_health_check=list(HealthCheck),
 )
 TestMachine = pytest.mark.timeout(0 if EXAMPLES else 600)(Machine.TestCase)
+TestChanging = pytest.mark.timeout(0 if EXAMPLES else 600)(Changing.TestCase)

@@ -66,7 +66,7 @@ class Delivery(Ledger):
                     self.unsaved[entry] = None
         # A finished task that runs again is being replayed, and its last question is the open one.
         reopened = task.step.finished(task.id) and count > 0
-        if new := self._new_answer(task, count - reopened, reopened=reopened):
+        if new := self._new_answer(task, reopened=reopened):
             if given and task.step.failed(task.id) and self._is_unclear(new, task, given):
                 return None
             self._bind(new, task, count - reopened)
@@ -129,12 +129,12 @@ class Delivery(Ledger):
         unused = replies.unused if replies else ()
         return next((r.shown for r in unused if r.entry and r.entry.brought), None)
 
-    def _new_answer(self, task: Task, position: int, *, reopened: bool) -> Entry | None:
+    def _new_answer(self, task: Task, *, reopened: bool) -> Entry | None:
         """The answer under the id of a question that this very task asked."""
         asked = task.step.asked.get(task.id, ())
         for id in map(id_of, asked):
             entry = self.entries.get(id)
-            if entry and entry.record.task is None and task.asked(id, position):
+            if entry and entry.record.task is None and task.asked(id, self.count(task)):
                 return entry
         return self._offered(task, asked[0].value) if asked and reopened and task.pinned else None
 
@@ -163,13 +163,17 @@ class Delivery(Ledger):
                     known.pop(entry.record.position, None)
             found: list[tuple[Answer | Earlier, Any, Entry | None]]
             found = [(each, each.value, None) for each in known.values()]
+            unbound = {}
             for record, value, owner in found + [(e.record, e.value, e) for e in entries]:
                 if shown := self._shown(record, task):
                     by_words.append(Reply(value, owner, shown))
                     by_position.pop(record.position, None)
+                elif record.position < len(given):
+                    unbound[record.position] = Reply(given[record.position])
             earlier = sum(not (reply.entry and reply.entry.brought) for reply in by_words)
             if self.words.match and earlier >= len(given):
                 by_position = {}  # a crash can leave the row behind the records
+            by_position |= unbound
         for entry in entries:
             position = entry.record.position
             if (

@@ -63,7 +63,7 @@ class PausedStep:
         """The step's rows, for the checkpoint of an edit. `number` is that of its next step."""
         step = self.step
         moved = dict(zip(self.tasks, self._tasks(checkpoint_id, number), strict=True))
-        batches: list[Batch] = [(_data(step.input), lg.NULL_TASK_ID, "")]
+        batches: list[Batch] = [([w for w in step.input if _schedules(w[0])], lg.NULL_TASK_ID, "")]
         control: dict[str, list[Write]] = {}
         for id, channel, value in self.saved.pending_writes or ():
             if channel in lg.CONTROL and not is_record(channel, value):
@@ -109,16 +109,19 @@ class Edit:
         subgraphs: Mapping[str, CheckpointTuple],
         *,
         replaces_sends: bool = False,
+        follows_input: bool = False,
     ) -> None:
         """
         Args:
             old: Each key that it changes, with the value that the key has now.
             overwriting: The keys that have no reducer.
             subgraphs: The last checkpoint of each subgraph that has begun, by its task.
+            replaces_sends: It comes with a `goto`.
+            follows_input: It is applied after what earlier Commands wrote to the step.
         """
         self._paused, self._step, self._old = paused, paused.step, old
         self._overwriting, self._subgraphs = overwriting, subgraphs
-        self._replaces_sends = replaces_sends
+        self._replaces_sends, self._follows_input = replaces_sends, follows_input
 
     @property
     def in_subgraph(self) -> bool:
@@ -139,7 +142,8 @@ class Edit:
 
     @property
     def is_hidden(self) -> bool:
-        writes = (*self._step.input, *(w for output in self._step.output.values() for w in output))
+        writes = [write for output in self._step.output.values() for write in output]
+        writes += () if self._follows_input else self._step.input
         return any(channel in self._old and channel in self._overwriting for channel, _ in writes)
 
     @property
@@ -156,7 +160,8 @@ class Edit:
                 if not answer.question and answer.stands and answer.id not in step.correctable:
                     return False
                 used = [each for each in answer.predecessors if each.outcome == "used"]
-                worded[answer.task] += step.is_past(answer) + sum(bool(e.question) for e in used)
+                passed = answer.taken and len(step.given.get(answer.task, ())) > answer.position
+                worded[answer.task] += passed + sum(bool(e.question) for e in used)
         return all(count >= len(step.given.get(id, ())) for id, count in worded.items())
 
     @functools.cached_property
@@ -208,7 +213,7 @@ def cancelled(
     version = next_version(max(old["channel_versions"].values()))
     new: Checkpoint = {**old, "id": blank["id"], "ts": blank["ts"], "channel_values": {}}
     new["channel_versions"] = dict.fromkeys(emptied, version)
-    updates = [write for write in _data(step.input) if not _schedules(write[0])]
+    updates = state_writes(step)
     # A DeltaChannel is built from the rows of a checkpoint's ancestors, dropped output and all.
     return Cancelled(
         with_values(old, new, emptied), updates, bool(updates or any(step.output.values()))
@@ -219,5 +224,6 @@ def _schedules(channel: str) -> bool:
     return channel in (START, lg.TASKS) or channel.startswith((lg.BRANCH_PREFIX, lg.JOIN_PREFIX))
 
 
-def _data(writes: list[Write]) -> list[Write]:
-    return [write for write in writes if write[0] not in lg.CONTROL]
+def state_writes(step: Step) -> list[Write]:
+    """What the `update`s of Commands wrote to a step."""
+    return [(c, value) for c, value in step.input if not (c in lg.CONTROL or _schedules(c))]

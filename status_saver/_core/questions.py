@@ -95,7 +95,9 @@ class Thread:
     @property
     def drops_a_question(self) -> bool:
         """Whether to go on would leave a listed question behind, as its node is gone."""
-        return bool(self.listed) and not self._redirected and self._lost_a_node
+        listed = (*self.open.values(), *self.step.correctable.values())
+        orphans = any(not any(task in self.tasks for task in q.listed_by) for q in listed)
+        return orphans and not self._redirected and self._lost_a_node
 
     @property
     def correctable(self) -> list[Answer]:

@@ -16,7 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 from langgraph.constants import START
 from langgraph.pregel import Pregel
-from langgraph.types import StateUpdate
+from langgraph.types import Command, StateUpdate
 
 from .. import _io as io
 from . import graphs
@@ -55,8 +55,10 @@ class EditCall:
         """Let LangGraph do it, in a call of its own."""
         return self._update(self._graph, self._config, self._updates[0])
 
-    def apply(self, inner: io.Saver, saved: CheckpointTuple) -> io.Steps[Applied]:
-        """What LangGraph would store for the values, if no edge or router followed on them."""
+    def apply(
+        self, inner: io.Saver, saved: CheckpointTuple, instead: Sequence[tuple[str, Any]] = ()
+    ) -> io.Steps[Applied]:
+        """What LangGraph would store for its values, or writes `instead`, with no edge followed."""
         made: list[tuple[Any, ...]] = []
         writes: dict[str, Any] = {}
         metadata: Any = {**saved.metadata, **graphs.snapshots_due(self.channels)}
@@ -85,8 +87,9 @@ class EditCall:
             **self.nodes,
             _NODE: node.copy({"triggers": [], "writers": node.writers[:1]}),
         }
+        values: Any = Command(update=list(instead)) if instead else self._updates[0][0]
         keys = {**self._config[lg.CONF], lg.CONFIG_KEY_CHECKPOINTER: dry}
-        update = StateUpdate(self._updates[0][0], _NODE)
+        update = StateUpdate(values, _NODE)
         yield from self._update(graph, {**self._config, "configurable": keys}, update)
         return Applied(made[0][0], made[0][1], writes)
 

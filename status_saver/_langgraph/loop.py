@@ -12,7 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, PendingWrite
 from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
-from langgraph.types import Command, Interrupt
+from langgraph.types import Command, Interrupt, Send
 
 from . import graphs
 from . import names as lg
@@ -29,7 +29,7 @@ class NextTask(NamedTuple):
 
 
 class Loop:
-    __slots__ = ("is_async", "is_nested", "raw", "streams", "updated")
+    __slots__ = ("_next", "is_async", "is_nested", "raw", "streams", "updated")
 
     def __init__(
         self, raw: SyncPregelLoop | AsyncPregelLoop, *, is_async: bool, streams: bool
@@ -38,6 +38,7 @@ class Loop:
         self.is_async, self.is_nested = is_async, raw.is_nested
         self.streams = streams  # its caller gets control back before the run has ended
         self.updated: set[str] | None = None  # the channels that trigger its first step
+        self._next: dict[str, NextTask] | None = None
 
     # What it was asked to do
 
@@ -165,18 +166,32 @@ class Loop:
 
     def next_tasks(self) -> dict[str, NextTask]:
         """The tasks of its first step, by id, without preparing them to run."""
-        raw = self.raw
-        tasks = sys.modules["langgraph.pregel._algo"].prepare_next_tasks(
-            *(raw.checkpoint, [], raw.nodes, raw.channels, raw.managed),
-            *(raw.config, raw.step, raw.stop),
-            for_execution=False,
-            trigger_to_nodes=raw.trigger_to_nodes,
-            updated_channels=self.updated,
-        )
-        return {
-            id: NextTask(task.name, task.path[1] if task.path[0] == lg.PUSH else None)
-            for id, task in tasks.items()
-        }
+        if self._next is None:
+            raw, channels = self.raw, dict(self.raw.channels)
+            self._next = {}
+            if raw.checkpoint["v"] > 1 and (sends := self.read(lg.TASKS)):
+                # There may be thousands, and LangGraph takes ten times as long over each.
+                del channels[lg.TASKS]
+                place, ns = (
+                    (raw.checkpoint["id"], raw.step),
+                    raw.config[lg.CONF].get("checkpoint_ns", ""),
+                )
+                for n, send in enumerate(sends):
+                    if isinstance(send, Send) and send.node in raw.nodes:
+                        id = lg.task_id(*place, send.node, lg.PUSH, str(n), ns=ns)
+                        self._next[id] = NextTask(send.node, n)
+            others = sys.modules["langgraph.pregel._algo"].prepare_next_tasks(
+                *(raw.checkpoint, [], raw.nodes, channels, raw.managed),
+                *(raw.config, raw.step, raw.stop),
+                for_execution=False,
+                trigger_to_nodes=raw.trigger_to_nodes,
+                updated_channels=self.updated,
+            )
+            for id, task in others.items():
+                self._next[id] = NextTask(
+                    task.name, task.path[1] if task.path[0] == lg.PUSH else None
+                )
+        return self._next
 
     def writes_of(self, task: str) -> Sequence[tuple[str, Any]]:
         """What a task of the current step has written, with nothing left out for the store."""

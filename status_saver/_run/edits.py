@@ -13,7 +13,7 @@ from .. import _io as io
 from .._core import refusals
 from .._core.admission import Case, Rules, decide
 from .._core.codec import CANCELLED
-from .._core.edits import Batch, Edit, Node, PausedStep, cancelled, with_values
+from .._core.edits import Batch, Edit, Node, PausedStep, cancelled, state_writes, with_values
 from .._core.history import History
 from .._core.questions import Thread
 from .._core.refusals import Refuse
@@ -45,7 +45,7 @@ def edit(
         nodes = {name: Node(*each) for name, each in graphs.triggers_and_keys(call.nodes).items()}
         paused = PausedStep(saved, history.step, nodes)
         subgraphs = yield from subgraphs_of(inner, config, paused)
-        thread = Thread(history, paused.tasks, nodes)
+        thread = Thread(history, [id for id, t in paused.tasks.items() if t.name in nodes], nodes)
         if thread.listed or subgraphs:
             made = yield from _keep_pause(inner, call, config, lock, paused, thread, subgraphs)
     if made is None:
@@ -70,15 +70,23 @@ def _keep_pause(
         raise cannot
     new, metadata, writes = yield from call.apply(inner, saved)
     values, overwriting = saved.checkpoint["channel_values"], graphs.overwriting_keys(call.channels)
+    untracked = graphs.untracked_keys(call.channels)
     old = {
         key: values.get(key)
         for key, value in writes.items()
-        if key not in graphs.untracked_keys(call.channels)
+        if key not in untracked
         if not (key in overwriting and key in values and same(value, values[key]))
         or any(key == channel for _, channel, _ in saved.pending_writes or ())
     }
+    if earlier := [write for write in state_writes(paused.step) if write[0] not in untracked]:
+        # What Commands wrote to the step came before the edit, so it goes into the state first.
+        kept = [(k, v) for k, v in earlier if not (k in overwriting and k in writes)]
+        new, metadata, writes = yield from call.apply(inner, saved, [*kept, *writes.items()])
     case = Case(
-        _EDIT, thread, Rules(protect_pauses=True), edit=Edit(paused, old, overwriting, subgraphs)
+        _EDIT,
+        thread,
+        Rules(protect_pauses=True),
+        edit=Edit(paused, old, overwriting, subgraphs, follows_input=True),
     )
     if isinstance(then := decide(case).then, Refuse):
         raise refusal(thread_id, *then, thread.listed)
@@ -89,7 +97,7 @@ def _keep_pause(
         raise cannot
     if any(key == lg.TASKS or key.startswith(lg.BRANCH_PREFIX) for key in writes):
         raise cannot  # the values were a Command with a `goto`
-    checkpoint = with_values(saved.checkpoint, new, {*old, *deltas})
+    checkpoint = with_values(saved.checkpoint, new, {*old, *deltas, *dict(earlier)})
     rows = paused.carry(checkpoint["id"], metadata["step"] + 1)
     parent = {**config, "configurable": {**config[lg.CONF], **saved.config[lg.CONF]}}
     return (
@@ -159,7 +167,9 @@ def _put(
     for batch in rows:
         yield from io.put_writes(inner, config, *batch)
     yield from lock.confirm()
-    yield from io.call(inner.put, inner.aput, parent, checkpoint, {**kept, **metadata}, versions)
+    config = yield from io.call(
+        inner.put, inner.aput, parent, checkpoint, {**kept, **metadata}, versions
+    )
     made = yield from io.get(inner, config)
     if (
         made and rows and not made.pending_writes

@@ -98,7 +98,9 @@ class Run:
             overwriting, goto = loop.overwriting_keys, request.has_goto
             self._edit = Edit(paused, old, overwriting, self.subgraphs, replaces_sends=goto)
         if not request.answers:
-            tasks = own_tasks(history.head, history.step) if self.protects and history.head else ()
+            stored = own_tasks(history.head, history.step) if self.protects and history.head else {}
+            # New input is refused whatever has become of the node that asked.
+            tasks = [id for id, t in stored.items() if t.name in loop.nodes or not request.resumes]
             if isinstance(then := admission.decide(case := self._case(tasks)).then, Refuse):
                 raise self.error(then, case)
             return

@@ -4,7 +4,15 @@ import pytest
 from langgraph.types import Interrupt
 
 from status_saver._core import codec
-from status_saver._core.codec import Answer, Breakpoint, Earlier, Loss, dump_record, load_record
+from status_saver._core.codec import (
+    Answer,
+    Breakpoint,
+    Earlier,
+    Loss,
+    Note,
+    dump_record,
+    load_record,
+)
 from status_saver._core.step import Step
 from status_saver._core.writes import amend, batches
 
@@ -35,7 +43,16 @@ def test_a_breakpoint_is_stored_as_it_was():
 
 
 @pytest.mark.parametrize(
-    "record", [FULL, FULL._replace(same_words=False), FULL.after(FULL, "used"), Breakpoint(2)]
+    "record",
+    [
+        FULL,
+        FULL._replace(same_words=False),
+        FULL.after(FULL, "used"),
+        Breakpoint(2),
+        Breakpoint(2, True),
+        FULL._replace(was_taken=True),
+        Note("carried", {"id": "task"}),
+    ],
 )
 def test_a_record_loads_as_it_was_stored_whatever_keys_a_later_release_adds(record):
     (((_, value),), _) = dump_record(record)

@@ -8,7 +8,7 @@ from langgraph.types import Interrupt
 from status_saver._core.codec import Answer
 from status_saver._core.delivery import Delivery, Task
 from status_saver._core.step import Step
-from status_saver._core.values import Live
+from status_saver._core.words import Words
 from status_saver._langgraph.names import question_id
 
 from .rows import A2, GIVEN, A, B, T, U, answered, asks, done, raised
@@ -30,23 +30,24 @@ def task(*stack, rows=(), **fields):
 
 
 class Run:
-    def __init__(self, rows, *accepted, repeated=None):
-        self.rows, self.delivery = rows, Delivery(Step(rows), accepted, repeated)
+    def __init__(self, rows, *accepted, repeated=None, match=False):
+        words = Words(match, lambda value: value)
+        self.rows, self.delivery = rows, Delivery(Step(rows), words, accepted, repeated)
 
     def start(self, *stack, given=(), takes=True, replay=True, **fields):
         """The values that the task gets, in order."""
         fields.setdefault("rows", self.rows if len(stack) == 1 else ())
-        replies = self.delivery.start(task(*stack, **fields), given, replay=replay)
-        for reply in replies or ():
-            if reply.entry:
-                reply.entry.taken = takes
-        return replies and [reply.value for reply in replies]
+        if (replies := self.delivery.start(task(*stack, **fields), given, replay=replay)) is None:
+            return None
+        for entry in replies.entries:
+            entry.taken = takes
+        return [replies.by_position[n].value for n in range(replies.in_a_row)]
 
     def ask(self, words, *stack, position=0, **fields):
-        entry = self.delivery.ask(task(*stack, **fields), position, Live(words))
-        if entry:
-            entry.taken = True
-        return entry and entry.value
+        reply = self.delivery.ask(task(*stack, **fields), position, words)
+        if reply and reply.entry:
+            reply.entry.taken = True
+        return reply and reply.value
 
     def record(self, question=A):
         return self.delivery.entries[question.id].record
@@ -168,7 +169,10 @@ def test_an_answer_that_its_task_never_got_to_is_taken_back(end, takes):
     run = Run([asks(T, A), asks(U, B)], new(A), new(B, root=U))
     run.start(T, takes=takes)
     getattr(run.delivery, end)((T,))
-    assert (run.record().state, run.record(B).state) == ("live" if takes else "unseen", "live")
+    assert (run.record().state, run.record(B).state) == (
+        "live" if takes else "unused" if end == "finished" else "unseen",
+        "live",
+    )
     assert run.delivery.untaken() == [A.id, B.id][takes:]
 
 

@@ -9,6 +9,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.types import Interrupt
 
 AES_KEY = "sixteen byte key"
 POOL = {"autocommit": True, "prepare_threshold": None}
@@ -89,6 +90,24 @@ class LosesErrors(JsonPlusSerializer):
 
     def dumps_typed(self, obj):
         return super().dumps_typed(None if isinstance(obj, BaseException) else obj)
+
+
+class LosesClasses(JsonPlusSerializer):
+    """Loads a question of one of these classes as a dict, as strict msgpack does."""
+
+    def __init__(self, *classes):
+        super().__init__()
+        self.classes = classes
+
+    def dumps_typed(self, obj):
+        return super().dumps_typed(self.plain(obj))
+
+    def plain(self, obj):
+        if isinstance(obj, list | tuple):
+            return [self.plain(item) for item in obj]
+        if isinstance(obj, Interrupt):
+            return Interrupt(self.plain(obj.value), obj.id)
+        return vars(obj) if isinstance(obj, self.classes) else obj
 
 
 class Forwarding(BaseCheckpointSaver):
