@@ -177,7 +177,7 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         return in_turn(self._locks, config[CONF]["thread_id"], self._options.lock_timeout, work)
 
     def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple]:
-        work = functools.partial(edits.edit, self.inner, call, config)
+        work = functools.partial(edits.edit, self.inner, call, call.where_stored(config))
         thread_id, timeout = str(config[CONF]["thread_id"]), self._options.lock_timeout
         return call.done(
             (yield from in_turn(self._locks, thread_id, timeout, work, from_nodes=True))

@@ -36,7 +36,7 @@ class EditCall:
     def __init__(self, frame: FrameType) -> None:
         self._graph: Pregel[Any, Any, Any, Any] = frame.f_locals["self"]
         self._updates: list[StateUpdate] = frame.f_locals["updates"]
-        self._config: RunnableConfig = frame.f_locals["input_config"]
+        self._config = self.where_stored(frame.f_locals["input_config"])
         self.channels, self.nodes = self._graph.channels, self._graph.nodes
 
     @property
@@ -50,6 +50,17 @@ class EditCall:
     @property
     def can_apply(self) -> bool:
         return START in self.nodes and len(self.nodes) > 1
+
+    def where_stored(self, config: RunnableConfig) -> RunnableConfig:
+        """A subgraph with `checkpointer=True` stores under its namespace without the task ids.
+
+        Old releases forget that in `update_state`, and edit a namespace that no run reads.
+        """
+        if self._graph.checkpointer is not True:
+            return config
+        parts = config[lg.CONF].get("checkpoint_ns", "").split("|")
+        ns = "|".join(part.partition(":")[0] for part in parts)
+        return {**config, "configurable": {**config[lg.CONF], "checkpoint_ns": ns}}
 
     def as_bare(self) -> io.Steps[RunnableConfig]:
         """Let LangGraph do it, in a call of its own."""
