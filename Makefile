@@ -41,7 +41,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.chart build/bench.json docs/speed.svg
 
 bench-all: bench
-	$(BIN)/python -m benchmarks growth memory threads status soak rough
+	$(BIN)/python -m benchmarks growth memory threads inbox status soak rough
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

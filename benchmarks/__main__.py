@@ -15,6 +15,7 @@ PARTS = {
     "growth": costs.growth,
     "memory": costs.memory,
     "threads": search.threads,
+    "inbox": search.inbox,
     "status": search.status,
     "soak": soak.run,
     "rough": rough.run,

@@ -1,6 +1,7 @@
 """`threads` and `status` beside `get_state`."""
 
 import statistics
+import timeit
 import tracemalloc
 
 from langgraph.graph import END
@@ -89,6 +90,30 @@ async def threads(options, postgres):
             with address(store, postgres) as place, open_saver(store, place) as inner:
                 figures = await search(store, inner, build, count)
             yield {"store": store, "graph": build.__name__, **figures}
+
+
+async def inbox(options, postgres):
+    """Pages of 50 and the count, on 100,000 threads of which 1% wait."""
+    for store in TABLES:
+        with address(store, postgres) as place, open_saver(store, place) as inner:
+            fill(store, inner, counter(inner), 100_000)
+            for name, work in desk(StatusSaver(inner)).items():
+                seconds = statistics.median(timeit.repeat(work, number=1, repeat=3))
+                tracemalloc.start()
+                work()
+                peak = tracemalloc.get_traced_memory()[1]
+                tracemalloc.stop()
+                yield {"work": name, "store": store, "ms": 1000 * seconds, "peak_kb": peak / 1024}
+
+
+def desk(saver):
+    late = [thread.cursor for thread in saver.threads("waiting")][900]
+    return {
+        "whole search": lambda: sum(1 for _ in saver.threads("waiting")),
+        "first page": lambda: list(saver.threads("waiting", limit=50)),
+        "late page": lambda: list(saver.threads("waiting", after=late, limit=50)),
+        "count": lambda: saver.count_threads("waiting"),
+    }
 
 
 async def status(options, postgres):

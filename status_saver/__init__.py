@@ -1,5 +1,6 @@
 """Trustworthy pause and resume for LangGraph: `compile(checkpointer=StatusSaver(inner))`."""
 
+from ._core.audit import AnswerRecord
 from ._core.step import TaskStatus, read_task_statuses
 from ._core.threads import ThreadState, ThreadStatus
 from ._core.untracked import LostInput, RestoreFactory
@@ -19,6 +20,7 @@ from ._saver import StatusSaver
 
 __all__ = [
     "AmbiguousResumeError",
+    "AnswerRecord",
     "LostInput",
     "MissingInputError",
     "PostgresLock",

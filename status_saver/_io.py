@@ -83,16 +83,20 @@ def now() -> str:
 
 
 def scan(
-    saver: Saver, config: RunnableConfig | None, visit: Callable[[CheckpointTuple], None]
+    saver: Saver,
+    config: RunnableConfig | None,
+    visit: Callable[[CheckpointTuple], None],
+    limit: int | None = None,
+    filter: dict[str, Any] | None = None,
 ) -> Steps[None]:
     """Show `visit` each checkpoint under `config`. It must not call the saver, which is locked."""
 
     def each() -> None:
-        for saved in saver.list(config):
+        for saved in saver.list(config, filter=filter, limit=limit):
             visit(saved)
 
     async def aeach() -> None:
-        async for saved in saver.alist(config):
+        async for saved in saver.alist(config, filter=filter, limit=limit):
             visit(saved)
 
     return call(each, aeach)

@@ -31,7 +31,6 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from . import _io as io
 from . import _options
 from ._core.codec import Write
-from ._core.threads import ThreadState, ThreadStatus
 from ._core.untracked import RestoreFactory, Scrubber
 from ._core.view import view
 from ._core.words import QuestionKey
@@ -48,7 +47,7 @@ from ._run.first_read import first_read
 from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.turn import in_turn
-from ._search.search import Search, head_config, status_of
+from ._threads import ThreadMethods
 
 Self = TypeVar("Self", bound="StatusSaver")
 
@@ -56,7 +55,7 @@ Self = TypeVar("Self", bound="StatusSaver")
 _BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_writes"})
 
 
-class StatusSaver(BaseCheckpointSaver[Any]):
+class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     """Wraps a checkpoint saver so that pausing and resuming can be trusted.
 
     Args:
@@ -74,8 +73,6 @@ class StatusSaver(BaseCheckpointSaver[Any]):
             function picks the part of a question that counts.
         protect_pauses: Let nothing but an answer, or `cancel`, end a pause.
     """
-
-    inner: BaseCheckpointSaver[Any]
 
     def __new__(cls: type[Self], inner: object = None, *args: object, **kwargs: object) -> Self:
         base = inner.inner if isinstance(inner, StatusSaver) else inner
@@ -113,68 +110,10 @@ class StatusSaver(BaseCheckpointSaver[Any]):
         )
         self._unsupported = release.problem(StatusSaver)
         self.inner = inner
-        self._options: _options.Options = options
+        self._options = options
         self._locks = None if options.lock is None else Locks(inner, options.lock)
         self._takes_path = _takes_path(inner.put_writes)
         self._atakes_path = _takes_path(inner.aput_writes)
-
-    # Threads
-
-    def status(self, thread: str | RunnableConfig) -> ThreadStatus:
-        """Where a thread stands, given its id or config. Raises LookupError if there is none."""
-        config = head_config(thread)
-        return status_of(self.inner.get_tuple(config), config)
-
-    async def astatus(self, thread: str | RunnableConfig) -> ThreadStatus:
-        """Where a thread stands, given its id or config. Raises LookupError if there is none."""
-        config = head_config(thread)
-        return status_of(await self.inner.aget_tuple(config), config)
-
-    def threads(
-        self,
-        state: ThreadState | None = None,
-        *,
-        filter: dict[str, Any] | None = None,
-        limit: int | None = None,
-    ) -> Iterator[ThreadStatus]:
-        """The threads in `state` whose last checkpoint's metadata matches, newest first.
-
-        Each is loaded as it is reached, so the body of the loop may resume it.
-        """
-        return Search(state, filter, limit).run(self.inner)
-
-    def athreads(
-        self,
-        state: ThreadState | None = None,
-        *,
-        filter: dict[str, Any] | None = None,
-        limit: int | None = None,
-    ) -> AsyncIterator[ThreadStatus]:
-        """`threads`, for `async for`."""
-        return Search(state, filter, limit).arun(self.inner)
-
-    def cancel(
-        self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
-    ) -> ThreadStatus:
-        """End what is open or left to run, and keep the thread's state and history.
-
-        With `ids`, it raises `StaleResumeError` unless those questions are still open.
-        """
-        return io.run(self._cancel(head_config(thread), _options.checked_ids(ids)))
-
-    async def acancel(
-        self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
-    ) -> ThreadStatus:
-        """`cancel`, for `await`."""
-        return await io.arun(self._cancel(head_config(thread), _options.checked_ids(ids)))
-
-    def _cancel(
-        self, config: RunnableConfig, ids: Collection[str] | None
-    ) -> io.Steps[ThreadStatus]:
-        if self._unsupported:
-            raise release.unsupported(self._unsupported)
-        work = functools.partial(edits.cancel, self.inner, config, ids)
-        return in_turn(self._locks, config[CONF]["thread_id"], self._options.lock_timeout, work)
 
     def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple]:
         work = functools.partial(edits.edit, self.inner, call, call.where_stored(config))

@@ -31,10 +31,14 @@ def pytest_report_header():
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
 
 
+def own_parameters(test):
+    names = [mark.args[0] for mark in test.iter_markers("parametrize")]
+    return {n for each in names for n in (each.split(", ") if isinstance(each, str) else each)}
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `app` runs on each store, side and durability, unless it names its own."""
-    marks = metafunc.definition.iter_markers("parametrize")
-    own = {mark.args[0] for mark in marks}
+    own = own_parameters(metafunc.definition)
     stores = metafunc.config.getoption("stores").replace("more", MORE_STORES).split(",")
     for name, values in {
         "store": stores,
@@ -50,8 +54,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("sample"):
         items[:] = sample(items)
     for item in items:
-        own = {mark.args[0] for mark in item.iter_markers("parametrize")}
-        if "store" in item.fixturenames and "store" not in own:
+        if "store" in item.fixturenames and "store" not in own_parameters(item):
             item.add_marker("scenario")
 
 

@@ -9,10 +9,16 @@ import re
 import sqlite3
 import subprocess
 import sys
+import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from langgraph.types import Command
+
+from status_saver import StatusSaver
+from status_saver._cli.commands import _Duration
+from status_saver._cli.stores import open_saver
 
 from .support import servers
 from .support.app import App
@@ -71,9 +77,13 @@ def test_threads_as_a_table_and_as_json(app):
         {
             "thread_id": "waiting",
             "state": "waiting",
+            "reason": None,
             "next": ["gate"],
             "interrupts": [{"id": status.interrupts[0].id, "value": "Pay 10?"}],
             "updated_at": status.updated_at.isoformat(),
+            "error": None,
+            "metadata": {"tenant": "b"},
+            "cursor": status.cursor,
         }
     ]
     assert ids(app.address, "--filter", "tenant=7") == ["failed", "done"]
@@ -89,6 +99,93 @@ def test_show_gives_a_line_that_resumes_the_thread(app):
     ):
         line = run("show", app.address, thread).stdout.splitlines()[-1]
         assert eval(line, {**names, "graph": app.compile(builder).graph})["log"] == log
+    assert ids(app.address, "--filter", "tenant=b", "--state", "done") == ["waiting"]
+
+
+@BOTH
+def test_several_states_ages_pages_and_the_count(app):
+    both = [app.address, "--state", "failed", "--state", "done", "--oldest-first"]
+    done, failed = listed(*both)
+    assert (done["error"], failed["error"]) == (None, "Boom()")
+    line = run("threads", *both, "--limit", "1").stdout.splitlines()[-1]
+    assert ids(*both, *line.split()[-2:]) == ["failed"]
+    assert run("threads", app.address, "--count", "--filter", "tenant=7").stdout == "2\n"
+    assert listed(app.address, "--count", "--older-than", "0s") == [{"count": 3}]
+    assert ids(app.address, "--older-than", "2 days", "--limit", "9" * 30) == []
+
+
+@pytest.mark.parametrize("text", ["90m", "1.5h", "1h30m", " 90 Minutes", "1 hour, 30 mins"])
+def test_a_duration_as_people_type_it(text):
+    assert _Duration().convert(text, None, None) == timedelta(minutes=90)
+
+
+@BOTH
+def test_the_reason_shows_a_run_in_another_process(app):
+    def look(state):
+        return {"log": [listed(app.address, "--state", "pending")[0]["reason"]]}
+
+    g = app.start(chain(look=look, ship=say("ship")), interrupt_before=["ship"])
+    assert g.log == ["running"]
+    assert " pending (breakpoint) " in run("threads", app.address).stdout
+
+
+@BOTH
+def test_answers_as_a_table_and_as_json(app):
+    assert run("answers", app.address, "waiting").stdout == "No answers are on record.\n"
+    by = {**config("waiting"), "metadata": {"answered_by": "[red]ann\x1b[2J"}}
+    app.compile(chain(gate=ask("Pay 10?"))).resume("yes\u202e", by)
+    (record,) = app.answers("waiting")
+    assert json.loads(run("answers", app.address, "waiting", "--json").stdout) == {
+        "id": record.id,
+        "question": "Pay 10?",
+        "answer": "yes\u202e",
+        "by": "[red]ann\x1b[2J",
+        "at": record.at.isoformat(),
+        "outcome": "used",
+    }
+    row = run("answers", app.address, "waiting").stdout.splitlines()[1]
+    assert row.split()[1:] == [r"[red]ann\x1b[2J", "used", r"yes\u202e", "Pay", "10?"]
+    assert "'nobody' has no checkpoint" in complaint("answers", app.address, "nobody")
+
+
+@SQLITE
+def test_an_app_that_starts_while_an_idle_file_is_read_is_seen(app):
+    app.inner.conn.close()
+    with open_saver(app.address) as reader:
+        assert len(list(reader.list(None, limit=1))) == 1
+        with App("sqlite", app.address, False, "sync") as started:
+            started.start(chain(n=say("n")))
+            assert StatusSaver(reader).count_threads() == 4
+        with pytest.raises(sqlite3.OperationalError, match="readonly"):
+            reader.conn.execute("DELETE FROM checkpoints")
+
+
+def test_a_shallow_savers_tables_are_named(postgres_server):
+    from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
+
+    with servers.schema(postgres_server) as conninfo, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with ShallowPostgresSaver.from_conn_string(conninfo) as inner:
+            tables = "checkpoints, checkpoint_blobs, checkpoint_writes, checkpoint_migrations"
+            inner.conn.execute(f"DROP TABLE {tables}")
+            inner.setup()
+        assert "shallow" in complaint("threads", conninfo)
+
+
+@SQLITE
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["threads", "--older-than", "30"], "with its unit"),
+        (["threads", "--older-than", "9" * 20 + "d"], "no duration"),
+        (["threads", "--after", "page 2"], "cursor"),
+        (["threads", "--filter", "k=\udcff"], "not valid text"),
+        (["show", "\udcff"], "not valid text"),
+    ],
+)
+def test_an_odd_argument_is_named_and_exits_2(app, arguments, words):
+    result = run(*arguments, STATUS_SAVER_DB=app.address)
+    assert result.returncode == 2 and words in result.stderr and "Error" not in result.stderr
 
 
 @SQLITE

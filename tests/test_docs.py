@@ -26,6 +26,7 @@ def blocks(page):
 def normal(text):
     """Without the ids, times and padding that differ from run to run."""
     text = re.sub(r"\b[0-9a-f]{32}\b", "ID", re.sub(r"\d{4}-\d\d-\d\dT[\d:.+]+", "TIME", text))
+    text = re.sub(r'"cursor": "[^"]+"', "CURSOR", text)
     return re.sub(r" +", " ", re.sub(r"\b\d+[sm]\b", "AGE", text)).strip()
 
 
@@ -97,3 +98,21 @@ def test_the_inbox_answers_what_is_waiting():
         "refund-300 {'amount': 300, 'approved': True}",
         "still waiting: 0",
     ]
+
+
+@pytest.mark.parametrize("recipe", ["reject_late", "cancel_late"])
+def test_a_deadline_leaves_what_a_person_answers_at_the_same_moment(recipe, capsys):
+    names = {}
+    exec(blocks(ROOT / "docs/operating.md")[0][1], names)
+    saver, graph, thread = names["saver"], names["graph"], {"configurable": {"thread_id": "t"}}
+    graph.invoke({}, thread)
+
+    def answered_once_found(*args, **kwargs):
+        for found in type(saver).threads(saver, *args, **kwargs):
+            graph.invoke(names["Command"](resume={found.interrupts[0].id: "yes"}), found.config)
+            yield found
+
+    saver.threads = answered_once_found
+    names[recipe](names["timedelta"](0))
+    assert capsys.readouterr().out.endswith("t was left: conflict\n")
+    assert graph.get_state(thread).values == {"verdict": "yes"}

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import heapq
 import io
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import click
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from pytimeparse.timeparse import timeparse
 from rich.console import Console
 
-from .. import StatusSaver, ThreadStatus, read_task_statuses
+from .. import StatusSaver, ThreadState, ThreadStatus, read_task_statuses
+from .._core.cursor import Position
+from .._core.threads import STATES
 from . import render
 from .serde import UnreadableError
 from .stores import open_saver
 from .text import CommandError, one_line
 
+T = TypeVar("T")
 DATABASE_VARIABLE = "STATUS_SAVER_DB"
 _NAMED = 5  # unreadable threads to name for each cause
 
@@ -50,36 +57,77 @@ def cli() -> None:
     """
 
 
+class _Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "duration"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with contextlib.suppress(ValueError, OverflowError):
+            if (seconds := timeparse(value)) is not None and seconds >= 0:
+                return timedelta(seconds=seconds)
+        self.fail(f"{value!r} is no duration. Give one with its unit, as in 90m or '2 days'.")
+
+
 @cli.command()
 @click.argument("db", required=False)
 @click.option(
     "--state",
-    type=click.Choice(["waiting", "failed", "pending", "done"], case_sensitive=False),
-    help="Only threads in this state.",
+    "states",
+    multiple=True,
+    type=click.Choice(STATES, case_sensitive=False),
+    help="Only threads in this state. Repeatable.",
 )
 @click.option(
     "--filter", "filters", multiple=True, metavar="KEY=VALUE", help="Match metadata. Repeatable."
 )
+@click.option("--older-than", type=_Duration(), help="Only threads idle for so long: 90m, 2d.")
+@click.option("--oldest-first", is_flag=True, help="Turn the order round.")
+@click.option("--after", metavar="CURSOR", help="Go on after the thread with this cursor.")
 @click.option("--limit", type=click.IntRange(min=0), metavar="N", help="Stop after N threads.")
+@click.option("--count", is_flag=True, help="Print only how many there are.")
 @_json_option
 def threads(
-    db: str | None, state: Any, filters: Sequence[str], limit: int | None, as_json: bool
+    db: str | None,
+    states: Sequence[ThreadState],
+    filters: Sequence[str],
+    older_than: timedelta | None,
+    oldest_first: bool,
+    after: str | None,
+    limit: int | None,
+    count: bool,
+    as_json: bool,
 ) -> int:
     """List threads, newest first."""
-    readings = _readings(filters)
+    readings, statuses = _readings(filters), []
+    limit = limit and min(limit, sys.maxsize)
     with open_saver(_database(db)) as inner, _progress(as_json) as advance:
         unreadable = _skip_unreadable(inner, advance)
-        saver = StatusSaver(inner, lock=None)
-        searches = [saver.threads(state, filter=reading) for reading in readings]
-        merged = heapq.merge(*searches, key=lambda status: status.updated_at, reverse=True)
-        found = itertools.islice(_unique(merged), limit)
-        if as_json:
-            for status in found:
-                render.print_json(status)
-        else:
-            statuses = list(found)
-    if not as_json and (statuses or not unreadable):
+        search = functools.partial(
+            StatusSaver(inner, lock=None if count else ...).threads,
+            states or None,
+            older_than=older_than,
+            oldest_first=oldest_first,
+            after=after,
+            limit=limit,
+        )
+        try:
+            searches = [search(filter=reading) for reading in readings]
+            merged = heapq.merge(*searches, key=_position, reverse=not oldest_first)
+            found = itertools.islice(_unique(merged), limit)
+            if count:
+                total = sum(1 for _ in found)
+            elif as_json:
+                for status in found:
+                    render.print_json(status)
+            else:
+                statuses = list(found)
+        except ValueError as error:  # the cursor, or a key that the saver cannot search for
+            raise click.UsageError(str(error)) from None
+    if count:
+        print(json.dumps({"count": total}) if as_json else total)
+    elif not as_json and (statuses or not unreadable):
         render.print_threads(statuses)
+        if statuses and len(statuses) == limit:
+            print(f"\nFor the next page, add: --after {statuses[-1].cursor}")
     for cause, ids in unreadable.items():
         print(one_line(_cannot_read(list(ids), cause)), file=sys.stderr)
     return 1 if unreadable else 0
@@ -90,20 +138,48 @@ def threads(
 @_json_option
 def show(names: Sequence[str], as_json: bool) -> None:
     """Show one thread: its tasks, questions, errors and lost inputs, and how to resume it."""
-    if len(names) != 2 and not (len(names) == 1 and os.environ.get(DATABASE_VARIABLE)):
-        raise click.UsageError(f"Give a database and a thread id, or set {DATABASE_VARIABLE}.")
-    *db, thread_id = names
-    with open_saver(_database(*db)) as inner:
-        unreadable = _skip_unreadable(inner, lambda: None)
-        try:
-            status = StatusSaver(inner, lock=None).status(thread_id)
-        except LookupError as error:
-            cause = next(iter(unreadable), None)
-            raise CommandError(_cannot_read([thread_id], cause) if cause else str(error)) from None
+    status = _read_thread(names, StatusSaver.status)
     if as_json:
         render.print_json(status, with_tasks=True)
     else:
         render.print_thread(status)
+
+
+@cli.command(options_metavar="[OPTIONS]")
+@click.argument("names", nargs=-1, metavar="[DB] THREAD")
+@_json_option
+def answers(names: Sequence[str], as_json: bool) -> None:
+    """List the answers that a thread has accepted, oldest first."""
+    records = _read_thread(names, StatusSaver.list_answers)
+    if as_json:
+        render.print_answers_json(records)
+    else:
+        render.print_answers(records)
+
+
+def _read_thread(names: Sequence[str], read: Callable[[StatusSaver, str], T]) -> T:
+    if len(names) != 2 and not (len(names) == 1 and os.environ.get(DATABASE_VARIABLE)):
+        raise click.UsageError(f"Give a database and a thread id, or set {DATABASE_VARIABLE}.")
+    *db, thread_id = names
+    _check_text(thread_id, "The thread id")
+    with open_saver(_database(*db)) as inner:
+        unreadable = _skip_unreadable(inner, lambda: None)
+        try:
+            return read(StatusSaver(inner), thread_id)
+        except Exception as error:
+            if not unreadable and type(error) is LookupError:
+                raise CommandError(str(error)) from None
+            cause = next(iter(unreadable), None) or _cause(error)
+            raise CommandError(_cannot_read([thread_id], cause)) from None
+
+
+def _check_text(text: str, what: str) -> None:
+    if re.search("[\x00\ud800-\udfff]", text):
+        raise click.UsageError(f"{what} is not valid text. Check the terminal's encoding.")
+
+
+def _position(status: ThreadStatus) -> Position:
+    return Position.of(status.cursor)
 
 
 def _database(given: str | None = None) -> str:
@@ -119,8 +195,9 @@ def _readings(filters: Sequence[str]) -> list[dict[str, Any]]:
         key, equals, text = item.partition("=")
         if not (key and equals) or key in choices:
             raise click.UsageError("--filter takes KEY=VALUE, once for each key.")
+        _check_text(item, "A --filter")
         choices[key] = [text]
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(text.lower() if text in ("True", "False") else text)
             json.dumps(value, allow_nan=False)
             if not (isinstance(value, int) and value.bit_length() > 63):
@@ -148,15 +225,18 @@ def _skip_unreadable(
                     raise KeyError
             return saved
         except Exception as error:
-            if type(error).__name__ in ("OperationalError", "InterfaceError"):
-                raise  # the database's trouble, not this thread's
-            damaged = f"it is damaged, or in a newer format ({type(error).__name__})"
-            cause = str(error) if isinstance(error, UnreadableError) else damaged
-            unreadable.setdefault(cause, {})[config["configurable"]["thread_id"]] = None
+            unreadable.setdefault(_cause(error), {})[config["configurable"]["thread_id"]] = None
             return None
 
     vars(inner)["get_tuple"] = get_readable
     return unreadable
+
+
+def _cause(error: Exception) -> str:
+    if type(error).__name__ in ("OperationalError", "InterfaceError"):
+        raise error  # the database's trouble, not this thread's
+    damaged = f"it is damaged, or in a newer format ({type(error).__name__})"
+    return str(error) if isinstance(error, UnreadableError) else damaged
 
 
 def _cannot_read(ids: list[str], cause: str) -> str:

@@ -1,9 +1,9 @@
-"""A thread's status, for people and for programs."""
+"""A thread's status and answers, for people and for programs."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -11,30 +11,68 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import TaskStatus, ThreadStatus
+from .. import AnswerRecord, TaskStatus, ThreadStatus
 from .text import as_json, escaped, shown
 
 _SUMMARY_LENGTH = 200
+_ADVICE: dict[str | None, str] = {
+    "running": "A run has it now. If that run stops here:",
+    "breakpoint": "A run stopped here on purpose. If it should go on:",
+    "edited": "Its state was edited. If it should go on:",
+    "stopped": "Work is left, and no run holds its lock. If it should go on:",
+    "unknown": "It has crashed or is running. If it should go on:",
+}
 
 
 def print_json(status: ThreadStatus, *, with_tasks: bool = False) -> None:
     fields: dict[str, Any] = {
         "thread_id": status.thread_id,
         "state": status.state,
+        "reason": status.reason,
         "next": status.next,
         "interrupts": [{"id": q.id, "value": q.value} for q in status.interrupts],
         "updated_at": status.updated_at.isoformat(),
+        "error": next((t.error for t in status.tasks.values() if t.error is not None), None),
+        "metadata": status.metadata,
+        "cursor": status.cursor,
     }
     if with_tasks:
         fields["tasks"] = [
             {"id": id, "name": t.name, "state": _state(t), "error": t.error, "lost": t.lost}
             for id, t in status.tasks.items()
         ]
+    _print_object(fields)
+
+
+def print_answers_json(records: Sequence[AnswerRecord]) -> None:
+    for r in records:
+        fields = {"id": r.id, "question": r.question, "answer": r.answer, "by": r.by}
+        _print_object({**fields, "at": r.at and r.at.isoformat(), "outcome": r.outcome})
+
+
+def print_answers(records: Sequence[AnswerRecord]) -> None:
+    rows = [
+        (
+            r.at.isoformat(timespec="seconds") if r.at else "",
+            "" if r.by is None else shown(r.by),
+            r.outcome,
+            shown(r.answer),
+            "" if r.question is None else shown(r.question),
+        )
+        for r in records
+    ]
+    if rows:
+        _print_table(("AT", "BY", "OUTCOME", "ANSWER", "QUESTION"), rows)
+    else:
+        print("No answers are on record.")
+
+
+def _print_object(fields: dict[str, Any]) -> None:
     print(as_json(fields, ascii_only=not sys.stdout.encoding.lower().startswith("utf")))
 
 
 def print_threads(statuses: Iterable[ThreadStatus]) -> None:
-    rows = [(escaped(s.thread_id), s.state, _age(s.updated_at), _summary(s)) for s in statuses]
+    rows = [(escaped(s.thread_id), _label(s), _age(s.updated_at), _summary(s)) for s in statuses]
     if rows:
         _print_table(("THREAD", "STATE", "AGE", "QUESTION OR ERROR"), rows)
     else:
@@ -42,7 +80,7 @@ def print_threads(statuses: Iterable[ThreadStatus]) -> None:
 
 
 def print_thread(status: ThreadStatus) -> None:
-    print(f"Thread {escaped(status.thread_id)}: {status.state}, {_age(status.updated_at)} old")
+    print(f"Thread {escaped(status.thread_id)}: {_label(status)}, {_age(status.updated_at)} old")
     if status.tasks:
         print()
         rows = [
@@ -55,12 +93,13 @@ def print_thread(status: ThreadStatus) -> None:
         _print_table(
             ("ID", "QUESTION"), [(escaped(q.id), shown(q.value)) for q in status.interrupts]
         )
-    if status.state == "pending":
-        print("\nIt is at a breakpoint, has crashed or is running. If it should go on:")
-    elif status.state != "done":
-        print("\nTo resume it:")
     if status.state != "done":
+        print(f"\n{_ADVICE.get(status.reason, 'To resume it:')}")
         print(f"  {escaped(_resume_line(status))}")
+
+
+def _label(status: ThreadStatus) -> str:
+    return f"{status.state} ({status.reason})" if status.reason else status.state
 
 
 def _resume_line(status: ThreadStatus) -> str:
@@ -71,7 +110,8 @@ def _resume_line(status: ThreadStatus) -> str:
         values = (f"{key!r}: {key if key.isidentifier() else 'value'}" for key in lost)
         arguments.append(f"update={{{', '.join(values)}}}")
     input = f"Command({', '.join(arguments)})" if arguments else "None"
-    return f"graph.invoke({input}, {{'configurable': {{'thread_id': {status.thread_id!r}}}}})"
+    config = {key: value for key, value in status.config.items() if value}
+    return f"graph.invoke({input}, {config!r})"
 
 
 def _print_table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def open_saver(database: str) -> contextlib.AbstractContextManager[BaseCheckpoin
         return _sqlite(rest.removeprefix("/").partition("?")[0])
     if dialect:
         raise CommandError("The database must be a SQLite path or URL, or a Postgres URI.", 2)
-    if re.match(r"\w+\s*=", database) and not Path(database).exists():
+    if re.match(r"\w+\s*=", database) and not os.path.exists(database):
         return _postgres(database)
     return _sqlite(database)
 
@@ -49,11 +50,15 @@ def _sqlite(name: str) -> Iterator[BaseCheckpointSaver[Any]]:
         from langgraph.checkpoint.sqlite import SqliteSaver
     except ImportError as error:
         raise CommandError.not_installed("sqlite", error) from None
-    path = Path(name).expanduser()
-    if not path.is_file():
+    path = Path(os.path.expanduser(name))
+    if not os.path.isfile(path):
         raise CommandError(f"There is no file {name}. Check the path.")
     try:
-        with contextlib.closing(sqlite3.connect(_read_only(path.resolve()), uri=True)) as conn:
+        with (
+            _read_only(path.resolve()) as uri,
+            contextlib.closing(sqlite3.connect(uri, uri=True)) as conn,
+        ):
+            conn.execute("PRAGMA query_only = ON")
             columns = [row[1] for row in conn.execute("PRAGMA table_info(writes)")]
             if (
                 "idx" not in columns
@@ -68,15 +73,23 @@ def _sqlite(name: str) -> Iterator[BaseCheckpointSaver[Any]]:
         raise CommandError(f"Cannot read {name}: {error}.") from None
 
 
-def _read_only(path: Path) -> str:
+@contextlib.contextmanager
+def _read_only(path: Path) -> Iterator[str]:
+    """A URI that takes SQLite's locks wherever it can, and leaves no side file behind."""
     try:
         with path.open("rb") as file:
             uses_wal = file.read(19)[18:] == b"\x02"
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    # Even a read-only connection creates the WAL files. If they are absent no app has it open.
-    idle = uses_wal and not Path(f"{path}-wal").exists()
-    return f"{path.as_uri()}?mode=ro{'&immutable=1' if idle else ''}"
+    wal, written = Path(f"{path}-wal"), path.stat().st_mtime_ns
+    if not uses_wal or wal.exists():
+        yield f"{path.as_uri()}?mode=ro"
+    elif os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+        yield f"{path.as_uri()}?mode=rw"  # `ro` would make the WAL files too, but not remove them
+    else:
+        yield f"{path.as_uri()}?mode=ro&immutable=1"
+        if wal.exists() or path.stat().st_mtime_ns != written:
+            raise CommandError(f"An app opened {path} while it was read. Run this again.")
 
 
 @contextlib.contextmanager
@@ -104,7 +117,16 @@ def _postgres(conninfo: str) -> Iterator[BaseCheckpointSaver[Any]]:
     try:
         with conn:
             conn.execute("SELECT FROM checkpoints, checkpoint_blobs, checkpoint_writes LIMIT 0")
+            conn.execute("SELECT checkpoint_id FROM checkpoints LIMIT 0")
             yield PostgresSaver(conn, serde=PlainSerializer())
+    except psycopg.errors.UndefinedColumn:
+        raise CommandError(
+            "These tables are not PostgresSaver's. The command cannot read those of a shallow "
+            "saver: use StatusSaver.threads in the app."
+        ) from None
+    except psycopg.DataError as error:
+        why = error.diag.message_primary or "it has a character that Postgres cannot store"
+        raise CommandError(f"Postgres refused an argument: {why}.", 2) from None
     except psycopg.errors.UndefinedTable:
         raise CommandError(f"The Postgres database {_NO_TABLES}") from None
     except psycopg.Error as error:

@@ -114,11 +114,12 @@ class Breakpoint(NamedTuple):
 
 class Note(NamedTuple):
     """Of some questions, by id: that an edit `carried` each to a task, or that it was `reworded`.
+    Or, with no id, that a run ran `out_of_steps` here, which a crash would look like.
 
     It is stored as an answer that no task has seen, which 0.1.0 passes over.
     """
 
-    what: Literal["carried", "reworded"]
+    what: Literal["carried", "reworded", "out_of_steps"]
     tasks: Mapping[str, str]
 
 
@@ -142,7 +143,7 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
     """The batch and the private task id that store a record, replacing its earlier state."""
     value: dict[str, Any]
     if isinstance(record, Note):
-        key = f"{record.what}-{min(record.tasks)}"
+        key = f"{record.what}-{min(record.tasks, default='')}"
         (write,), task = dump_record(Answer(key, key, None, True, 0, "unseen"))
         return [(RESUME, {**write[1], "note": record.what, "tasks": dict(record.tasks)})], task
     if isinstance(record, Answer):

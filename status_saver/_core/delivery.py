@@ -30,7 +30,9 @@ class Task(NamedTuple):
 
     def asked(self, id: str, calls: int) -> bool:
         """Whether a question that it lists is its own, and not that of a task under it."""
-        return self.step.carried.get(id) == self.id or is_asked_in(self.ns, id, calls)
+        likeliest = question_id(self.ns, len(self.step.given.get(self.id, ())))
+        is_carried = self.step.carried.get(id) == self.id
+        return id == likeliest or is_carried or is_asked_in(self.ns, id, calls)
 
 
 class Delivery(Ledger):

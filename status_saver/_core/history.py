@@ -16,12 +16,11 @@ from langgraph.checkpoint.base import CheckpointTuple
 from .._langgraph.names import CONF, RESUME
 from .request import NO_ID, Request
 from .step import Question, Step
-from .threads import cancelled_step, may_have_stopped, scheduled
+from .threads import EDITS, cancelled_step, may_have_stopped, scheduled
 from .values import Live
 
 # How far back to look where the answer is refused anyway, and only the reason is in doubt.
 LATELY = 8
-_EDITS = ("update", "fork")
 
 Fate = Literal["answered", "unused", "dropped", "cancelled"]
 
@@ -103,7 +102,7 @@ class History:
         # `cancel` made this checkpoint, or ended its step and was the last thing to happen.
         ended = latest and cancelled_step(latest)
         self.cancelled = bool(ended) and (ended == own or not self.superseded)
-        self.edited = head is not None and _source(head) in _EDITS
+        self.edited = head is not None and _source(head) in EDITS
         self.before_edit: Step | None = None  # the step that update_state left, if it runs anew
         self._request, self._every_step, self._waited = request, every_step, waited
         self._only_edits = self.edited and not (self.step.questions or self.cancelled)
@@ -177,8 +176,8 @@ class History:
         if self._only_edits and step.open and _nodes(parent) == _nodes(self.head):
             self.before_edit = step
         self._only_edits &= not (step.questions or cancelled_step(parent))
-        self._only_edits &= _source(parent) in _EDITS
-        left = _source(child) in (*_EDITS, "input")
+        self._only_edits &= _source(parent) in EDITS
+        left = _source(child) in (*EDITS, "input")
         rest: Fate = "cancelled" if cancelled_step(child) else "dropped" if left else "answered"
         closed = closed_in(step, rest)
         if closed := [question._replace(current=self._current) for question in closed]:

@@ -81,6 +81,7 @@ class Step:
         self.answer_to: dict[str | None, Answer] = {}  # the last, by the id of its question
         self.breakpoint: int | None = None  # the resume after which a run stopped at a breakpoint
         self.lost_answer = False  # the run stopped there because an answer was not taken
+        self.out_of_steps = False  # a run reached its recursion limit here
         self.carried: dict[str, str] = {}  # the task of each question from before an edit
         self.reworded: dict[str, str] = {}  # and of each that gave way to other words, unanswered
         self.input: list[Write] = []  # what Commands wrote to the step
@@ -104,6 +105,7 @@ class Step:
                 if isinstance(record := load_record(value), Answer):
                     self.answers[record.key] = record
                 elif isinstance(record, Note):
+                    self.out_of_steps |= record.what == "out_of_steps"
                     (self.carried if record.what == "carried" else self.reworded).update(
                         record.tasks
                     )

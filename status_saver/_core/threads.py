@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, cast, get_args
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import END, START
 from langgraph.types import Interrupt, Send
@@ -28,9 +29,11 @@ from .._langgraph.names import (
     task_id,
 )
 from .codec import CANCELLED, Write, split_loss
+from .cursor import Position
 from .step import Step, TaskStatus, handlers, id_of
 
 ThreadState = Literal["waiting", "failed", "pending", "done"]
+_Reason = Literal["running", "breakpoint", "edited", "stopped", "unknown", "cancelled"]
 STATES: tuple[ThreadState, ...] = get_args(ThreadState)
 
 # LangGraph's own keys, and those that are about one run. A resume under the last `run_id` would be
@@ -38,6 +41,7 @@ STATES: tuple[ThreadState, ...] = get_args(ThreadState)
 _NOT_THE_THREADS = frozenset(
     {"source", "step", "parents", "writes", DELTA_COUNTERS, "thread_id", "run_id", "answered_by"}
 )
+EDITS = ("update", "fork")  # the sources of a checkpoint that no step has made
 _PRIVATE = ("__", "checkpoint_", "langgraph_", "ls_", "lc_")
 
 
@@ -56,6 +60,17 @@ class ThreadStatus:
     """The tasks of the open step, by id."""
     updated_at: datetime
     """When its last checkpoint was made."""
+    reason: _Reason | None = None
+    """`running` in any state. Else why it is `pending`, or that it was `cancelled`."""
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The app's own metadata on its last checkpoint, without `answered_by`."""
+    cursor: str = ""
+    """Pass it to `threads` as `after`, for the page that follows this thread."""
+
+    @property
+    def config(self) -> RunnableConfig:
+        """A new config that resumes the thread, and keeps its metadata."""
+        return {"configurable": {"thread_id": self.thread_id}, "metadata": dict(self.metadata)}
 
 
 class Scheduled(NamedTuple):
@@ -65,6 +80,7 @@ class Scheduled(NamedTuple):
 
 
 def thread_status(saved: CheckpointTuple) -> ThreadStatus:
+    """Only the lock can tell a live run from a dead one, so the reason of either is `unknown`."""
     step = Step(saved.pending_writes)
     own = own_tasks(saved, step)
     tasks = {id: step.status(id) for id in step.output if id not in own}
@@ -86,14 +102,36 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         state = "failed"
     else:
         state = "pending" if own else "done"
+    thread_id = str(saved.config[CONF]["thread_id"])
     return ThreadStatus(
-        thread_id=str(saved.config[CONF]["thread_id"]),
+        thread_id=thread_id,
         state=state,
         next=tuple(task.name for id, task in own.items() if not step.finished(id)),
         interrupts=tuple(listed.values()),
         tasks=tasks,
-        updated_at=datetime.fromisoformat(saved.checkpoint["ts"].replace("Z", "+00:00")),
+        updated_at=time_of(saved.checkpoint["ts"]),
+        reason=_reason(saved, step, state),
+        metadata=user_metadata(saved),
+        cursor=Position(saved.checkpoint["id"], thread_id).cursor,
     )
+
+
+def _reason(saved: CheckpointTuple, step: Step, state: ThreadState) -> _Reason | None:
+    if state != "pending":
+        return "cancelled" if state == "done" and cancelled_step(saved) else None
+    if saved.metadata.get("source") in EDITS and not (step.unfinished or step.at_breakpoint):
+        return "edited"
+    return "breakpoint" if step.at_breakpoint else "unknown"
+
+
+def last_activity(saved: CheckpointTuple) -> datetime:
+    """When the checkpoint was made, or last given an answer."""
+    times = (answer.at for answer in Step(saved.pending_writes).answers.values() if answer.at)
+    return max(map(time_of, (saved.checkpoint["ts"], *times)))
+
+
+def time_of(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
 def cancelled_step(saved: CheckpointTuple) -> str | None:
@@ -121,6 +159,15 @@ def may_have_stopped(saved: CheckpointTuple, step: Step) -> bool:
     if step.at_breakpoint or not (own := own_tasks(saved, step)):
         return False
     return not step.open or not all(step.over(task) or step.waiting(task) for task in own)
+
+
+def may_have_run_last(saved: CheckpointTuple, parent: CheckpointTuple | None) -> list[str]:
+    """The nodes of the step before, or all that have run if that step was not stored."""
+    if parent and parent.metadata.get("step", -1) + 1 == saved.metadata.get("step"):
+        return [
+            task.name for task in scheduled(parent.checkpoint, Step(parent.pending_writes).input)
+        ]
+    return [node for node in saved.checkpoint["versions_seen"] if not node.startswith("__")]
 
 
 def scheduled(checkpoint: Checkpoint, input: Iterable[Write]) -> list[Scheduled]:

@@ -27,7 +27,7 @@ from .loop import Loop
 from .sleep import Sleepers
 from .tasks import RunningTask
 
-End = Literal["finished", "paused", "breakpoint", "failed"]
+End = Literal["finished", "paused", "breakpoint", "out of steps", "failed"]
 Writes = Sequence[tuple[str, Any]]
 
 
@@ -194,6 +194,8 @@ class Hooks:
         return self.submit(fn, *args, **kwargs)
 
     def _exit(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._loop.raw.status == "out_of_steps":
+            return self._events.on_end("out of steps")
         if not isinstance(error, GraphInterrupt):
             return self._events.on_end("finished" if error is None else "failed")
         if self._sleepers:

@@ -41,6 +41,7 @@ CONFIG_KEY_STRICT_RESUME = "__pregel_strict_resume"  # from 1.2.20
 # Ours. LangGraph hands it down to subgraphs, and the prefix keeps it out of streams and metadata.
 CONFIG_KEY_RUN = "__pregel_status_saver"
 CONFIG_KEY_EDIT = "__pregel_status_saver_edit"
+CONFIG_KEY_TURN = "__pregel_status_saver_turn"
 
 # A saver is not told who calls it, so `caller` looks for these on the call stack.
 PREGEL_PACKAGE = "langgraph.pregel."

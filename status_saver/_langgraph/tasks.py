@@ -118,7 +118,8 @@ class _Resume(list[Any]):
         position = max(index - self._first, 0)
         if not (found := self._asking.on_ask(position, call["value"])):
             return False
-        self.extend([None] * (index + 1 - len(self)))
+        if index >= len(self):
+            self.extend([None] * (index + 1 - len(self)))
         self[index] = found[0]
         self._calls[threading.get_ident()] = position, found[0]
         return True

@@ -12,8 +12,8 @@ from .._databases import Database
 from .._options import ThreadLock
 from .by_uri import PostgresLock
 from .file import FileLock
-from .lock import Lock, UsersLock
-from .turns import Turn
+from .lock import Lock, MemoryLock, UsersLock
+from .turns import Turn, holder
 
 # A saver object may be made for each request. Where we cannot tell which store it is on, a needless
 # wait is better than a second payment.
@@ -30,6 +30,15 @@ class Locks:
         lock = yield from self._lock(thread_id, is_async=is_async, resumes=resumes)
         return Turn(lock, thread_id, self, is_async=is_async)
 
+    def is_held(self, thread_id: str) -> io.Steps[bool | None]:
+        """Whether a run has the thread, without taking it. None if another worker might."""
+        if self._chosen is ... and self._database and self._database.kind == "postgres":
+            from . import postgres
+
+            return (yield from postgres.is_held(self._database, thread_id))
+        lock = yield from self._other_lock(thread_id, is_async=False)
+        return True if holder(lock.store, thread_id) else (yield from lock.is_held())
+
     def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Lock]:
         chosen, database = self._chosen, self._database
         if database and database.kind == "postgres":
@@ -39,14 +48,21 @@ class Locks:
             if chosen is ...:
                 return (yield from postgres.lock_for(database, thread_id, resumes=resumes))
             yield from postgres.check_transaction(database, thread_id, resumes=resumes)
+        return (yield from self._other_lock(thread_id, is_async=is_async))
+
+    def _other_lock(self, thread_id: str, *, is_async: bool) -> io.Steps[Lock]:
+        """Any but that of a Postgres saver's own server."""
+        chosen, database = self._chosen, self._database
         if type(chosen) is PostgresLock:
             return chosen._lock_on(thread_id)
         if not isinstance(chosen, EllipsisType):
             return UsersLock(chosen, thread_id, is_async=is_async)
         if isinstance(self._saver, InMemorySaver):
-            return Lock(id(self._saver.storage))
+            return MemoryLock(id(self._saver.storage))
         if database and self._file is None:
             sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
             ((path,),) = yield from database.rows(sql)
             self._file = path and os.path.realpath(path)
-        return FileLock(self._file, thread_id) if self._file else Lock(ANY_STORE)
+        if self._file:
+            return FileLock(self._file, thread_id)
+        return MemoryLock(ANY_STORE) if database else Lock(ANY_STORE)

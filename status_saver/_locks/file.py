@@ -9,7 +9,10 @@ import struct
 import sys
 import threading
 
+from .. import _io as io
 from .lock import Lock, key, warn
+
+_FLOCK = "hhqqi4x"
 
 if sys.platform == "win32":
     import msvcrt
@@ -25,7 +28,7 @@ elif sys.platform == "linux":
         # This kind belongs to the descriptor, and keeps out the classic kind that 0.1.0 takes. A
         # classic lock ends when the process closes any descriptor of the file, as a backup would.
         kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, offset, 1, 0))
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, kind, 0, offset, 1, 0))
 
 else:
     import fcntl
@@ -47,6 +50,18 @@ class FileLock(Lock):
         self._database, self._path, self._offset = database, f"{database}-locks", key(thread_id)
         super().__init__(self._path)
 
+    def is_held(self) -> io.Steps[bool | None]:
+        yield from ()
+        if sys.platform != "linux":
+            return None  # there, closing the file would end the locks of this process
+        try:
+            with open(self._path, "rb") as file:
+                wanted = struct.pack(_FLOCK, fcntl.F_WRLCK, 0, self._offset, 1, 0)
+                found = struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_OFD_GETLK, wanted))
+                return bool(found[0] != fcntl.F_UNLCK)
+        except OSError as error:
+            return False if isinstance(error, FileNotFoundError) else None
+
     def acquire(self) -> bool:
         with _mutex:
             try:
@@ -58,6 +73,7 @@ class FileLock(Lock):
                 self._let_go()
                 if is_taken:
                     return False
+                self.shared = False
                 cause = f"StatusSaver cannot lock {self._path} ({error.strerror})"
                 warn(cause, "Make that file writable, or pass lock=.")
             except BaseException:

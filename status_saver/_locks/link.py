@@ -36,6 +36,12 @@ SCHEMA = """coalesce(
 )"""
 SERVER = "extract(epoch FROM pg_postmaster_start_time())::text || ' ' || current_database()"
 TRY_BRIEFLY = "SELECT pg_try_advisory_xact_lock(%s::bigint)"
+# The keys of the advisory locks that are held, with a space between them.
+HELD = """(
+    SELECT string_agg((classid::bigint << 32 | objid::bigint)::text, ' ') FROM pg_locks
+    WHERE locktype = 'advisory' AND granted AND objsubid = 1
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+)"""
 DIRECT = "Pass lock=PostgresLock(direct_uri)."
 _ABOUT = f"""
     SELECT {SCHEMA}, {SERVER}, pg_is_in_recovery(), pg_backend_pid(),

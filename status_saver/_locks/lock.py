@@ -27,6 +27,15 @@ class Lock:
     def __init__(self, store: Hashable) -> None:
         self.store = store  # locks with the same value may guard the same threads
 
+    @property
+    def keeps_all_out(self) -> bool:
+        return self.shared
+
+    def is_held(self) -> io.Steps[bool | None]:
+        """Whether another process has it, without taking it. None if that cannot be seen."""
+        yield from ()
+        return None
+
     def acquire(self) -> bool | Future[bool]:
         """Take it if it is free."""
         return True
@@ -46,6 +55,16 @@ class Lock:
         """What a resume is to do now that `acquire` has failed, if not to raise."""
         yield from ()
         raise error
+
+
+class MemoryLock(Lock):
+    """For a store that no other process can reach."""
+
+    keeps_all_out = True
+
+    def is_held(self) -> io.Steps[bool | None]:
+        yield from ()
+        return False
 
 
 class UsersLock(Lock):

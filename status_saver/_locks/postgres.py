@@ -13,10 +13,11 @@ import psycopg
 from .. import _io as io
 from .._databases import Database, Row, Statement
 from .beside_pool import WHERE, PoolLock
-from .link import DIRECT, SCHEMA, Link, copy_of, keep_apart
-from .lock import Lock, warn
+from .link import DIRECT, HELD, SCHEMA, Link, copy_of, keep_apart
+from .lock import Lock, key, warn
 from .on_connection import OwnConnection, OwnLock, check_isolation, in_transaction
 from .session import Session
+from .turns import holder
 from .worker import Worker, wait
 
 if TYPE_CHECKING:
@@ -54,6 +55,25 @@ def lock_for(database: Database, thread_id: str, *, resumes: bool) -> io.Steps[L
     lock = PoolLock(database, source.session, thread_id)
     yield from lock.locate(source.places)
     return lock
+
+
+def is_held(database: Database, thread_id: str) -> io.Steps[bool | None]:
+    """One query, on the saver's own connection. None if the server would not show a run's lock."""
+    source, pids = _sources.get(database.source), []
+    if source and not source.can_lock:
+        return True if holder(source.address, thread_id) else None
+
+    def statement(connection: Connection) -> Statement:
+        pids.append(connection.info.backend_pid)
+        return f"{_PROBE}, pg_is_in_recovery() AS standby, {HELD} AS held", ()
+
+    try:
+        ((schema, pid, allowed, is_standby, held),) = yield from database.rows(statement)
+    except (psycopg.ProgrammingError, psycopg.NotSupportedError):
+        return None
+    if str(key(schema, thread_id)) in (held or "").split():
+        return True
+    return False if allowed and pid == pids[0] and not is_standby else None
 
 
 def check_transaction(database: Database, thread_id: str, *, resumes: bool) -> io.Steps[None]:

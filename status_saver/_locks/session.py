@@ -16,7 +16,7 @@ from concurrent.futures import Future
 import psycopg
 
 from .. import _io as io
-from .link import Link
+from .link import HELD, Link
 from .lock import Lock, key
 from .worker import Worker, wait
 
@@ -71,6 +71,13 @@ class Session:
         with contextlib.suppress(psycopg.Error):  # it closes itself if it is lost
             if link.is_open:
                 link.query("SELECT 1")
+
+    def look(self, lock: SessionLock) -> bool | None:
+        """On the worker's thread. Whether any session holds the lock; None if it cannot ask."""
+        with contextlib.suppress(psycopg.Error, ValueError):
+            link = self._linked(lock)
+            return str(lock.key_on(link)) in link.query(f"SELECT {HELD}")[0].split()
+        return None
 
     def _linked(self, lock: SessionLock) -> Link:
         if self._pid != os.getpid():
@@ -131,6 +138,11 @@ class SessionLock(Lock):
     def is_futile(self) -> bool:
         """Whether to fail as the last try did, and not hold up the queue with another."""
         return False
+
+    def is_held(self) -> io.Steps[bool | None]:
+        looking = self._session.worker.submit(lambda: self._session.look(self))
+        yield from wait(looking, _GIVE_UP)
+        return looking.result() if looking.done() else None
 
     def acquire(self) -> Future[bool]:
         return self._session.worker.submit(self._acquire)

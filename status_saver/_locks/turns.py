@@ -33,6 +33,7 @@ class Turn:
 
     def __init__(self, lock: Lock, thread_id: str, owner: object, *, is_async: bool) -> None:
         self.lock, self.owner = lock, owner
+        self.is_lent = False  # by `recover` to a run, which will end it
         self.asked: set[Version] = set()  # the questions that the run has streamed so far
         self._place = (lock.store, thread_id)
         self._event_loop = asyncio.get_running_loop() if is_async else None
@@ -168,6 +169,12 @@ class Turn:
     def _log(self, error: BaseException) -> None:
         # Not raised: the run's own result or error is what its caller needs.
         logger.warning("Could not release the lock on thread %r.", self._place[1], exc_info=error)
+
+
+def holder(store: Hashable, thread_id: str) -> Turn | None:
+    """The live run of this process that has the thread, if one does."""
+    turn = next(iter(_lines.get((store, thread_id), ())), None)
+    return turn if turn and not turn._is_abandoned() else None
 
 
 def _look_after_all() -> float | None:

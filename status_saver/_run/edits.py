@@ -26,7 +26,7 @@ from .._langgraph import graphs
 from .._langgraph import names as lg
 from .._langgraph.editing import EditCall
 from .._locks.lock import Lock
-from .._search.search import status_of
+from .._search.status import status_of
 from .first_read import at, read_back, subgraphs_of
 
 _EDIT = Request("edit", {}, has_update=True)

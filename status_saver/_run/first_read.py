@@ -13,7 +13,7 @@ from .._core.edits import PausedStep
 from .._core.history import History
 from .._core.waiting import Wait
 from .._errors import ThreadBusyError
-from .._langgraph.names import CONF
+from .._langgraph.names import CONF, CONFIG_KEY_TURN
 from .._locks.choose import ANY_STORE, Locks
 from .._locks.turns import GRACE, Turn
 from .run import Run
@@ -27,7 +27,10 @@ _BRIEFLY = 1.0  # seconds that new input waits for the lock's reply
 def first_read(
     inner: io.Saver, config: RunnableConfig, run: Run, locks: Locks | None
 ) -> io.Steps[CheckpointTuple | None]:
-    if locks:
+    if lent := config[CONF].get(CONFIG_KEY_TURN):  # by `recover`, and to this run alone
+        run.ends_with(turn := lent.pop())
+        turn.is_lent = True
+    elif locks:
         resumes = run.waits
         turn = yield from locks.turn(run.thread_id, is_async=run.is_async, resumes=resumes)
         run.ends_with(turn)  # first, so that nothing can come between taking it and this

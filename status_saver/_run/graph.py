@@ -10,7 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command, Interrupt
 
 from .. import _io as io
-from .._core.codec import Breakpoint, dump_record
+from .._core.codec import Breakpoint, Note, dump_record
 from .._core.delivery import Task
 from .._core.refusals import UNCLEAR_BARE
 from .._core.replies import Entry, Stack
@@ -65,22 +65,26 @@ class GraphRun:
         if not is_plain or run.words.match or (hold and hold.streams):
             self._hooks.follow_task_ends()
         if not is_plain or (hold and (hold.streams or hold.can_be_lost)):
-            self._hooks.follow_writes()
-            self._queue = WriteQueue(
-                self._hooks, hold, is_async=loop.is_async, is_root=not loop.is_nested
-            )
+            _ = self._queue
         if is_plain:
-            return begin()
-        self._hooks.follow_tasks()
-        with self._queue:
-            fresh = self._start(begin)
-        # The search for earlier answers ends at an input checkpoint, which "exit" does not store.
-        resumed = existed and not loop.is_nested and not (fresh and loop.stores_every_step)
-        if resumed or self._asleep or (run.answers and run.words.match):
+            begin()
+        else:
+            self._hooks.follow_tasks()
+            with self._queue:
+                self._start(begin)
+        if not loop.is_nested or self._asleep or (run.answers and run.words.match):
             self._hooks.follow_end()
 
-    def _start(self, begin: Callable[[], None]) -> bool:
-        """Returns whether the graph starts afresh, with new input."""
+    @functools.cached_property
+    def _queue(self) -> WriteQueue:
+        """From its first use on, the loop's writes go through it. A plain run may never need it."""
+        loop = self._loop
+        self._hooks.follow_writes()
+        return WriteQueue(
+            self._hooks, self.run.hold, is_async=loop.is_async, is_root=not loop.is_nested
+        )
+
+    def _start(self, begin: Callable[[], None]) -> None:
         loop, run = self._loop, self.run
         self._loaded, self._unwritten = loop.checkpoint["id"], {row[0] for row in loop.rows}
         self._step = step = Step(loop.rows) if loop.is_nested else run.history.step
@@ -110,7 +114,6 @@ class GraphRun:
                 self._asleep = step.asleep(run.answered)
                 self._hooks.leave_asleep(self._asleep)
             self._untracked.restore(step, self._asleep)
-        return fresh
 
     def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> io.Steps[None] | None:
         loop, run = self._loop, self.run
@@ -192,6 +195,9 @@ class GraphRun:
             if how in ("finished", "breakpoint"):
                 self._stop_if_lost(self._stack)
             return
+        if how == "out of steps":
+            note = Note("out_of_steps", {})
+            self._queue.add(None, Around([(loop.write_config, *dump_record(note))]))
         if answers and moved and self.run.words.match:
             answers.step_ended()
         lost = self.run.has_lost(())

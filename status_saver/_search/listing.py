@@ -1,18 +1,19 @@
 """Finding the threads of a store: one query on SQLite and Postgres, `list` elsewhere.
 
-Both give thread ids, newest first, that may be in the wanted state. The caller loads each one as it
-gets to it, so no cursor or saver lock is held meanwhile, and checks it by the rules.
+Both give the threads that may be in a wanted state, in order. The caller checks each by the rules.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 
-from .._databases import Database
+from .. import _io as io
+from .._core.cursor import Position
+from .._core.threads import ThreadState
+from .._databases import Database, Statement
 from .._langgraph.names import CONF, ERROR, INTERRUPT
 
 # Each hops along the primary key from each thread to the next, so it reads one row a thread.
@@ -42,8 +43,8 @@ _POSTGRES_HEADS = """
 """
 _SEARCH = """
     WITH RECURSIVE {heads}
-    SELECT thread_id FROM heads h WHERE checkpoint_id IS NOT NULL {conditions}
-    ORDER BY checkpoint_id {collate} DESC
+    SELECT checkpoint_id, thread_id FROM heads h WHERE checkpoint_id IS NOT NULL {conditions}
+    ORDER BY {order} {limit}
 """
 _HAS_ROW = """
     AND (SELECT 1 FROM {table} WHERE thread_id = h.thread_id AND checkpoint_ns = ''
@@ -58,75 +59,76 @@ _LISTS_ALL = tuple(
 _SEARCH_LIMIT = 10_000  # where the Redis saver cuts a listing off, without a word
 
 
-def thread_ids(inner: BaseCheckpointSaver[Any], state: str | None, filter: Any) -> list[str]:
+class Wanted(NamedTuple):
+    states: frozenset[ThreadState]
+    filter: dict[str, Any] | None
+    oldest_first: bool
+    after: Position | None
+    most: int | None
+
+
+def positions(inner: io.Saver, wanted: Wanted) -> io.Steps[list[Position]]:
     database = Database.of(inner)
     if database and database.keeps_history:
-        return [id for (id,) in database.query(_query(database, state, filter))]
-    heads = _Heads(inner)
+        return list(map(Position._make, (yield from database.rows(_query(database, wanted)))))
+    every, matching = _Heads(inner), _Heads(inner)
     try:
-        heads.add(map(_place, inner.list(None)))
+        yield from io.scan(inner, None, every.add)
     except (NotImplementedError, ValueError) as error:
-        raise heads.unlistable(error) from error
-    return heads.ids(map(_place, inner.list(None, filter=filter)) if filter else None)
+        raise every.unlistable(error) from error
+    every.check_whole()
+    found = every.positions()
+    if wanted.filter:
+        yield from io.scan(inner, None, matching.add, filter=wanted.filter)
+        found &= matching.positions()
+    if after := wanted.after:
+        found = {each for each in found if (each > after if wanted.oldest_first else each < after)}
+    return sorted(found, reverse=not wanted.oldest_first)[: wanted.most]
 
 
-async def athread_ids(inner: BaseCheckpointSaver[Any], state: str | None, filter: Any) -> list[str]:
-    database = Database.of(inner)
-    if database and database.keeps_history:
-        return [id for (id,) in await database.aquery(_query(database, state, filter))]
-    heads = _Heads(inner)
-    try:
-        async for saved in inner.alist(None):
-            heads.add([_place(saved)])
-    except (NotImplementedError, ValueError) as error:
-        raise heads.unlistable(error) from error
-    return heads.ids(
-        [_place(s) async for s in inner.alist(None, filter=filter)] if filter else None
-    )
-
-
-def _query(database: Database, state: str | None, filter: Any) -> tuple[str, list[Any]]:
+def _query(database: Database, wanted: Wanted) -> Statement:
     sqlite = database.kind == "sqlite"
-    conditions, params = "", []
-    if state in _ROW_OF_STATE:
+    heads, c, mark = (_SQLITE_HEADS, "", "?") if sqlite else (_POSTGRES_HEADS, 'COLLATE "C"', "%s")
+    direction, beyond = ("ASC", ">") if wanted.oldest_first else ("DESC", "<")
+    conditions, params = "", list[object](wanted.after or ())
+    if wanted.after:
+        conditions += f"AND (checkpoint_id {c}, thread_id {c}) {beyond} ({mark}, {mark})"
+    if wanted.states <= _ROW_OF_STATE.keys():
+        rows = ", ".join(str(_ROW_OF_STATE[state]) for state in sorted(wanted.states))
         table = "writes" if sqlite else "checkpoint_writes"
-        conditions += _HAS_ROW.format(table=table, condition=f"idx = {_ROW_OF_STATE[state]}")
-    if filter:
+        conditions += _HAS_ROW.format(table=table, condition=f"idx IN ({rows})")
+    if wanted.filter:
         if sqlite:
             from langgraph.checkpoint.sqlite.utils import search_where
 
-            where, values = search_where(None, filter)
-            condition, params = where.removeprefix("WHERE "), list(values)
+            where, values = search_where(None, wanted.filter)
         else:
-            condition, params = "metadata @> %s::jsonb", [json.dumps(filter)]
-        conditions += _HAS_ROW.format(table="checkpoints", condition=condition)
-    heads, collate = (_SQLITE_HEADS, "") if sqlite else (_POSTGRES_HEADS, 'COLLATE "C"')
-    return _SEARCH.format(heads=heads, conditions=conditions, collate=collate), params
-
-
-Place = tuple[str, str, str]
-
-
-def _place(saved: CheckpointTuple) -> Place:
-    keys = saved.config[CONF]
-    return keys["thread_id"], keys.get("checkpoint_ns", ""), saved.checkpoint["id"]
+            where, values = "metadata @> %s::jsonb", [json.dumps(wanted.filter)]
+        conditions += _HAS_ROW.format(table="checkpoints", condition=where.removeprefix("WHERE "))
+        params += values
+    order = f"checkpoint_id {c} {direction}, thread_id {c} {direction}"
+    limit = f"LIMIT {wanted.most}" if wanted.most else ""
+    return _SEARCH.format(heads=heads, conditions=conditions, order=order, limit=limit), params
 
 
 class _Heads:
     """The last checkpoint of each thread, from a listing in any order."""
 
-    def __init__(self, inner: BaseCheckpointSaver[Any]) -> None:
+    def __init__(self, inner: io.Saver) -> None:
         self._inner = inner
         self._heads: dict[str, str] = {}
         self._listed = 0
 
-    def add(self, places: Iterable[Place]) -> None:
-        for thread_id, ns, checkpoint_id in places:
-            self._listed += 1
-            if not ns:
-                self._heads[thread_id] = max(checkpoint_id, self._heads.get(thread_id, ""))
+    def add(self, saved: CheckpointTuple) -> None:
+        self._listed += 1
+        if not saved.config[CONF].get("checkpoint_ns"):
+            id = str(saved.config[CONF]["thread_id"])
+            self._heads[id] = max(saved.checkpoint["id"], self._heads.get(id, ""))
 
-    def ids(self, matching: Iterable[Place] | None) -> list[str]:
+    def positions(self) -> set[Position]:
+        return {Position(head, id) for id, head in self._heads.items()}
+
+    def check_whole(self) -> None:
         known = getattr(self._inner.list, "__module__", "").startswith(_LISTS_ALL)
         if not known and self._listed in (0, _SEARCH_LIMIT):
             raise self.unlistable(
@@ -134,10 +136,6 @@ class _Heads:
                 if not self._listed
                 else f"its list(None) stopped at {_SEARCH_LIMIT:,} checkpoints"
             )
-        heads = self._heads
-        if matching is not None:
-            heads = {id: head for id, ns, head in matching if not ns and heads.get(id) == head}
-        return sorted(heads, key=heads.__getitem__, reverse=True)
 
     def unlistable(self, why: object) -> NotImplementedError:
         reason = why if isinstance(why, str) else f"its list(None) raised {type(why).__name__}"

@@ -1,77 +1,125 @@
-"""The status of one thread, or of each that matches, from the inner saver."""
+"""The threads that match a search, a few at a time."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Collection, Iterator
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 
+from .. import _io as io
 from .._core.codec import LaterFormatError
-from .._core.threads import STATES, ThreadState, ThreadStatus, thread_status
+from .._core.cursor import Position
+from .._core.threads import STATES, ThreadState, ThreadStatus, last_activity, thread_status
+from .._databases import Database
 from .._langgraph.names import CONF
-from .listing import athread_ids, thread_ids
+from .._locks.choose import Locks
+from .listing import Wanted, positions
+from .status import head_config, with_reason
 
 logger = logging.getLogger("status_saver")
 
-
-def head_config(thread: Any) -> RunnableConfig:
-    """The config of a thread's last top-level checkpoint, from its id or any config of it."""
-    keys = thread.get(CONF) or {} if isinstance(thread, Mapping) else {"thread_id": thread}
-    if keys.get("thread_id") is None:
-        raise TypeError("Pass a thread id, or a config with config['configurable']['thread_id'].")
-    keys = {key: value for key, value in keys.items() if key != "checkpoint_id"}
-    return {CONF: {**keys, "thread_id": str(keys["thread_id"]), "checkpoint_ns": ""}}
+States = ThreadState | Collection[ThreadState] | None
+_SPARE = 1000  # candidates beyond the limit that the first query asks for, as some will not match
 
 
-def status_of(saved: CheckpointTuple | None, config: RunnableConfig) -> ThreadStatus:
-    if saved is None:
-        thread_id = config[CONF]["thread_id"]
-        raise LookupError(f"Thread {thread_id!r} has no checkpoint. Check the id and the database.")
-    return thread_status(saved)
-
-
-@dataclass(frozen=True, slots=True)
 class Search:
-    state: ThreadState | None
-    filter: dict[str, Any] | None
-    limit: int | None
+    """Each thread is loaded as it is reached, so no cursor or saver lock is held in between."""
 
-    def __post_init__(self) -> None:
-        if self.state is not None and self.state not in STATES:
-            raise ValueError(f"Unknown state {self.state!r}. Use one of: {', '.join(STATES)}.")
-        if not (self.filter is None or isinstance(self.filter, dict)):
+    def __init__(
+        self,
+        inner: io.Saver,
+        state: States,
+        filter: dict[str, Any] | None,
+        older_than: timedelta | None,
+        oldest_first: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> None:
+        if not (filter is None or isinstance(filter, dict)):
             raise TypeError("filter must be a dict of metadata keys and values.")
-        if self.limit is not None and (not isinstance(self.limit, int) or self.limit < 0):
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise ValueError("limit must be a whole number, 0 or more.")
+        if not (older_than is None or isinstance(older_than, timedelta)):
+            raise TypeError("older_than must be a timedelta, such as timedelta(days=2).")
+        if older_than is not None and older_than < timedelta(0):
+            raise ValueError("older_than must not be negative.")
+        if not isinstance(oldest_first, bool):
+            raise TypeError("oldest_first must be True or False.")
+        start = None if after is None else Position.of(after)
+        most = None if limit is None or limit > 100 * _SPARE else limit + _SPARE
+        self._inner, self._older_than, self._left = inner, older_than, limit
+        self._unlisted: Wanted | None = Wanted(_states(state), filter, oldest_first, start, most)
+        self._states = self._unlisted.states
+        self._listed: Iterator[Position] = iter(())
 
-    def run(self, inner: BaseCheckpointSaver[Any]) -> Iterator[ThreadStatus]:
-        found = 0
-        for id in thread_ids(inner, self.state, self.filter):
-            if found == self.limit:
-                return
-            if status := self._matching(inner.get_tuple(head_config(id))):
-                found += 1
-                yield status
+    def run(self, locks: Locks | None) -> Iterator[ThreadStatus]:
+        while status := io.run(self._next(locks)):
+            yield status
 
-    async def arun(self, inner: BaseCheckpointSaver[Any]) -> AsyncIterator[ThreadStatus]:
-        found = 0
-        for id in await athread_ids(inner, self.state, self.filter):
-            if found == self.limit:
-                return
-            if status := self._matching(await inner.aget_tuple(head_config(id))):
-                found += 1
-                yield status
+    async def arun(self, locks: Locks | None) -> AsyncIterator[ThreadStatus]:
+        while status := await io.arun(self._next(locks)):
+            yield status
 
-    def _matching(self, saved: CheckpointTuple | None) -> ThreadStatus | None:
-        if saved is None:  # it may have been deleted or resumed by now
+    def count(self) -> io.Steps[int]:
+        count = 0
+        while (yield from self._next(None)):
+            count += 1
+        return count
+
+    def _next(self, locks: Locks | None) -> io.Steps[ThreadStatus | None]:
+        while self._left != 0 and (position := (yield from self._next_candidate())):
+            try:
+                status = yield from self._load(position.thread_id, locks)
+            except LaterFormatError as error:
+                logger.warning("Skipped thread %r. %s", position.thread_id, error)
+                continue
+            if status:
+                self._left = self._left and self._left - 1
+                # It may have moved since it was listed, and the next page must go on from here.
+                return dataclasses.replace(status, cursor=position.cursor)
+        return None
+
+    def _next_candidate(self) -> io.Steps[Position | None]:
+        while not (position := next(self._listed, None)) and (wanted := self._unlisted):
+            found = yield from positions(self._inner, wanted)
+            is_cut = len(found) == wanted.most
+            self._unlisted = wanted._replace(after=found[-1], most=None) if is_cut else None
+            self._listed = iter(found)
+        return position
+
+    def _load(self, thread_id: str, locks: Locks | None) -> io.Steps[ThreadStatus | None]:
+        config = head_config(thread_id)
+        saved = yield from io.get(self._inner, config)  # it may have been deleted or resumed by now
+        if saved is None or (status := thread_status(saved)).state not in self._states:
             return None
-        try:
-            status = thread_status(saved)
-        except LaterFormatError as error:
-            logger.warning("Skipped thread %r. %s", saved.config[CONF]["thread_id"], error)
+        if not (yield from self._is_old(saved, status)):
             return None
-        return status if self.state in (None, status.state) else None
+        status = yield from with_reason(self._inner, locks, config, status)
+        return status if status.state in self._states else None
+
+    def _is_old(self, saved: CheckpointTuple, status: ThreadStatus) -> io.Steps[bool]:
+        if self._older_than is None:
+            return True
+        now, times = datetime.now(timezone.utc), [last_activity(saved)]
+        if status.state != "done" and now - times[0] >= self._older_than:
+            # A subgraph may have gone on since. Only these savers list the newest first.
+            limit = 1 if Database.of(self._inner) else None
+            thread: Any = {CONF: {"thread_id": status.thread_id}}
+            yield from io.scan(self._inner, thread, lambda s: times.append(last_activity(s)), limit)
+        return now - max(times) >= self._older_than
+
+
+def _states(state: States) -> frozenset[ThreadState]:
+    if state is None:
+        return frozenset(STATES)
+    states = [state] if isinstance(state, str) or not isinstance(state, Collection) else state
+    for each in states:
+        if each not in STATES:
+            raise ValueError(f"Unknown state {each!r}. Use one of: {', '.join(STATES)}.")
+    if not states:
+        raise ValueError("state is empty. Give at least one, or None for all.")
+    return frozenset(states)

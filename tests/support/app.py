@@ -110,6 +110,12 @@ class App:
     def threads(self, *args, **kwargs):
         return self.iterate(StatusSaver(self.inner), "threads", *args, **kwargs)
 
+    def count(self, *args, **kwargs):
+        return self.call(StatusSaver(self.inner), "count_threads", *args, **kwargs)
+
+    def answers(self, thread=T):
+        return self.call(StatusSaver(self.inner), "list_answers", thread)
+
     def stored(self, thread=T):
         """Everything that the store holds for a thread."""
         return [
@@ -157,6 +163,10 @@ class Graph:
 
     def update(self, values, as_node=None, thread=T):
         return self.app.call(self.graph, "update_state", thread, values, as_node)
+
+    def recover(self, thread=T, **kwargs):
+        kwargs.setdefault("durability", self.app.durability)
+        return self.app.call(self.graph.checkpointer, "recover", self.graph, thread, **kwargs)
 
     def id_of(self, question):
         return next(i.id for i in self.state().interrupts if i.value == question)
