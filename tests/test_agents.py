@@ -1,5 +1,7 @@
 """langchain's agents, with approval and call-limit middleware, on a scripted model."""
 
+from datetime import timedelta
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
@@ -102,3 +104,13 @@ def test_malformed_decisions_can_be_corrected(app):
         g.resume({"decisions": [APPROVE]})
     g.resume({"decisions": [REJECT, APPROVE]})
     assert paid == [20]
+
+
+def test_a_deadline_rejects_and_leaves_every_tool_call_with_a_reply(app):
+    g, paid, _ = bank(app, [10, 20])
+    (thread,) = app.threads("waiting", older_than=timedelta(0))
+    (question,) = thread.interrupts
+    decisions = [{"type": "reject"} for _ in question.value["action_requests"]]
+    messages = g.resume({question.id: {"decisions": decisions}}, thread.config)["messages"]
+    assert [message.type for message in messages] == ["human", "ai", "tool", "tool", "ai"]
+    assert paid == []

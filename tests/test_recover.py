@@ -1,5 +1,6 @@
 """Telling a live run from a dead one, and going on with the dead one alone."""
 
+import asyncio
 import collections
 import contextlib
 import os
@@ -227,3 +228,29 @@ def test_an_answer_that_a_killed_worker_had_accepted_is_carried_out(app):
     while where(app) == ("pending", "running"):  # the server has yet to see the connection go
         time.sleep(0.01)
     assert (where(app), g.recover(), g.log) == (("pending", "stopped"), True, ["pay=yes"])
+
+
+@pytest.mark.parametrize("side", ["ainvoke"])
+@pytest.mark.parametrize("kind", ["alone", "parallel", "entrypoint"])
+def test_a_run_whose_task_was_cancelled_is_recovered(app, kind):
+    entered = []
+
+    async def slow(_):
+        entered.append(True)
+        await asyncio.sleep(30 if len(entered) == 1 else 0)
+        return {"log": ["slow"]}
+
+    async def start_and_cancel():
+        run = asyncio.ensure_future(g.graph.ainvoke({}, config(), durability=app.durability))
+        while not entered:
+            await asyncio.sleep(0.01)
+        run.cancel()
+        await asyncio.wait([run])
+
+    g = app.compile(fan(n=slow, **{"m": lambda s: {}} if kind == "parallel" else {}))
+    g = app.entrypoint(slow) if kind == "entrypoint" else g
+    app.wait(start_and_cancel())
+    while where(app)[1] == "running":
+        time.sleep(0.01)
+    assert (where(app), g.recover()) == (("pending", "stopped"), True)
+    assert g.log == ["slow"]

@@ -197,6 +197,11 @@ class Step:
             return False
         return self.errors[task] is not None or task not in self.asked
 
+    def was_cancelled(self, task: str) -> bool:
+        """Whether its error is asyncio's, which LangGraph stores for some cancelled tasks."""
+        error = self.errors.get(task)
+        return (error if isinstance(error, str) else repr(error)).startswith("CancelledError(")
+
     @property
     def any_failed(self) -> bool:
         return any(map(self.failed, self.errors))

@@ -98,7 +98,7 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
     state: ThreadState
     if open:
         state = "waiting"
-    elif any(map(step.failed, suspects)):
+    elif any(step.failed(id) and not step.was_cancelled(id) for id in suspects):
         state = "failed"
     else:
         state = "pending" if own else "done"
