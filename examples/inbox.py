@@ -32,10 +32,9 @@ with (
 
     for thread in saver.threads(state="waiting"):
         answers = {question.id: question.value["refund"] < 1000 for question in thread.interrupts}
-        config = {"configurable": {"thread_id": thread.thread_id}}
         try:
-            print(thread.thread_id, graph.invoke(Command(resume=answers), config))
+            print(thread.thread_id, graph.invoke(Command(resume=answers), thread.config))
         except ResumeError as error:  # another reviewer came first
             print(error)
 
-    print("still waiting:", len(list(saver.threads(state="waiting"))))
+    print("still waiting:", saver.count_threads("waiting"))
