@@ -87,7 +87,8 @@ class EditCall:
         async def aget_tuple(config: RunnableConfig) -> CheckpointTuple | None:
             return head if is_head(config) else await inner.aget_tuple(config)
 
-        head, dry = saved._replace(metadata=metadata), copy.copy(inner)
+        # The step's rows are carried over, and the first releases would apply them here as well.
+        head, dry = saved._replace(metadata=metadata, pending_writes=[]), copy.copy(inner)
         vars(dry).update(put=put, put_writes=put_writes, aput=_async(put))
         vars(dry).update(aput_writes=_async(put_writes), aget_tuple=aget_tuple)
         vars(dry).update(get_tuple=lambda c: head if is_head(c) else inner.get_tuple(c))
