@@ -7,23 +7,26 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 COLOURS = {"memory": "#0072b2", "sqlite": "#e69f00", "postgres": "#009e73"}
+WORKS = (
+    *("50-step run", "get_state", "1,000 Sends", "pause and resume"),
+    *("answer 1 of 1,000", "protected: 1 of 1,000"),
+)
 
 
 def draw(results, path):
-    rows = results["ratios"]
-    works = list(dict.fromkeys(row["work"] for row in rows))
+    rows = [row for row in results["ratios"] if row["work"] in WORKS and row["store"] in COLOURS]
     series = list(dict.fromkeys((row["store"], row["side"]) for row in rows))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "status_saver"})
     figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
     for n, (store, side) in enumerate(series):
         own = [row for row in rows if (row["store"], row["side"]) == (store, side)]
-        ys = [works.index(row["work"]) + (n - 2.5) * 0.12 for row in own]
+        ys = [WORKS.index(row["work"]) + (n - 2.5) * 0.12 for row in own]
         axes.hlines(ys, [r["low"] for r in own], [r["high"] for r in own], COLOURS[store], lw=1)
         face = COLOURS[store] if side == "sync" else "white"
         style = {"color": COLOURS[store], "markerfacecolor": face, "markersize": 5}
         axes.plot([row["ratio"] for row in own], ys, "o", label=f"{store}, {side}", **style)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_yticks(range(len(works)), works)
+    axes.set_yticks(range(len(WORKS)), WORKS)
     axes.invert_yaxis()
     axes.set_xlabel(f"wrapped / bare time on LangGraph {results['langgraph']} (median, quartiles)")
     axes.spines[["top", "right"]].set_visible(False)

@@ -73,7 +73,7 @@ async def search(store, inner, build, count):
     await by_search()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    speedup = await timed(by_get_state) / seconds if count == 10_000 else None
+    speedup = await timed(by_get_state) / seconds
     return {
         "threads": count,
         "search_ms": 1000 * seconds,
@@ -84,7 +84,7 @@ async def search(store, inner, build, count):
 
 async def threads(options, postgres):
     for store in TABLES:
-        for build, count in ((pipeline, 10_000), (counter, 10_000), (counter, 100_000)):
+        for build, count in ((pipeline, 10_000), (counter, 10_000)):
             if not all(word in f"{store} {build.__name__}" for word in options.only):
                 continue
             with address(store, postgres) as place, open_saver(store, place) as inner:
@@ -93,10 +93,10 @@ async def threads(options, postgres):
 
 
 async def inbox(options, postgres):
-    """Pages of 50 and the count, on 100,000 threads of which 1% wait."""
+    """Pages of 50 and the count, on 100,000 threads of one node, of which 1% wait."""
     for store in TABLES:
         with address(store, postgres) as place, open_saver(store, place) as inner:
-            fill(store, inner, counter(inner), 100_000)
+            fill(store, inner, chain(gate=ask("pay")).compile(checkpointer=inner), 100_000)
             for name, work in desk(StatusSaver(inner)).items():
                 seconds = statistics.median(timeit.repeat(work, number=1, repeat=3))
                 tracemalloc.start()
