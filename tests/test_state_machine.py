@@ -289,7 +289,7 @@ class Changing(RuleBasedStateMachine):
     @precondition(lambda self: self.words)
     @rule(data=st.data())
     def answer_an_id_that_was_once_shown(self, data):
-        id = data.draw(st.sampled_from(sorted(self.words)))
+        id = data.draw(st.sampled_from(list(self.words)))  # not sorted: ids differ on a replay
         self.given[answer := next(self.numbers)] = self.words[id]
         with contextlib.suppress(StaleResumeError):
             self.g.resume({id: answer})
