@@ -268,6 +268,9 @@ class Changing(RuleBasedStateMachine):
 
         return leaf
 
+    def listed(self):
+        return sorted(self.app.status().interrupts, key=lambda question: question.value[0])
+
     def waiting(self):
         return {question.value[0].partition(".")[0] for question in self.app.status().interrupts}
 
@@ -281,7 +284,7 @@ class Changing(RuleBasedStateMachine):
     @precondition(lambda self: self.app.status().interrupts)
     @rule(data=st.data())
     def answer(self, data):
-        question = data.draw(st.sampled_from(self.app.status().interrupts))
+        question = data.draw(st.sampled_from(self.listed()))
         self.given[answer := next(self.numbers)] = question.value
         with self.ends_no_pause(but={question.value[0].partition(".")[0]}):
             self.g.resume({question.id: answer})
@@ -318,7 +321,7 @@ class Changing(RuleBasedStateMachine):
 
     @invariant()
     def no_node_acts_on_an_answer_for_other_words(self):
-        for question in self.app.status().interrupts:
+        for question in self.listed():
             shown = self.words.setdefault(question.id, question.value)
             assert "match_questions" not in self.on or shown == question.value
         for words, answer in self.acted:
