@@ -6,7 +6,7 @@ import pytest
 from langgraph.func import task
 from langgraph.types import Command, interrupt
 
-from status_saver import StaleResumeError
+from status_saver import StaleResumeError, StatusSaver
 
 from .support.graphs import Boom, ask, chain, config, fan, say
 
@@ -75,7 +75,7 @@ def test_edits_and_a_cancel_neither_double_nor_lose_an_answer(app):
     g.fail(Command(resume="typo"), by("bob"))
     g.update({"log": ["note"]})
     g.resume("yes", by("cy"))
-    app.call(app.saver(), "cancel", "t")
+    app.call(StatusSaver(app.inner), "cancel", "t")
     assert trail(app) == [
         ("who", "me", "ann", "used"),
         ("pay 10", "typo", "bob", "replaced"),

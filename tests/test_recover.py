@@ -24,6 +24,12 @@ SHARED = pytest.mark.parametrize("store", ["sqlite", "postgres", "pool"])
 EACH_STEP = pytest.mark.parametrize("durability", ["sync"])
 
 
+@pytest.fixture(autouse=True)
+def with_a_lock_that_can_be_seen(store):
+    if store not in ("memory", "sqlite", "postgres", "pool", "pipeline", "encrypted"):
+        pytest.skip("here recover is behind another wrapper, or needs a lock of the user's")
+
+
 def where(app, thread="t", **options):
     status = app.call(app.saver(**options), "status", thread)
     return status.state, status.reason
