@@ -1,0 +1,214 @@
+"""The approval desk over HTTP, with two workers on one Postgres database."""
+
+import ast
+import contextlib
+import typing
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psycopg
+import pytest
+
+from status_saver import Reason
+
+from .desk import SERVICE, Bank, Worker, until
+
+
+@pytest.fixture(scope="module")
+def pair(postgres_schema, tmp_path_factory):
+    bank = Bank(tmp_path_factory.mktemp("desk"))
+    with Worker(bank, postgres_schema) as a, Worker(bank, postgres_schema) as b:
+        yield bank, a, b
+
+
+@pytest.fixture
+def desk(pair, postgres):
+    bank = pair[0]
+    (bank.folder / "transfers").write_text("")
+    yield pair
+    bank.hold.unlink(missing_ok=True)
+    bank.down.unlink(missing_ok=True)
+
+
+def outcome(reply):
+    status, events = reply
+    return status, events[-1].get("reason")
+
+
+def at_once(*calls):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda call: outcome(call()), calls))
+
+
+@contextlib.contextmanager
+def paying(bank, worker, id):
+    """An approval whose stream is open, and whose tool is inside the bank."""
+    bank.hold.touch()
+    body = {"id": id, "decisions": ["approve"], "by": "first"}
+    with worker.http.stream("POST", "/threads/t/answers", json=body) as response:
+        until(lambda: bank.calls)
+        yield response
+
+
+def test_every_reason_has_a_status():
+    nodes = ast.parse((SERVICE / "app.py").read_text()).body
+    table = next(n.value for n in nodes if isinstance(n, ast.AnnAssign) and n.target.id == "STATUS")
+    assert ast.literal_eval(table).keys() == set(typing.get_args(Reason))
+
+
+def test_one_worker_asks_and_the_other_pays(desk):
+    bank, a, b = desk
+    status, events = b.answer(a.ask("pay 300 to ACME"), by=" Zoë ")
+    assert status == 200
+    texts = [text for event in events for text in event.get("texts", ())]
+    assert texts == ["Paid 300 to ACME.", "That is all."]
+    assert (bank.paid, a.get("/t")["state"]) == ([300], "done")
+    assert a.trail() == [("approve", "Zoë", "used")]
+
+
+def test_a_double_click_pays_once_and_leaves_the_next_bill_waiting(desk):
+    bank, a, b = desk
+    id = a.ask("pay 10 to ACME and 9000 to Initech")
+    assert set(at_once(lambda: a.answer(id), lambda: b.answer(id))) == {
+        (200, None),
+        (200, "repeat"),
+    }
+    assert outcome(b.answer(id)) == (200, "repeat")
+    assert (bank.paid, a.waiting()) == ([10], ["Pay 9000 to Initech?"])
+
+
+@pytest.mark.parametrize("round", range(5))
+def test_of_two_reviewers_who_disagree_one_is_told(desk, round):
+    bank, a, b = desk
+    id = a.ask("pay 300 to ACME")
+    yes, no = at_once(lambda: a.answer(id), lambda: b.answer(id, "reject", "second"))
+    assert (yes, no, bank.paid, a.trail()) in [
+        ((200, None), (409, "conflict"), [300], [("approve", "first", "used")]),
+        ((409, "conflict"), (200, None), [], [("reject", "second", "used")]),
+    ]
+
+
+def test_a_message_during_a_pause_leaves_the_question(desk):
+    bank, a, b = desk
+    id = a.ask("pay 300 to ACME")
+    assert outcome(b.post("t/messages", text="any news?")) == (409, "new_input")
+    assert outcome(b.answer(id)) == (200, None)
+    assert b.post("t/messages", text="any news?")[0] == 200
+    assert bank.paid == [300]
+
+
+def test_a_deploy_that_changes_the_question_has_it_asked_again(desk, postgres):
+    bank, a, _ = desk
+    old = a.ask("pay 300 to ACME")
+    with Worker(bank, postgres, deploy=("{to}?", "{to}, and a fee of 50?")) as deployed:
+        status, events = deployed.answer(old)
+        assert (status, bank.paid, a.waiting()) == (200, [], ["Pay 300 to ACME, and a fee of 50?"])
+        assert outcome(deployed.answer(old)) == (409, "question_changed")
+        assert outcome(deployed.answer(events[-1]["questions"][0]["id"])) == (200, None)
+    assert bank.paid == [300]
+    assert a.trail() == [("approve", "first", "unused"), ("approve", "first", "used")]
+
+
+def test_a_deploy_that_stops_asking_is_refused_inside_the_stream(desk, postgres):
+    bank, a, _ = desk
+    id = a.ask("pay 300 to ACME")
+    with Worker(bank, postgres, ('{"pay": review}', '{"pay": False}'), 0.05) as deployed:
+        status, events = deployed.answer(id, "reject")
+        assert (status, events[0]) == (200, {"started": "HumanInTheLoopMiddleware.after_model"})
+        assert (events[-1]["status"], events[-1]["reason"]) == (409, "question_changed")
+        assert a.get("/t")["reason"] == "breakpoint"
+        assert a.post("t/messages", text="pay 1 to ACME")[0] == 409
+        assert outcome(a.post("t/cancel", ids=[])) == (200, "cancelled")
+    assert bank.paid == []
+
+
+def test_a_client_that_disconnects_does_not_cut_the_payment(desk):
+    bank, a, b = desk
+    id = a.ask("pay 300 to ACME")
+    with paying(bank, a, id):
+        pass
+    assert outcome(b.answer(id)) == (200, "repeat")
+    assert b.get("/t")["reason"] == "running"
+    bank.hold.unlink()
+    until(lambda: b.get("/t")["state"] == "done")
+    assert bank.paid == [300]
+
+
+def test_the_sweep_finishes_for_a_killed_worker_with_the_same_key(desk, postgres):
+    bank, a, _ = desk
+    id = a.ask("pay 300 to ACME")
+    with Worker(bank, postgres) as doomed, paying(bank, doomed, id) as response:
+        doomed.process.kill()
+        with pytest.raises(httpx.TransportError):
+            response.read()
+    until(lambda: a.get("/t")["reason"] == "stopped")
+    assert outcome(a.answer(id, "reject", "second")) == (409, "conflict")
+    assert a.post("t/messages", text="pay 1 to ACME")[0] == 409
+    with Worker(bank, postgres, sweep_seconds=0.05), Worker(bank, postgres, sweep_seconds=0.05):
+        bank.hold.unlink()
+        until(lambda: a.get("/t")["state"] == "done")
+    first, again = bank.calls
+    assert first == again
+    assert a.trail() == [("approve", "first", "used")]
+
+
+def test_a_payment_that_failed_is_listed_and_can_be_sent_again(desk):
+    bank, a, b = desk
+    id = a.ask("pay 300 to ACME")
+    bank.down.touch()
+    assert a.answer(id)[1][-1] == {"status": 500, "detail": "The run raised ConnectionError."}
+    assert [thread["thread_id"] for thread in b.get("", state="failed")["threads"]] == ["t"]
+    bank.down.unlink()
+    assert outcome(b.answer(id)) == (200, None)
+    first, again = bank.calls
+    assert first == again
+
+
+def test_a_cancel_and_an_answer_exclude_each_other(desk):
+    bank, a, b = desk
+    one, two = a.ask("pay 1 to ACME", "one"), a.ask("pay 2 to ACME and 3 to ACME", "two")
+    assert outcome(b.post("one/cancel", ids=[one])) == (200, "cancelled")
+    assert outcome(a.answer(one, thread="one")) == (410, "cancelled")
+    a.answer(two, thread="two")
+    assert outcome(b.post("two/cancel", ids=[two])) == (409, "conflict")
+    assert (bank.paid, b.waiting("two")) == ([2], ["Pay 3 to ACME?"])
+
+
+def test_the_inbox_is_paged_oldest_first(desk):
+    _, a, b = desk
+    ids = {name: a.ask("pay 1 to ACME", name) for name in "edcba"}
+    b.answer(ids["c"], "reject", thread="c")
+    first = a.get("", limit=3)
+    second = b.get("", limit=3, after=first["after"])
+    assert [[t["thread_id"] for t in page["threads"]] for page in (first, second)] == [
+        ["e", "d", "b"],
+        ["a"],
+    ]
+    assert second["after"] is None
+
+
+def test_bad_requests_lose_nothing(desk):
+    bank, a, _ = desk
+    id = a.ask("pay 300 to ACME")
+    assert outcome(a.answer("0" * 32)) == (404, "unknown_id")
+    assert outcome(a.answer("not an id")) == (422, "id_required")
+    assert a.answer(id, "maybe")[0] == a.answer(id, by=" ")[0] == 422
+    assert a.answer(id, thread="other")[0] == a.post("other/cancel", ids=[])[0] == 404
+    assert a.http.get("/threads/other/answers").status_code == 404
+    assert a.http.get("/threads?after=junk").status_code == 422
+    assert a.http.get("/threads/a%00b").status_code == 422
+    assert a.post("t/answers", id=id, decisions=["approve"] * 2, by="first")[1][-1]["status"] == 500
+    assert (bank.paid, a.waiting()) == ([], ["Pay 300 to ACME?"])
+    assert (outcome(a.answer(id)), bank.paid) == ((200, None), [300])
+
+
+def test_it_sets_up_a_new_database(postgres_server, tmp_path):
+    with psycopg.connect(postgres_server, autocommit=True) as admin:
+        admin.execute("CREATE DATABASE new_desk")
+        database = psycopg.conninfo.make_conninfo(postgres_server, dbname="new_desk")
+        try:
+            with Worker(bank := Bank(tmp_path), database) as worker:
+                worker.answer(worker.ask("pay 300 to ACME"))
+        finally:
+            admin.execute("DROP DATABASE new_desk WITH (FORCE)")
+    assert bank.paid == [300]
