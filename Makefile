@@ -4,13 +4,24 @@ READY := .venv/ready
 # Many tests wait rather than compute, so use more workers than cores.
 PYTEST := -q -n 6
 
-.PHONY: demo test savers matrix mutate lint format bench bench-all
+.PHONY: demo service test test-all savers stacks matrix mutate lint format bench bench-all
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+service: $(READY)
+	$(BIN)/python -m uv pip install -q -p .venv --group service
+	$(BIN)/uvicorn service.app:app --app-dir examples --host 127.0.0.1 $(ARGS)
+
 test: $(READY)
+	$(BIN)/python -m pytest $(PYTEST) --sample -m "not slow" $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/python -m pytest $(PYTEST) $(ARGS)
+
+stacks: .venvs/stacks/ready
+	.venvs/stacks/bin/python -m pytest -q -n 2 --dist loadfile tests/stacks/test_*.py $(ARGS)
+	.venvs/stacks/bin/python -m pytest $(PYTEST) --stores valkey,dynamodb --sample -m scenario $(ARGS)
 
 savers: $(READY)
 	$(BIN)/python -m pytest $(PYTEST) --stores more -m scenario $(ARGS)
@@ -37,7 +48,7 @@ bench: $(READY)
 	$(BIN)/python -m tests.matrix 1.2.12 -- --version
 	.venvs/1.2.12/bin/python -m benchmarks --json build/bench-1.2.12.json $(ARGS)
 	$(BIN)/python -m benchmarks --json build/bench.json $(ARGS)
-	$(BIN)/python -m uv pip install -q -p .venv --group chart
+	$(BIN)/python -m uv pip install -q -p .venv --group bench
 	$(BIN)/python -m benchmarks.chart build/bench.json docs/speed.svg
 
 bench-all: bench
@@ -48,4 +59,10 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install -q uv
 	$(BIN)/python -m uv pip install -q --compile-bytecode -p .venv -e '.[sqlite,postgres,cli]' \
 		--group test --group savers --group lint
+	touch $@
+
+# An environment of its own, as these packages limit which LangGraph can be installed.
+.venvs/stacks/ready: $(READY)
+	$(BIN)/python -m uv venv -q --allow-existing -p $(BIN)/python $(@D)
+	$(BIN)/python -m uv pip install -q --compile-bytecode -p $(@D) -e '.[postgres,cli]' --group stacks
 	touch $@

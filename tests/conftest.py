@@ -17,7 +17,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--stores",
         default=MAIN_STORES,
-        help=f"the savers that scenarios run on, from {MAIN_STORES},{MORE_STORES}; or `more`",
+        help=f"the savers that scenarios run on, from {MAIN_STORES}, {MORE_STORES} (or `more`), "
+        "valkey and dynamodb",
     )
     parser.addoption(
         "--sample",
@@ -125,6 +126,18 @@ def mariadb():
         yield uri
 
 
+@pytest.fixture(scope="session")
+def valkey():
+    with required(servers.valkey()) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with servers.moto() as endpoint:
+        yield endpoint
+
+
 @pytest.fixture
 def address(request, store, tmp_path):
     """Where an empty store of the kind `store` is."""
@@ -136,6 +149,12 @@ def address(request, store, tmp_path):
             for thread_id in {s.config["configurable"]["thread_id"] for s in saver.list(None)}:
                 saver.delete_thread(thread_id)
         return uri
+    if store == "valkey":
+        with open_saver(store, uri := request.getfixturevalue(store)) as saver:
+            saver.client.flushdb()
+        return uri
+    if store == "dynamodb":
+        return servers.dynamodb_table(request.getfixturevalue("moto"))
     return str(tmp_path / "runs.db")
 
 

@@ -12,38 +12,35 @@ from status_saver._langgraph.release import SEEN
 ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv"]
 
-RELEASES = {**SEEN, "newest": "whatever is newest"}
+RELEASES = {"lowest": "the floor of each dependency", **SEEN, "newest": "whatever is newest"}
 # Each of these gets the newest LangGraph that supports it. uv must find or fetch the interpreter.
 PYTHONS = ["python3.10", "python3.15"]
 
 
 def requirements(name):
-    if name not in RELEASES or name == "newest":
-        return ["--upgrade", "--group", "savers"]
-    release = tuple(map(int, name.split(".")))
-    pins = [f"langgraph=={name}"]
-    # These allow newer companions than they can import.
+    if name in ("newest", *PYTHONS):
+        # Without the `sqlite` extra, which holds aiosqlite back.
+        return ["--upgrade", "-e", ".[postgres,cli]"]
+    project = ["-e", ".[sqlite,postgres,cli]"]
+    if name == "lowest":
+        options = ["--all-extras", "--no-deps", "--resolution=lowest-direct", "--no-annotate"]
+        command = [*UV, "pip", "compile", "pyproject.toml", "--no-header", *options]
+        floors = subprocess.check_output(command, cwd=ROOT, text=True).split()
+        return [*project, *floors, "langgraph-prebuilt==1.0.0"]
+    release, pins = tuple(map(int, name.split("."))), [f"langgraph=={name}"]
+    # These allow a newer langgraph-prebuilt than they can import.
     if release < (1, 0, 2):
-        pins += [f"langgraph-prebuilt=={name}", "aiosqlite<0.22"]
+        pins.append(f"langgraph-prebuilt=={name}")
     elif release < (1, 1, 8):
         prebuilt = "1.0.5" if release < (1, 0, 6) else "1.0.8" if release < (1, 1, 6) else "1.0.9"
         pins.append(f"langgraph-prebuilt<={prebuilt}")
-    return pins
+    return [*project, *pins]
 
 
 def passes(name, arguments):
     folder = ROOT / ".venvs" / name
     python = name if name in PYTHONS else sys.executable
-    install = [
-        "--compile-bytecode",
-        "-p",
-        folder,
-        "-e",
-        ".[sqlite,postgres,cli]",
-        "--group",
-        "test",
-        *requirements(name),
-    ]
+    install = ["--compile-bytecode", "-p", folder, "--group", "test", *requirements(name)]
     steps = (
         [*UV, "venv", "-q", "--allow-existing", "-p", python, folder],
         [*UV, "pip", "install", "-q", *install],

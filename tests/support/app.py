@@ -107,10 +107,16 @@ class App:
     def status(self, thread=T):
         return self.call(StatusSaver(self.inner), "status", thread)
 
+    def needs_listing(self):
+        if self.kind in ("valkey", "dynamodb"):
+            pytest.skip("this saver cannot list its threads")
+
     def threads(self, *args, **kwargs):
+        self.needs_listing()
         return self.iterate(StatusSaver(self.inner), "threads", *args, **kwargs)
 
     def count(self, *args, **kwargs):
+        self.needs_listing()
         return self.call(StatusSaver(self.inner), "count_threads", *args, **kwargs)
 
     def answers(self, thread=T):

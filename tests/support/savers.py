@@ -11,6 +11,8 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.types import Interrupt
 
+from .servers import aws_session
+
 AES_KEY = "sixteen byte key"
 POOL = {"autocommit": True, "prepare_threshold": None}
 
@@ -40,6 +42,16 @@ def open_saver(kind, address=None, pool_size=2, **pool_options):
         with ConnectionPool(address, min_size=pool_size, kwargs=POOL, **pool_options) as pool:
             pool.wait()
             yield PostgresSaver(pool)
+    elif kind == "valkey":
+        from langgraph_checkpoint_aws import ValkeySaver
+
+        with ValkeySaver.from_conn_string(address) as saver:
+            yield saver
+    elif kind == "dynamodb":
+        from langgraph_checkpoint_aws import DynamoDBSaver
+
+        endpoint, _, table = address.rpartition("/")
+        yield DynamoDBSaver(table, session=aws_session(), endpoint_url=endpoint)
     elif kind == "mongodb":
         from langgraph.checkpoint.mongodb import MongoDBSaver
 
@@ -74,6 +86,14 @@ async def aopen_saver(kind, address=None, pool_size=2, **pool_options):
         ) as pool:
             await pool.wait()
             yield AsyncPostgresSaver(pool)
+    elif kind == "valkey":
+        from langgraph_checkpoint_aws import AsyncValkeySaver
+
+        async with AsyncValkeySaver.from_conn_string(address) as saver:
+            with open_saver(kind, address) as sync:  # for sync nodes that call a subgraph
+                for name in ("get_tuple", "list", "put", "put_writes"):
+                    setattr(saver, name, getattr(sync, name))
+                yield saver
     elif kind == "mariadb":
         from langgraph.checkpoint.mysql.aio import AIOMySQLSaver
 

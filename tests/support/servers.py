@@ -1,12 +1,14 @@
 """Throwaway database servers on loopback."""
 
 import contextlib
+import functools
 import glob
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -20,7 +22,7 @@ class NoServerError(Exception):
     """The program is not installed."""
 
 
-def _find(program, package):
+def find(program, package):
     folders = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
     if path := shutil.which(program, path=os.pathsep.join(folders)):
         return path
@@ -38,6 +40,10 @@ def _unprivileged(name):
     return name if os.geteuid() == 0 else None
 
 
+def connect_to(port):
+    return lambda: socket.create_connection(("127.0.0.1", port))
+
+
 @contextlib.contextmanager
 def _folder(user=None):
     with tempfile.TemporaryDirectory(prefix="status-saver-") as folder:
@@ -47,10 +53,12 @@ def _folder(user=None):
 
 
 @contextlib.contextmanager
-def _serving(command, folder, connect, user=None, stop=signal.SIGTERM):
+def serving(command, folder, connect, user=None, stop=signal.SIGTERM, env=None):
     log = Path(folder, "server.log")
     with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, user=user, cwd=folder)
+        server = subprocess.Popen(
+            command, stdout=output, stderr=output, user=user, cwd=folder, env=env
+        )
     try:
         deadline = time.monotonic() + 60
         while True:
@@ -61,7 +69,7 @@ def _serving(command, folder, connect, user=None, stop=signal.SIGTERM):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()}") from error
                 time.sleep(0.05)
-        yield
+        yield server
     finally:
         server.send_signal(stop)
         server.wait()
@@ -73,7 +81,7 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, *, fsync=False, standby=False):
         super().__init__()
         self._package = f"Debian's postgresql, or set {POSTGRES_VARIABLE} to a URI"
-        initdb, self._user = _find("initdb", self._package), _unprivileged("postgres")
+        initdb, self._user = find("initdb", self._package), _unprivileged("postgres")
         self._folder, self._fsync = self.enter_context(_folder(self._user)), fsync
         self._server, self.port = self.enter_context(contextlib.ExitStack()), free_port()
         self.uri = f"postgresql://test:test-secret@127.0.0.1:{self.port}/postgres"
@@ -88,11 +96,11 @@ class Cluster(contextlib.ExitStack):
         import psycopg
 
         self._server.close()
-        command = [_find("postgres", self._package), "-D", "data", "-h", "127.0.0.1"]
+        command = [find("postgres", self._package), "-D", "data", "-h", "127.0.0.1"]
         command += ["-p", str(self.port), "-k", self._folder, *([] if self._fsync else ["-F"])]
         connect = lambda: psycopg.connect(self.uri)  # noqa: E731
         self._server.enter_context(
-            _serving(command, self._folder, connect, self._user, signal.SIGINT)
+            serving(command, self._folder, connect, self._user, signal.SIGINT)
         )
 
 
@@ -159,7 +167,7 @@ def pgbouncer(conninfo, mode="transaction"):
     import psycopg
 
     program, user, port = (
-        _find("pgbouncer", "Debian's pgbouncer"),
+        find("pgbouncer", "Debian's pgbouncer"),
         _unprivileged("nobody"),
         free_port(),
     )
@@ -175,17 +183,16 @@ def pgbouncer(conninfo, mode="transaction"):
             f"server_reset_query = SELECT pg_advisory_unlock_all()\n"  # and keep the search_path
         )
         uri = f"postgresql://test@127.0.0.1:{port}/app"
-        with _serving([program, "pgbouncer.ini"], folder, lambda: psycopg.connect(uri), user):
+        with serving([program, "pgbouncer.ini"], folder, lambda: psycopg.connect(uri), user):
             yield uri
 
 
 @contextlib.contextmanager
 def mongodb():
-    program, port = _find("mongod", "conda-forge's mongodb"), free_port()
+    program, port = find("mongod", "conda-forge's mongodb"), free_port()
     with _folder() as folder:
         command = [program, "--dbpath", folder, "--bind_ip", "127.0.0.1", "--port", str(port)]
-        connect = lambda: socket.create_connection(("127.0.0.1", port))  # noqa: E731
-        with _serving([*command, "--nounixsocket"], folder, connect):
+        with serving([*command, "--nounixsocket"], folder, connect_to(port)):
             yield f"mongodb://127.0.0.1:{port}"
 
 
@@ -194,16 +201,56 @@ def mariadb():
     import pymysql
 
     package = "Debian's mariadb-server"
-    program, user, port = _find("mariadbd", package), _unprivileged("mysql"), free_port()
+    program, user, port = find("mariadbd", package), _unprivileged("mysql"), free_port()
     with _folder(user) as folder:
         options = ["--no-defaults", f"--datadir={folder}/data"]
-        setup = [_find("mariadb-install-db", package), *options]
+        setup = [find("mariadb-install-db", package), *options]
         subprocess.run(setup, check=True, capture_output=True, user=user, cwd=folder)
         options += ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
         options += ["--skip-grant-tables", "--innodb-flush-log-at-trx-commit=0"]
         options += ["--character-set-server=utf8mb4"]
         connect = lambda: pymysql.connect(host="127.0.0.1", port=port, user="root")  # noqa: E731
-        with _serving([program, *options], folder, connect, user):
+        with serving([program, *options], folder, connect, user):
             with connect() as conn:
                 conn.cursor().execute("CREATE DATABASE app CHARACTER SET utf8mb4")
             yield f"mysql://root@127.0.0.1:{port}/app"
+
+
+@contextlib.contextmanager
+def valkey():
+    program, port = find("valkey-server", "conda-forge's valkey-server"), free_port()
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with _folder() as folder, serving(command, folder, connect_to(port)):
+        yield f"valkey://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def moto():
+    """The endpoint of a stand-in for AWS."""
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with _folder() as folder, serving(command, folder, connect_to(port)):
+        yield f"http://127.0.0.1:{port}"
+
+
+@functools.cache
+def aws_session():
+    """With credentials of its own, so that boto3 looks for no real ones."""
+    import boto3
+
+    return boto3.Session("test", "test", region_name="us-east-1")
+
+
+def dynamodb_table(endpoint):
+    """The address of a new checkpoint table."""
+    name = uuid.uuid4().hex
+    aws_session().client("dynamodb", endpoint_url=endpoint).create_table(
+        TableName=name,
+        KeySchema=[
+            {"AttributeName": "PK", "KeyType": "HASH"},
+            {"AttributeName": "SK", "KeyType": "RANGE"},
+        ],
+        AttributeDefinitions=[{"AttributeName": key, "AttributeType": "S"} for key in ("PK", "SK")],
+        BillingMode="PAY_PER_REQUEST",
+    )
+    return f"{endpoint}/{name}"
