@@ -146,10 +146,17 @@ def test_a_sibling_that_asks_late_does_not_take_the_answer(app, nested):
     assert g.resume("no")["log"] == ["late=no", "seen=yes"]
 
 
-def test_a_question_that_only_a_failed_subgraph_lists_is_answered_by_id(app):
-    g = app.compile(chain(team=fan(a=ask("legal"), b=fails_last()).compile()))
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_question_that_only_a_failed_subgraph_lists_is_answered_by_id(app, depth):
+    builder = fan(a=ask("legal"), b=fails_last())
+    for _ in range(depth):
+        builder = chain(team=builder.compile())
+    g = app.compile(builder)
     g.fail({"log": []})
-    (question,) = g.state(subgraphs=True).tasks[0].state.interrupts
+    state = g.state(subgraphs=True)
+    for _ in range(depth):
+        state = state.tasks[0].state
+    (question,) = state.interrupts
     assert g.resume({question.id: "ok"})["log"] == ["legal=ok"]
 
 

@@ -50,9 +50,10 @@ def test_an_edit_keeps_the_question_and_its_id_and_rewrites_no_history(app, shap
     builder, nested = builder or chain(prep=prep, team=team), builder is None
     app.start(builder, **paused)
     g = app.compile(builder, **PROTECT)
-    (question,), before = g.state().interrupts, app.stored()
+    thread = g.state().tasks[0].state if nested else T
+    stored_at = {"configurable": {**g.state(thread).config["configurable"], "checkpoint_id": None}}
+    (question,), before = g.state().interrupts, app.stored(stored_at)
     for amount in (6, 7):
-        thread = g.state().tasks[0].state if nested else T
         made = g.update({"amount": amount}, thread=thread)
         assert g.state(thread).config["configurable"] == made["configurable"]
         assert (
@@ -61,7 +62,8 @@ def test_an_edit_keeps_the_question_and_its_id_and_rewrites_no_history(app, shap
             == app.status().interrupts
             == (question,)
         )
-    assert all(each in app.stored() for each in before) and len(app.stored()) == len(before) + 2
+    after = app.stored(stored_at)
+    assert all(each in after for each in before) and len(after) == len(before) + 2
     assert (g.resume({question.id: "yes"}), len(mails)) == ({"log": ["yes:7"], "amount": 7}, nested)
 
 

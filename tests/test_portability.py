@@ -72,7 +72,7 @@ def copy_threads(source, target):
 @pytest.mark.parametrize("wrap", [lambda saver: saver, StatusSaver], ids=["inner", "wrapped"])
 @pytest.mark.parametrize("side", ["invoke"])
 def test_threads_copied_from_another_saver_finish(app, wrap, tmp_path):
-    if app.kind == "mongodb":
+    if app.kind in ("mongodb", "dynamodb"):
         pytest.skip("its saver counts versions in numbers, and cannot go on from SQLite's")
     with App("sqlite", tmp_path / "old.db", False, app.durability) as old:
         stored.pause_all(old)

@@ -109,7 +109,7 @@ class History:
         self._current = True
         self._pruned = False
         self._loaded = 0
-        self._subgraphs: dict[str, CheckpointTuple] = {}
+        self.subgraphs: dict[str, CheckpointTuple] = {}  # by namespace
 
     @functools.cached_property
     def _steps(self) -> list[list[Closed]]:
@@ -142,7 +142,7 @@ class History:
         """Questions that are open in a subgraph, which failed or died before it could list them."""
         return {
             id: question
-            for saved in self._subgraphs.values()
+            for saved in self.subgraphs.values()
             for id, question in Step(saved.pending_writes).open.items()
             if id not in self.step.questions and not self.find(id)
         }
@@ -200,8 +200,8 @@ class History:
         """Keep the last checkpoint of each subgraph that runs in this step."""
         parents, ns = saved.metadata.get("parents") or {}, saved.config[CONF]["checkpoint_ns"]
         if self.head and parents.get("") == self.head.checkpoint["id"]:
-            known = self._subgraphs.get(ns, saved)
-            self._subgraphs[ns] = max(known, saved, key=lambda each: each.checkpoint["id"])
+            known = self.subgraphs.get(ns, saved)
+            self.subgraphs[ns] = max(known, saved, key=lambda each: each.checkpoint["id"])
 
     def _in_doubt(self) -> bool:
         step, request = self.step, self._request

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Mapping
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
-from .._core.edits import PausedStep
+from .._core.edits import Node, PausedStep
 from .._core.history import History
+from .._core.step import Step
 from .._core.waiting import Wait
 from .._errors import ThreadBusyError
 from .._langgraph.names import CONF, CONFIG_KEY_TURN
@@ -46,8 +48,7 @@ def first_read(
     if run.request.answers:
         yield from read_back(inner, config, history)
         if history.wants_subgraphs():
-            keys = {k: v for k, v in config[CONF].items() if k not in _PLACE}
-            yield from io.scan(inner, {"configurable": keys}, history.add_subgraph)
+            yield from _read_subgraphs(inner, config, history, run.nodes)
     return saved
 
 
@@ -84,6 +85,21 @@ def _wait_for(turn: Turn, inner: io.Saver, config: RunnableConfig, run: Run) -> 
         if (pause := wait.pause(time.monotonic() - began)) is None:
             raise ThreadBusyError(run.thread_id, timeout)
         yield from io.sleep(pause)
+
+
+def _read_subgraphs(
+    inner: io.Saver, config: RunnableConfig, history: History, nodes: Mapping[str, Node]
+) -> io.Steps[None]:
+    keys = {k: v for k, v in config[CONF].items() if k not in _PLACE}
+    yield from io.scan(inner, {"configurable": keys}, history.add_subgraph)
+    if history.subgraphs or not history.head:
+        return
+    # Valkey's saver lists the top level alone, so look where the step's tasks would have put them.
+    steps = [PausedStep(history.head, history.step, nodes)]
+    while steps:
+        for saved in (yield from subgraphs_of(inner, config, steps.pop())).values():
+            history.add_subgraph(saved)
+            steps.append(PausedStep(saved, Step(saved.pending_writes), {}))
 
 
 def subgraphs_of(

@@ -83,8 +83,11 @@ class Run:
         head = self.history.head
         if not (self.protects and self.request.has_update and head):
             return None
-        nodes = {name: Node(*each) for name, each in self._loop.triggers_and_keys.items()}
-        return PausedStep(head, self.history.step, nodes)
+        return PausedStep(head, self.history.step, self.nodes)
+
+    @property
+    def nodes(self) -> dict[str, Node]:
+        return {name: Node(*each) for name, each in self._loop.triggers_and_keys.items()}
 
     # Its admission
 
