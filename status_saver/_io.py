@@ -68,10 +68,15 @@ def get(saver: Saver, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
     return call(saver.get_tuple, saver.aget_tuple, config)
 
 
+def takes_path(put_writes: Callable[..., object]) -> bool:
+    """Whether a saver's method takes a task's path, as an older saver's does not."""
+    return "task_path" in inspect.signature(put_writes).parameters
+
+
 def put_writes(saver: Saver, *args: object) -> Steps[None]:
-    """`args` end with a task's path, which an older saver does not take."""
-    takes_path = "task_path" in inspect.signature(saver.put_writes).parameters
-    return call(saver.put_writes, saver.aput_writes, *(args if takes_path else args[:-1]))
+    """`args` end with a task's path."""
+    args = args if takes_path(saver.put_writes) else args[:-1]
+    return call(saver.put_writes, saver.aput_writes, *args)
 
 
 def is_async() -> Steps[bool]:

@@ -37,6 +37,33 @@ class Options:
     match_questions: bool | QuestionKey = False
     protect_pauses: bool = False
 
+    def joined_with(
+        self,
+        *,
+        restore: object,
+        allow_missing: object,
+        scrub: object,
+        strict: object,
+        lock: ThreadLock | EllipsisType | None,
+        lock_timeout: object,
+        require_ids: object,
+        match_questions: bool | QuestionKey,
+        protect_pauses: object,
+    ) -> Options:
+        """What these options and a caller's arguments ask for together. `...` keeps ours."""
+        match = _checked_match(match_questions)
+        return Options(
+            {**self.restore, **_checked_restore(restore)},
+            _checked_keys(allow_missing) | self.allow_missing,
+            _checked_flag("scrub", scrub) or self.scrub,
+            _checked_flag("strict", strict) and self.strict,
+            self.lock if lock is ... else _checked_lock(lock),
+            self.lock_timeout if lock_timeout is ... else _checked_timeout(lock_timeout),
+            _checked_flag("require_ids", require_ids) or self.require_ids,
+            match if callable(match) else self.match_questions or match,
+            _checked_flag("protect_pauses", protect_pauses) or self.protect_pauses,
+        )
+
 
 def check_saver(inner: object) -> None:
     if isinstance(inner, BaseCheckpointSaver):
@@ -62,7 +89,7 @@ def check_saver(inner: object) -> None:
     )
 
 
-def checked_restore(restore: object) -> dict[str, RestoreFactory]:
+def _checked_restore(restore: object) -> dict[str, RestoreFactory]:
     if restore is None:
         return {}
     if not isinstance(restore, Mapping) or not all(isinstance(key, str) for key in restore):
@@ -81,7 +108,7 @@ def checked_restore(restore: object) -> dict[str, RestoreFactory]:
     return dict(restore)
 
 
-def checked_keys(keys: object) -> frozenset[str]:
+def _checked_keys(keys: object) -> frozenset[str]:
     if keys is None:
         return frozenset()
     if isinstance(keys, Iterable) and not isinstance(keys, str):
@@ -91,13 +118,13 @@ def checked_keys(keys: object) -> frozenset[str]:
     raise TypeError("allow_missing takes a set of keys, as in allow_missing={'counter'}.")
 
 
-def checked_flag(name: str, value: object) -> bool:
+def _checked_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False.")
     return value
 
 
-def checked_match(match: bool | QuestionKey) -> bool | QuestionKey:
+def _checked_match(match: bool | QuestionKey) -> bool | QuestionKey:
     if not (isinstance(match, bool) or (callable(match) and not _is_async(match))):
         raise TypeError(
             "match_questions must be True, False, or a plain function from a question to the part "
@@ -117,7 +144,7 @@ def checked_ids(ids: object) -> list[str] | None:
     return cast("list[str]", found)
 
 
-def checked_lock(lock: ThreadLock | None) -> ThreadLock | None:
+def _checked_lock(lock: ThreadLock | None) -> ThreadLock | None:
     if lock is None:
         return lock
     try:
@@ -133,7 +160,7 @@ def checked_lock(lock: ThreadLock | None) -> ThreadLock | None:
     return lock
 
 
-def checked_timeout(seconds: object) -> float:
+def _checked_timeout(seconds: object) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError("lock_timeout must be a number of seconds; math.inf waits for ever.")
     if not seconds >= 0:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import builtins
 import copy
 import functools
-import inspect
 from collections.abc import (
     AsyncIterator,
-    Callable,
     Collection,
     Iterable,
     Iterator,
@@ -29,7 +27,6 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from . import _io as io
-from . import _options
 from ._core.codec import Write
 from ._core.untracked import RestoreFactory, Scrubber
 from ._core.view import view
@@ -41,7 +38,7 @@ from ._langgraph.loop import Loop
 from ._langgraph.names import CONF
 from ._locks.choose import Locks
 from ._mirror import mirror
-from ._options import ThreadLock
+from ._options import Options, ThreadLock, check_saver
 from ._run import edits
 from ._run.first_read import first_read
 from ._run.graph import GraphRun
@@ -93,34 +90,33 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         match_questions: bool | QuestionKey = False,
         protect_pauses: bool = False,
     ) -> None:
-        _options.check_saver(inner)
-        below = _options.Options()
+        check_saver(inner)
+        options = Options()
         if isinstance(inner, StatusSaver):  # a second wrapping keeps what the first asked for
-            below, inner = inner._options, inner.inner
-        options = _options.Options(
-            {**below.restore, **_options.checked_restore(restore)},
-            _options.checked_keys(allow_missing) | below.allow_missing,
-            _options.checked_flag("scrub", scrub) or below.scrub,
-            _options.checked_flag("strict", strict) and below.strict,
-            below.lock if lock is ... else _options.checked_lock(lock),
-            below.lock_timeout if lock_timeout is ... else _options.checked_timeout(lock_timeout),
-            _options.checked_flag("require_ids", require_ids) or below.require_ids,
-            max(_options.checked_match(match_questions), below.match_questions, key=_strictness),
-            _options.checked_flag("protect_pauses", protect_pauses) or below.protect_pauses,
+            options, inner = inner._options, inner.inner
+        options = options.joined_with(
+            restore=restore,
+            allow_missing=allow_missing,
+            scrub=scrub,
+            strict=strict,
+            lock=lock,
+            lock_timeout=lock_timeout,
+            require_ids=require_ids,
+            match_questions=match_questions,
+            protect_pauses=protect_pauses,
         )
         self._unsupported = release.problem(StatusSaver)
         self.inner = inner
         self._options = options
         self._locks = None if options.lock is None else Locks(inner, options.lock)
-        self._takes_path = _takes_path(inner.put_writes)
-        self._atakes_path = _takes_path(inner.aput_writes)
+        self._takes_path = io.takes_path(inner.put_writes)
+        self._atakes_path = io.takes_path(inner.aput_writes)
 
     def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple]:
         work = functools.partial(edits.edit, self.inner, call, call.where_stored(config))
         thread_id, timeout = str(config[CONF]["thread_id"]), self._options.lock_timeout
-        return call.done(
-            (yield from in_turn(self._locks, thread_id, timeout, work, from_nodes=True))
-        )
+        made = yield from in_turn(self._locks, thread_id, timeout, work, from_nodes=True)
+        return call.done(made)
 
     # Reads
 
@@ -283,11 +279,6 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         async def __aexit__(self, *exc_info: object) -> bool | None: ...
 
 
-def _strictness(match: bool | QuestionKey) -> int:
-    """A key function wins over True, which wins over False."""
-    return bool(match) + callable(match)
-
-
 def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
     saver = kind.__new__(kind, state["inner"])
     lock = state["_options"].lock
@@ -324,7 +315,3 @@ async def _aas_history(
 ) -> AsyncIterator[CheckpointTuple]:
     async for saved in checkpoints:  # `aget_state_history` always reads to the end
         yield _as_history(saved)
-
-
-def _takes_path(put_writes: Callable[..., object]) -> bool:
-    return "task_path" in inspect.signature(put_writes).parameters

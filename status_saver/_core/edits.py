@@ -20,7 +20,7 @@ from .threads import Scheduled, scheduled
 from .values import contents, digest
 from .words import is_asked_in
 
-Batch = tuple[list[Write], str, str]  # the writes, their task's id, and its path
+TaskRows = tuple[list[Write], str, str]  # the writes, their task's id, and its path
 
 
 class Node(NamedTuple):
@@ -59,11 +59,13 @@ class PausedStep:
         asked = map(id_of, step.asked.get(id, ()))
         return all(step.carried.get(q) == id or is_asked_in(ns, q, calls) for q in asked)
 
-    def carry(self, checkpoint_id: str, number: int) -> list[Batch]:
+    def carry(self, checkpoint_id: str, number: int) -> list[TaskRows]:
         """The step's rows, for the checkpoint of an edit. `number` is that of its next step."""
         step = self.step
         moved = dict(zip(self.tasks, self._tasks(checkpoint_id, number), strict=True))
-        batches: list[Batch] = [([w for w in step.input if _schedules(w[0])], lg.NULL_TASK_ID, "")]
+        batches: list[TaskRows] = [
+            ([w for w in step.input if _schedules(w[0])], lg.NULL_TASK_ID, "")
+        ]
         control: dict[str, list[Write]] = {}
         for id, channel, value in self.saved.pending_writes or ():
             if channel in lg.CONTROL and not is_record(channel, value):
@@ -82,9 +84,8 @@ class PausedStep:
                 asked |= {id: moved[answer.task] for id in ids if id}
         records += [Note("carried", asked)] if asked else []
         records += [Note("reworded", step.reworded)] if step.reworded else []
-        records += (
-            [Breakpoint(step.breakpoint, step.lost_answer)] if step.breakpoint is not None else []
-        )
+        if step.breakpoint is not None:
+            records.append(Breakpoint(step.breakpoint, step.lost_answer))
         batches += [(*dump_record(record), "") for record in records]
         return [batch for batch in batches if batch[0]]
 

@@ -45,12 +45,12 @@ class Replies:
 
     def retry(self) -> None:
         self.calls: dict[int, Reply] = {}  # what this attempt has been given
-        self._unused = list(self.by_words)
+        self.unused = list(self.by_words)  # those for words that it has not asked
 
     def ask(self, position: int, question: Any) -> Reply | None:
-        for n, reply in enumerate(self._unused):
+        for n, reply in enumerate(self.unused):
             if reply.shown and self._words.reads_as(reply.shown, question):
-                self.calls[position] = self._unused.pop(n)
+                self.calls[position] = self.unused.pop(n)
                 return reply
         if found := self.by_position.get(position):
             self.calls[position] = found
@@ -63,11 +63,6 @@ class Replies:
             self.by_words.append(reply)
         else:
             self.by_position[position] = reply
-
-    @property
-    def unused(self) -> list[Reply]:
-        """The answers for words that this attempt has not asked."""
-        return self._unused
 
     @property
     def in_a_row(self) -> int:

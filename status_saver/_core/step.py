@@ -106,9 +106,8 @@ class Step:
                     self.answers[record.key] = record
                 elif isinstance(record, Note):
                     self.out_of_steps |= record.what == "out_of_steps"
-                    (self.carried if record.what == "carried" else self.reworded).update(
-                        record.tasks
-                    )
+                    noted = self.carried if record.what == "carried" else self.reworded
+                    noted.update(record.tasks)
                 else:
                     self.breakpoint, self.lost_answer = record
             else:

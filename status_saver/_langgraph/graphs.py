@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from langgraph.channels import LastValue, UntrackedValue
 from langgraph.checkpoint.base import Checkpoint
 
+from .._core.edits import Node
 from . import names as lg
 
 if TYPE_CHECKING:
@@ -42,12 +43,11 @@ def untracked_below(nodes: Mapping[str, PregelNode]) -> Iterator[str]:
             yield from untracked_below(getattr(graph, "nodes", {}))
 
 
-def triggers_and_keys(nodes: Mapping[str, PregelNode]) -> dict[str, tuple[list[str], list[str]]]:
-    """Of each node, its triggers and the keys of its subgraphs."""
-    return {
-        name: (node.triggers, [k for each in node.subgraphs for k in getattr(each, "channels", ())])
-        for name, node in nodes.items()
-    }
+def node_facts(nodes: Mapping[str, PregelNode]) -> dict[str, Node]:
+    def subgraph_keys(node: PregelNode) -> list[str]:
+        return [key for graph in node.subgraphs for key in getattr(graph, "channels", ())]
+
+    return {name: Node(node.triggers, subgraph_keys(node)) for name, node in nodes.items()}
 
 
 def follow_defer(checkpoint: Checkpoint, channels: Channels) -> None:

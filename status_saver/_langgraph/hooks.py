@@ -95,10 +95,8 @@ class Hooks:
 
     def follow_task_ends(self) -> None:
         """Send `on_task_end` too."""
-        self._put_writes, self._attributes["put_writes"] = (
-            self._loop.raw.put_writes,
-            self._task_ended,
-        )
+        self._put_writes = self._loop.raw.put_writes
+        self._attributes["put_writes"] = self._task_ended
 
     def follow_tasks(self) -> None:
         """Send `before_tasks` too."""

@@ -14,6 +14,7 @@ from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command, Interrupt, Send
 
+from .._core.edits import Node
 from . import graphs
 from . import names as lg
 
@@ -124,8 +125,8 @@ class Loop:
         return graphs.overwriting_keys(self.raw.specs)
 
     @property
-    def triggers_and_keys(self) -> dict[str, tuple[list[str], list[str]]]:
-        return graphs.triggers_and_keys(self.raw.nodes)
+    def node_facts(self) -> dict[str, Node]:
+        return graphs.node_facts(self.raw.nodes)
 
     # Where it stands, once it has loaded
 
@@ -137,10 +138,6 @@ class Loop:
     def took_input(self) -> bool:
         """Whether its current checkpoint was made from new input."""
         return self.raw.checkpoint_metadata.get("source") == "input"
-
-    @property
-    def step_number(self) -> int:
-        return self.raw.step
 
     @property
     def rows(self) -> list[PendingWrite]:
@@ -172,10 +169,8 @@ class Loop:
             if raw.checkpoint["v"] > 1 and (sends := self.read(lg.TASKS)):
                 # There may be thousands, and LangGraph takes ten times as long over each.
                 del channels[lg.TASKS]
-                place, ns = (
-                    (raw.checkpoint["id"], raw.step),
-                    raw.config[lg.CONF].get("checkpoint_ns", ""),
-                )
+                place = raw.checkpoint["id"], raw.step
+                ns = raw.config[lg.CONF].get("checkpoint_ns", "")
                 for n, send in enumerate(sends):
                     if isinstance(send, Send) and send.node in raw.nodes:
                         id = lg.task_id(*place, send.node, lg.PUSH, str(n), ns=ns)

@@ -14,15 +14,7 @@ import psycopg
 
 from .. import _io as io
 from .._databases import Database, Query, Row, Statement
-from .link import (
-    CONNECT,
-    DIRECT,
-    SCHEMA,
-    SERVER,
-    TRY_BRIEFLY,
-    Link,
-    copy_of,
-)
+from .link import CONNECT, DIRECT, SCHEMA, SERVER, TRY_BRIEFLY, Link, copy_of
 from .lock import Verdict, key, warn
 from .session import Session, SessionLock
 

@@ -13,7 +13,7 @@ from .._options import ThreadLock
 from .by_uri import PostgresLock
 from .file import FileLock
 from .lock import Lock, MemoryLock, UsersLock
-from .turns import Turn, holder
+from .turns import Turn, is_held_here
 
 # A saver object may be made for each request. Where we cannot tell which store it is on, a needless
 # wait is better than a second payment.
@@ -37,7 +37,7 @@ class Locks:
 
             return (yield from postgres.is_held(self._database, thread_id))
         lock = yield from self._other_lock(thread_id, is_async=False)
-        return True if holder(lock.store, thread_id) else (yield from lock.is_held())
+        return is_held_here(lock.store, thread_id) or (yield from lock.is_held())
 
     def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Lock]:
         chosen, database = self._chosen, self._database

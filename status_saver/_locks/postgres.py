@@ -17,7 +17,7 @@ from .link import DIRECT, HELD, SCHEMA, Link, copy_of, keep_apart
 from .lock import Lock, key, warn
 from .on_connection import OwnConnection, OwnLock, check_isolation, in_transaction
 from .session import Session
-from .turns import holder
+from .turns import is_held_here
 from .worker import Worker, wait
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def is_held(database: Database, thread_id: str) -> io.Steps[bool | None]:
     """One query, on the saver's own connection. None if the server would not show a run's lock."""
     source, pids = _sources.get(database.source), []
     if source and not source.can_lock:
-        return True if holder(source.address, thread_id) else None
+        return True if is_held_here(source.address, thread_id) else None
 
     def statement(connection: Connection) -> Statement:
         pids.append(connection.info.backend_pid)

@@ -171,10 +171,10 @@ class Turn:
         logger.warning("Could not release the lock on thread %r.", self._place[1], exc_info=error)
 
 
-def holder(store: Hashable, thread_id: str) -> Turn | None:
-    """The live run of this process that has the thread, if one does."""
+def is_held_here(store: Hashable, thread_id: str) -> bool:
+    """Whether a live run of this process has the thread."""
     turn = next(iter(_lines.get((store, thread_id), ())), None)
-    return turn if turn and not turn._is_abandoned() else None
+    return turn is not None and not turn._is_abandoned()
 
 
 def _look_after_all() -> float | None:

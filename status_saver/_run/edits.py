@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
@@ -13,7 +13,7 @@ from .. import _io as io
 from .._core import refusals
 from .._core.admission import Case, Rules, decide
 from .._core.codec import CANCELLED
-from .._core.edits import Batch, Edit, Node, PausedStep, cancelled, state_writes, with_values
+from .._core.edits import Edit, PausedStep, TaskRows, cancelled, state_writes, with_values
 from .._core.history import History
 from .._core.questions import Thread
 from .._core.refusals import Refuse
@@ -42,7 +42,7 @@ def edit(
     history = History(saved, _EDIT, every_step=True, latest=latest)
     made = None
     if saved and not history.superseded:
-        nodes = {name: Node(*each) for name, each in graphs.triggers_and_keys(call.nodes).items()}
+        nodes = graphs.node_facts(call.nodes)
         paused = PausedStep(saved, history.step, nodes)
         subgraphs = yield from subgraphs_of(inner, config, paused)
         thread = Thread(history, [id for id, t in paused.tasks.items() if t.name in nodes], nodes)
@@ -99,12 +99,8 @@ def _keep_pause(
         raise cannot  # the values were a Command with a `goto`
     checkpoint = with_values(saved.checkpoint, new, {*old, *deltas, *dict(earlier)})
     rows = paused.carry(checkpoint["id"], metadata["step"] + 1)
-    parent = {**config, "configurable": {**config[lg.CONF], **saved.config[lg.CONF]}}
-    return (
-        yield from _put(
-            inner, lock, saved, cast(RunnableConfig, parent), checkpoint, metadata, rows
-        )
-    )
+    parent: RunnableConfig = {**config, "configurable": config[lg.CONF] | saved.config[lg.CONF]}
+    return (yield from _put(inner, lock, saved, parent, checkpoint, metadata, rows))
 
 
 def cancel(
@@ -132,9 +128,8 @@ def cancel(
     parent = (saved.parent_config if beside else saved.config) or at(config, None)
     parent = at(config, parent[lg.CONF].get("checkpoint_id"))
     rows = [(updates, lg.NULL_TASK_ID, "")] if updates else []
-    return status_of(
-        (yield from _put(inner, lock, saved, parent, checkpoint, metadata, rows)), config
-    )
+    made = yield from _put(inner, lock, saved, parent, checkpoint, metadata, rows)
+    return status_of(made, config)
 
 
 def _check_open(
@@ -157,7 +152,7 @@ def _put(
     parent: RunnableConfig,
     checkpoint: Checkpoint,
     metadata: CheckpointMetadata,
-    rows: Iterable[Batch],
+    rows: Collection[TaskRows],
 ) -> io.Steps[CheckpointTuple]:
     """The rows go first, where nobody sees them, so that the one `put` makes the whole change."""
     config, before = at(parent, checkpoint["id"]), saved.checkpoint["channel_versions"]
@@ -171,9 +166,8 @@ def _put(
         inner.put, inner.aput, parent, checkpoint, {**kept, **metadata}, versions
     )
     made = yield from io.get(inner, config)
-    if (
-        made and rows and not made.pending_writes
-    ):  # Redis hides rows that came before their checkpoint
+    # Redis hides rows that came before their checkpoint.
+    if made and rows and not made.pending_writes:
         for batch in rows:
             yield from io.put_writes(inner, config, *batch)
         made = yield from io.get(inner, config)

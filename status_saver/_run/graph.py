@@ -47,6 +47,7 @@ class GraphRun:
         self._tasks: dict[str, Task] = {}  # those of the current step that answers may concern
         self._asleep: Mapping[str, Sequence[Interrupt]] = {}
         self._saw_checkpoint = self._stepped = False
+        self._queue: WriteQueue | None = None
         self._hooks = Hooks(loop, self)
 
     def on_start(self, begin: Callable[[], None]) -> None:
@@ -65,24 +66,25 @@ class GraphRun:
         if not is_plain or run.words.match or (hold and hold.streams):
             self._hooks.follow_task_ends()
         if not is_plain or (hold and (hold.streams or hold.can_be_lost)):
-            _ = self._queue
+            self._queue_writes()
         if is_plain:
             begin()
         else:
             self._hooks.follow_tasks()
-            with self._queue:
+            with self._queue_writes():
                 self._start(begin)
         if not loop.is_nested or self._asleep or (run.answers and run.words.match):
             self._hooks.follow_end()
 
-    @functools.cached_property
-    def _queue(self) -> WriteQueue:
-        """From its first use on, the loop's writes go through it. A plain run may never need it."""
-        loop = self._loop
-        self._hooks.follow_writes()
-        return WriteQueue(
-            self._hooks, self.run.hold, is_async=loop.is_async, is_root=not loop.is_nested
-        )
+    def _queue_writes(self) -> WriteQueue:
+        """From the first call on, the loop's writes go through a queue. A plain run needs none."""
+        if self._queue is None:
+            loop, hooks = self._loop, self._hooks
+            hooks.follow_writes()
+            self._queue = WriteQueue(
+                hooks, self.run.hold, is_async=loop.is_async, is_root=not loop.is_nested
+            )
+        return self._queue
 
     def _start(self, begin: Callable[[], None]) -> None:
         loop, run = self._loop, self.run
@@ -104,7 +106,7 @@ class GraphRun:
         if loop.is_nested and not moved:
             run.admit_subgraph(loop, step)
         if not (loop.is_nested or run.admit(moved=moved)):
-            self._queue.cancelled = True
+            self._queue_writes().cancelled = True
             self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
         elif not fresh:
             if not (moved or self._pinned):
@@ -130,7 +132,7 @@ class GraphRun:
                 task.sleep(self._asleep[task.id])
             elif task.will_run:
                 due += self._hand_answers(answers, task, copies)
-        return self._queue.put(answers.puts(due)) if due else None
+        return self._queue_writes().put(answers.puts(due)) if due else None
 
     def on_task_end(self, task: str, writes: Writes, keep: Callable[[str, Writes], None]) -> None:
         run = self.run
@@ -157,9 +159,8 @@ class GraphRun:
             if not self._untracked.idle:
                 write = write._replace(checkpoint=self._untracked.checkpoint(write.checkpoint))
             answers = self.run.answers
-            return self._queue.add(
-                write, answers.around_checkpoint(self._stack) if answers else None
-            )
+            around = answers.around_checkpoint(self._stack) if answers else None
+            return self._queue_writes().add(write, around)
 
         writes, task, now = write.writes, write.task, self._loop.checkpoint["id"]
         if task in self._unwritten and write.config[lg.CONF]["checkpoint_id"] == now:
@@ -186,7 +187,9 @@ class GraphRun:
             )
         if writes is not write.writes:
             write = write._replace(writes=writes)
-        return self._queue.add(write if writes else None, around) if writes or around else None
+        if not (writes or around):
+            return None
+        return self._queue_writes().add(write if writes else None, around)
 
     def on_end(self, how: End) -> None:
         loop, answers = self._loop, self.run.answers
@@ -197,17 +200,17 @@ class GraphRun:
             return
         if how == "out of steps":
             note = Note("out_of_steps", {})
-            self._queue.add(None, Around([(loop.write_config, *dump_record(note))]))
+            self._queue_writes().add(None, Around([(loop.write_config, *dump_record(note))]))
         if answers and moved and self.run.words.match:
             answers.step_ended()
         lost = self.run.has_lost(())
         if how == "breakpoint" or (lost and how != "paused"):
             last_resume = 0 if moved else self._step.last_resume
             if answers:
-                self._queue.add(None, Around(answers.stopped()))
+                self._queue_writes().add(None, Around(answers.stopped()))
                 last_resume = 0 if moved else answers.delivery.last_resume
             put = (loop.write_config, *dump_record(Breakpoint(last_resume, lost)))
-            self._queue.add(None, Around([put]))
+            self._queue_writes().add(None, Around([put]))
         if lost and how != "failed":
             self.run.report_lost()
         elif answers and how != "failed":

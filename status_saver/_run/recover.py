@@ -17,12 +17,16 @@ from .._core.step import Step
 from .._core.threads import ThreadStatus, may_have_run_last
 from .._langgraph.names import CONF, CONFIG_KEY_TURN
 from .._locks.choose import Locks
-from .._locks.turns import GRACE, Turn
+from .._locks.turns import GRACE
 from .._search.status import head_config, status_of
 
 logger = logging.getLogger("status_saver")
 
 Graph = Pregel[Any, Any, Any, Any]
+_NO_LOCK = (
+    "recover cannot tell a dead worker from a live one, as no lock keeps other workers out of this "
+    "store. Pass lock=PostgresLock(uri), or a lock of your own, to each."
+)
 
 
 def recover(
@@ -37,15 +41,16 @@ def recover(
         raise TypeError("recover takes a graph that was compiled with this StatusSaver.")
     head, is_async = head_config(thread), (yield from io.is_async())
     thread_id = head[CONF]["thread_id"]
-    turn = _fit(
-        (yield from locks.turn(thread_id, is_async=is_async, resumes=True)) if locks else None
-    )
+    turn = (yield from locks.turn(thread_id, is_async=is_async, resumes=True)) if locks else None
+    if turn is None or not turn.lock.keeps_all_out:
+        raise ValueError(_NO_LOCK)
     if not (yield from _if_stopped(inner, head)):
         return False  # and a sweep has kept nobody from the lock
     try:
         if not (yield from turn.take(GRACE)):
             return False
-        _fit(turn)
+        if not turn.lock.keeps_all_out:  # a lock file shows that only once it is tried
+            raise ValueError(_NO_LOCK)
         status = yield from _if_stopped(inner, head)
         if not status or not (yield from _may_go_on(inner, graph, head, status, kwargs)):
             return False
@@ -63,15 +68,6 @@ def recover(
     finally:
         if not turn.is_lent:
             yield from io.call(turn.release, turn.arelease)
-
-
-def _fit(turn: Turn | None) -> Turn:
-    if turn is None or not turn.lock.keeps_all_out:
-        raise ValueError(
-            "recover cannot tell a dead worker from a live one, as no lock keeps other workers "
-            "out of this store. Pass lock=PostgresLock(uri), or a lock of your own, to each."
-        )
-    return turn
 
 
 def _if_stopped(inner: io.Saver, head: RunnableConfig) -> io.Steps[ThreadStatus | None]:

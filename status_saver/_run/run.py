@@ -62,7 +62,7 @@ class Run:
 
     def is_called_by(self, turn: Turn | None) -> bool:
         """Whether this is another graph, called from a node of the run that holds `turn`."""
-        caller: Run | None = getattr(calling_graph(), "run", None) if turn else None
+        caller = calling_run() if turn else None
         if caller is None or caller.hold is None:
             return False
         return caller.hold.turn is turn and not caller._loop.runs_same_graph(self._loop)
@@ -87,7 +87,7 @@ class Run:
 
     @property
     def nodes(self) -> dict[str, Node]:
-        return {name: Node(*each) for name, each in self._loop.triggers_and_keys.items()}
+        return self._loop.node_facts
 
     # Its admission
 
@@ -220,3 +220,8 @@ class Run:
             if key in loop.keys and key not in untracked and not same:
                 old[key] = None if now is unset else now
         return old
+
+
+def calling_run() -> Run | None:
+    """The run whose node is making this call."""
+    return getattr(calling_graph(), "run", None)

@@ -9,10 +9,10 @@ from .. import _io as io
 from .._core.request import Request
 from .._core.waiting import Wait
 from .._errors import ThreadBusyError
-from .._langgraph.loop import calling_graph
 from .._locks.choose import Locks
 from .._locks.lock import Lock
 from .._locks.turns import GRACE
+from .run import calling_run
 
 
 def in_turn(
@@ -30,9 +30,9 @@ def in_turn(
     if locks is None:
         return (yield from work(Lock(None)))
     turn = yield from locks.turn(thread_id, is_async=(yield from io.is_async()), resumes=True)
-    hold = getattr(getattr(calling_graph(), "run", None), "hold", None)
-    if from_nodes and (holder := turn.holder()) and hold and hold.turn is holder:
-        return (yield from work(holder.lock))
+    caller = calling_run() if from_nodes else None
+    if caller and caller.hold and caller.hold.turn is turn.holder():
+        return (yield from work(caller.hold.turn.lock))
     began, wait = time.monotonic(), Wait(Request("no answer", {}), None, timeout)
     try:
         while not (yield from turn.take_or_do_without(began + timeout + GRACE - time.monotonic())):

@@ -91,7 +91,7 @@ class App:
     def compile(self, builder, interrupt_before=None, interrupt_after=None, **options):
         has_deltas = any(type(c).__name__ == "DeltaChannel" for c in builder.channels.values())
         if has_deltas and len(builder.nodes) > 1 and self.kind in ("valkey", "dynamodb"):
-            pytest.skip("bare too, this saver reloads parallel writes to a DeltaChannel out of order")
+            pytest.skip("bare too, this saver reloads a DeltaChannel's writes out of order")
         stops = {"interrupt_before": interrupt_before, "interrupt_after": interrupt_after}
         return Graph(self, builder.compile(checkpointer=self.saver(**options), **stops))
 
