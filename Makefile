@@ -4,7 +4,7 @@ READY := .venv/ready
 # Many tests wait rather than compute, so use more workers than cores.
 PYTEST := -q -n 6
 
-.PHONY: demo service test test-all savers stacks matrix mutate lint format bench bench-all
+.PHONY: demo service test test-all savers stacks matrix mutate lint format bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -45,14 +45,9 @@ format: $(READY)
 
 bench: $(READY)
 	mkdir -p build
-	$(BIN)/python -m tests.matrix 1.2.12 -- --version
-	.venvs/1.2.12/bin/python -m benchmarks --json build/bench-1.2.12.json $(ARGS)
-	$(BIN)/python -m benchmarks --json build/bench.json $(ARGS)
 	$(BIN)/python -m uv pip install -q -p .venv --group bench
+	$(BIN)/python -m benchmarks --json build/bench.json $(ARGS)
 	$(BIN)/python -m benchmarks.chart build/bench.json docs/speed.svg
-
-bench-all: bench
-	$(BIN)/python -m benchmarks growth memory threads inbox status soak rough
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

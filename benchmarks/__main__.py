@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tests.support import servers
 
-from . import costs, ratios, rough, search, soak
+from . import costs, peer, ratios, rough, search, soak
 
 PARTS = {
     "ratios": ratios.run,
+    "peer": peer.run,
     "storage": costs.storage,
     "growth": costs.growth,
     "memory": costs.memory,
@@ -40,7 +41,7 @@ async def measure(options, postgres):
         "langgraph": importlib.metadata.version("langgraph"),
         "python": platform.python_version(),
     }
-    for part in options.parts or ["ratios", "storage"]:
+    for part in options.parts or PARTS:
         print(f"\n{part} (LangGraph {results['langgraph']}, Python {results['python']})")
         rows = results[part] = []
         async for row in PARTS[part](options, postgres):
@@ -56,9 +57,9 @@ def main():
         prog="python -m benchmarks", description="Wrapped beside bare."
     )
     parser.add_argument(
-        "parts", nargs="*", help=f"from {', '.join(PARTS)}; the first two by default"
+        "parts", nargs="*", help=f"from {', '.join(PARTS)}; all by default"
     )
-    parser.add_argument("--seconds", type=float, default=8, help="for each ratio (default: 8)")
+    parser.add_argument("--seconds", type=float, default=4, help="for each ratio (default: 4)")
     parser.add_argument("--only", action="append", default=[], help="only rows with this text")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()

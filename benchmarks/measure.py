@@ -71,5 +71,8 @@ async def compare(prepare_bare, prepare_wrapped, seconds, least=6):
     pairs = pairs[least > 2 :]  # the first warms up, unless it is too long for that to matter
     ratios = [wrapped / bare for bare, wrapped in pairs] * (2 if len(pairs) == 1 else 1)
     low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    bare = statistics.median(b for b, _ in pairs)
-    return {"ratio": ratio, "low": low, "high": high, "bare_ms": 1000 * bare, "pairs": len(pairs)}
+    bare, wrapped = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+    return {
+        **{"ratio": ratio, "low": low, "high": high},
+        **{"bare_ms": bare, "wrapped_ms": wrapped, "pairs": len(pairs)},
+    }

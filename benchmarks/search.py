@@ -39,20 +39,25 @@ def counter(saver):
     return builder.compile(checkpointer=saver)
 
 
+def copy_rows(conn, table, key, waiting, done, count):
+    """Make `count` copies under new ids: one in a hundred of `waiting`, the others of `done`."""
+    columns = [c[0] for c in conn.execute(f"SELECT * FROM {table} LIMIT 0").description]
+    values = ", ".join("'t' || n" if name == key else f'"{name}"' for name in columns)
+    conn.execute(
+        f"WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {count}) "
+        f"INSERT INTO {table} SELECT {values} FROM s JOIN {table} "
+        f"ON {key} = CASE WHEN n % 100 = 0 THEN '{waiting}' ELSE '{done}' END"
+    )
+
+
 def fill(store, inner, graph, count):
-    """Run one waiting and one finished thread, and copy their rows under new ids."""
+    """Run one waiting and one finished thread, and put copies in their place."""
     for model in ("waiting", "done"):
         graph.invoke({"amount": 0}, config(model))
     graph.invoke(Command(resume="yes"), config("done"))
     conn = inner.conn
     for table in TABLES[store]:
-        columns = [c[0] for c in conn.execute(f"SELECT * FROM {table} LIMIT 0").description]
-        values = ", ".join("'t' || n" if name == "thread_id" else name for name in columns)
-        conn.execute(
-            f"WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {count}) "
-            f"INSERT INTO {table} SELECT {values} FROM s JOIN {table} "
-            f"ON thread_id = CASE WHEN n % 100 = 0 THEN 'waiting' ELSE 'done' END"
-        )
+        copy_rows(conn, table, "thread_id", "waiting", "done", count)
         conn.execute(f"DELETE FROM {table} WHERE thread_id IN ('waiting', 'done')")
         conn.execute(f"ANALYZE {table}") if store == "postgres" else conn.commit()
 

@@ -103,6 +103,7 @@ def test_show_gives_a_line_that_resumes_the_thread(app):
 
 
 @BOTH
+@pytest.mark.slow
 def test_several_states_ages_pages_and_the_count(app):
     both = [app.address, "--state", "failed", "--state", "done", "--oldest-first"]
     done, failed = listed(*both)
@@ -183,6 +184,7 @@ def test_a_shallow_savers_tables_are_named(postgres_server):
         (["show", "\udcff"], "not valid text"),
     ],
 )
+@pytest.mark.slow
 def test_an_odd_argument_is_named_and_exits_2(app, arguments, words):
     result = run(*arguments, STATUS_SAVER_DB=app.address)
     assert result.returncode == 2 and words in result.stderr and "Error" not in result.stderr
@@ -215,6 +217,7 @@ def test_an_idle_sqlite_file_is_left_exactly_as_it_is(app):
 
 @pytest.mark.parametrize("store", ["postgres"])
 @pytest.mark.parametrize("scheme", ["postgres", "postgresql+psycopg"])
+@pytest.mark.slow
 def test_a_postgres_uri_with_a_read_only_role(app, scheme):
     conn = app.inner.conn
     schema = conn.execute("SELECT current_schema()").fetchone()["current_schema"]
@@ -234,6 +237,7 @@ def test_a_postgres_uri_with_a_read_only_role(app, scheme):
 
 
 @SQLITE
+@pytest.mark.slow
 def test_stored_classes_are_not_imported_and_stored_text_stays_text(app, tmp_path):
     (tmp_path / "app_types.py").write_text("raise SystemExit('imported')")
     payment = dataclasses.make_dataclass("Payment", ["total"])
@@ -250,6 +254,7 @@ def test_stored_classes_are_not_imported_and_stored_text_stays_text(app, tmp_pat
 
 
 @pytest.mark.parametrize("store", ["encrypted"])
+@pytest.mark.slow
 def test_encrypted_rows_need_the_key(app):
     assert "set LANGGRAPH_AES_KEY" in complaint("threads", app.address)
     assert "not with" in complaint("show", app.address, "done", LANGGRAPH_AES_KEY="x" * 16)
@@ -272,6 +277,7 @@ def test_one_unreadable_thread_does_not_hide_the_others(app):
 
 
 @SQLITE
+@pytest.mark.slow
 def test_bad_input_gets_one_line(app, tmp_path):
     (tmp_path / "notes.txt").write_text("no database " * 20)
     with contextlib.closing(sqlite3.connect(tmp_path / "other.db")) as conn:

@@ -85,6 +85,7 @@ def finish(app, scenario, ledger, thread):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_no_accepted_answer_is_lost_or_moved(app, scenario, tmp_path):
     for moment in itertools.count():
         thread, ledger = config(f"t{moment}"), tmp_path / f"ledger{moment}"

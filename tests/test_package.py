@@ -11,7 +11,7 @@ from .support.app import App
 from .support.graphs import ask, chain
 from .test_docs import ROOT, blocks, normal
 
-pytestmark = [pytest.mark.processes, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.processes, pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def run(*command, cwd):

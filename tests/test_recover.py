@@ -199,6 +199,7 @@ def sweep(app, folder):
 @pytest.mark.processes
 @EACH_STEP
 @pytest.mark.parametrize("store, side", [("sqlite", "invoke"), ("postgres", "ainvoke")])
+@pytest.mark.slow
 def test_three_sweepers_finish_200_threads_whose_workers_were_killed(app, tmp_path):
     draw = random.Random(0)
     sweepers = [Child(app, sweep, tmp_path) for _ in range(3)]

@@ -59,6 +59,7 @@ def run_on_edited_copy(folder, pattern, new):
         (r'f"join:', 'f"meet:', "self-test"),
     ],
 )
+@pytest.mark.slow
 def test_where_something_has_moved_runs_raise_and_reads_work(tmp_path, pattern, new, named):
     result = run_on_edited_copy(tmp_path, pattern, new)
     error = result.stderr.splitlines()[-1]

@@ -348,5 +348,5 @@ Machine.TestCase.settings = Changing.TestCase.settings = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-TestMachine = pytest.mark.timeout(0 if EXAMPLES else 600)(Machine.TestCase)
+TestMachine = pytest.mark.slow(pytest.mark.timeout(0 if EXAMPLES else 600)(Machine.TestCase))
 TestChanging = pytest.mark.timeout(0 if EXAMPLES else 600)(Changing.TestCase)
