@@ -37,7 +37,7 @@ mutate: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --strict status_saver
+	$(BIN)/mypy
 
 format: $(READY)
 	$(BIN)/ruff check --fix

@@ -10,7 +10,7 @@ from langgraph.types import Command, interrupt
 
 from status_saver import MissingInputError, StaleResumeError, StatusSaver
 
-from .support import stored
+from .support import stored, stored_with_options
 from .support.app import App
 from .support.graphs import STRIPS, ask, chain, config, fails, fan, fan_out
 
@@ -88,3 +88,5 @@ def test_a_store_from_an_earlier_release_opens_and_finishes(app, dump):
     with contextlib.closing(sqlite3.connect(app.address)) as conn:
         conn.executescript(dump.read_text())
     stored.check_and_finish_all(app)
+    if dump.name != "format-1.sql":  # 0.1.0 had no options
+        stored_with_options.check_and_finish_all(app)

@@ -15,6 +15,7 @@ from langgraph.func import task
 from langgraph.graph import START
 from langgraph.types import Command, interrupt
 
+from . import stored_with_options
 from .app import App
 from .graphs import Boom, WithDb, ask, chain, config, fan, fan_out, say
 
@@ -172,4 +173,5 @@ if __name__ == "__main__":
         App("sqlite", f"{folder}/db", False, "sync") as app,
     ):
         pause_all(app)
+        stored_with_options.pause_all(app)
         Path(sys.argv[1]).write_text("\n".join(app.inner.conn.iterdump()) + "\n")
