@@ -26,7 +26,7 @@ def requirements(name):
         options = ["--all-extras", "--no-deps", "--resolution=lowest-direct", "--no-annotate"]
         command = [*UV, "pip", "compile", "pyproject.toml", "--no-header", *options]
         floors = subprocess.check_output(command, cwd=ROOT, text=True).split()
-        return [*project, *floors, "langgraph-prebuilt==1.0.0"]
+        return [*project, *floors, "langgraph-prebuilt==1.0.0", "langchain-core==1.0.0"]
     release, pins = tuple(map(int, name.split("."))), [f"langgraph=={name}"]
     # These allow a newer langgraph-prebuilt than they can import.
     if release < (1, 0, 2):
