@@ -14,7 +14,7 @@ import pytest
 from .support.graphs import STRIPS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 pytestmark = pytest.mark.skipif(not STRIPS, reason="the docs show a LangGraph that strips Sends")
 
@@ -35,6 +35,8 @@ def normal(text):
 )
 def test_a_page_runs(page, tmp_path, monkeypatch, request):
     """A `text` block holds what the Python before it prints; a `console` block, real commands."""
+    if "ainvoke" in page.read_text() and sys.version_info < (3, 11):
+        pytest.skip("LangGraph's interrupt() needs Python 3.11 in async runs")
     if "DATABASE_URL" in page.read_text():
         monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("postgres"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
