@@ -56,9 +56,7 @@ def main():
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", description="Wrapped beside bare."
     )
-    parser.add_argument(
-        "parts", nargs="*", help=f"from {', '.join(PARTS)}; all by default"
-    )
+    parser.add_argument("parts", nargs="*", help=f"from {', '.join(PARTS)}; all by default")
     parser.add_argument("--seconds", type=float, default=4, help="for each ratio (default: 4)")
     parser.add_argument("--only", action="append", default=[], help="only rows with this text")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

@@ -8,6 +8,8 @@ import signal
 import pytest
 from langgraph.types import interrupt
 
+from status_saver import StatusSaver
+
 from .support.graphs import ask, chain, config, fan, fan_out, say
 from .support.processes import Child, note
 from .support.savers import spy
@@ -115,7 +117,7 @@ def protected(app):
 def change_and_die(app, change, thread, moment):
     die_at(app, moment)
     if change == "cancel":
-        return app.call(app.saver(), "cancel", thread)
+        return app.call(StatusSaver(app.inner), "cancel", thread)
     return protected(app).update({"amount": 6, "log": ["edit"]}, thread=thread)
 
 

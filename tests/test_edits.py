@@ -6,7 +6,7 @@ from langgraph.func import task
 from langgraph.graph import START
 from langgraph.types import Command, Send, StateUpdate, interrupt
 
-from status_saver import StaleResumeError, ThreadBusyError, ThreadWaitingError
+from status_saver import StaleResumeError, StatusSaver, ThreadBusyError, ThreadWaitingError
 
 from .support.app import T
 from .support.graphs import UNKNOWN_ID, State, ask, chain, config, delta_state, fails, fan, say
@@ -197,7 +197,7 @@ def test_an_edit_waits_for_a_run(app):
 
 
 def cancel(app, *args, thread="t", **options):
-    return app.call(app.saver(**options), "cancel", thread, *args)
+    return app.call(StatusSaver(app.inner, **options), "cancel", thread, *args)
 
 
 def joined():

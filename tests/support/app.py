@@ -19,6 +19,7 @@ from .savers import Forwarding, aopen_saver, open_saver
 T = config()
 _NO_ASYNC_CONTEXT = "LangGraph's interrupt() needs Python 3.11 in async runs"
 needs_async_context = pytest.mark.skipif(sys.version_info < (3, 11), reason=_NO_ASYNC_CONTEXT)
+UNORDERED = ("mongodb", "mariadb", "valkey", "dynamodb")
 
 
 def open_app(kind, address, is_async, durability, **pool_options):
@@ -90,7 +91,7 @@ class App:
 
     def compile(self, builder, interrupt_before=None, interrupt_after=None, **options):
         has_deltas = any(type(c).__name__ == "DeltaChannel" for c in builder.channels.values())
-        if has_deltas and len(builder.nodes) > 1 and self.kind in ("valkey", "dynamodb"):
+        if has_deltas and len(builder.nodes) > 1 and self.kind in UNORDERED:
             pytest.skip("bare too, this saver reloads a DeltaChannel's writes out of order")
         stops = {"interrupt_before": interrupt_before, "interrupt_after": interrupt_after}
         return Graph(self, builder.compile(checkpointer=self.saver(**options), **stops))
