@@ -9,7 +9,18 @@ from langgraph.types import Command, Send, StateUpdate, interrupt
 from status_saver import StaleResumeError, StatusSaver, ThreadBusyError, ThreadWaitingError
 
 from .support.app import T
-from .support.graphs import UNKNOWN_ID, State, ask, chain, config, delta_state, fails, fan, say
+from .support.graphs import (
+    RELEASE,
+    UNKNOWN_ID,
+    State,
+    ask,
+    chain,
+    config,
+    delta_state,
+    fails,
+    fan,
+    say,
+)
 from .test_agents import APPROVE, bank
 from .test_corrections import number
 from .test_turns import Gate, slow, waiting
@@ -90,8 +101,13 @@ def test_an_edit_keeps_finished_work_earlier_answers_and_updates(app, schema):
     g = app.start(builder, **PROTECT)
     g.answer("x", 1)
     g.answer("y", 2, update={"amount": 1, "log": ["note"]})
-    id = g.id_of("z")
-    g.update({"amount": 6, "log": ["edit"]})
+    id, edit = g.id_of("z"), {"amount": 6, "log": ["edit"]}
+    if schema is delta_state and RELEASE < (1, 2, 9):  # its update_state stores no snapshot
+        with pytest.raises(ThreadWaitingError, match="DeltaChannel"):
+            g.update(edit)
+        assert g.resume({id: 3}) == {"log": ["note", "x=1", "y=2", "z=3", "b"], "amount": 1}
+        return
+    g.update(edit)
     g.invoke(None)
     assert (
         g.resume({id: 3})

@@ -117,8 +117,9 @@ HIDDEN = Refuse(
 CANNOT_CARRY = Refuse(
     "edit",
     "cannot keep its pause through update_state: a subgraph, a @task or an error handler has begun "
-    "and would run again, or an earlier answer is stored without its question. Send the change "
-    "with Command(update=...), or edit a subgraph through its own config.",
+    "and would run again, an earlier answer is stored without its question, or, before LangGraph "
+    "1.2.9, a DeltaChannel is written. Send the change with Command(update=...), or edit a "
+    "subgraph through its own config.",
 )
 
 
