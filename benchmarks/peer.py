@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from functools import partial
 
 import psycopg
 from dbos import DBOS
@@ -106,6 +107,16 @@ def fill_dbos(conn):
     conn.execute(f"ANALYZE {', '.join(TABLES)}")
 
 
+def dbos_ids():
+    page = DBOS.list_workflows(status="PENDING", limit=50, load_input=False, load_output=False)
+    assert len(page) == 50
+    return [workflow.workflow_id for workflow in page]
+
+
+def dbos_questions():
+    assert [DBOS.get_event(id, "question") for id in dbos_ids()] == ["pay"] * 50
+
+
 async def inbox(postgres, seconds):
     """The first 50 that wait, oldest first, each with its question."""
     with (
@@ -118,15 +129,13 @@ async def inbox(postgres, seconds):
         saver = StatusSaver(inner)
 
         async def ours():
-            page = saver.threads("waiting", limit=50)
+            page = saver.threads("waiting", oldest_first=True, limit=50)
             assert [thread.interrupts[0].value for thread in page] == ["pay"] * 50
 
-        def theirs():
-            brief = {"load_input": False, "load_output": False}
-            page = DBOS.list_workflows(status="PENDING", limit=50, **brief)
-            assert [DBOS.get_event(each.workflow_id, "question") for each in page] == ["pay"] * 50
-
-        return await beside(lambda: asyncio.to_thread(theirs), ours, seconds)
+        return {
+            name: await beside(partial(asyncio.to_thread, theirs), ours, seconds)
+            for name, theirs in (("with questions", dbos_questions), ("ids alone", dbos_ids))
+        }
 
 
 def alone(work):
@@ -139,5 +148,5 @@ async def run(options, postgres):
         for name, settings in SETTINGS.items():
             work = approval(Side(side == "async"), postgres, settings, options.seconds)
             yield {"work": "approval", "side": side, "dbos": name, **await alone(work)}
-    figures = await alone(inbox(postgres, options.seconds))
-    yield {"work": "inbox", "side": "sync", "dbos": "defaults", **figures}
+    for name, figures in (await alone(inbox(postgres, options.seconds))).items():
+        yield {"work": "inbox", "side": "sync", "dbos": name, **figures}
