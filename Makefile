@@ -4,7 +4,7 @@ READY := .venv/ready
 # Many tests wait rather than compute, so use more workers than cores.
 PYTEST := -q -n 6
 
-.PHONY: demo service test test-all savers stacks matrix mutate lint format bench
+.PHONY: demo service test test-all generated savers stacks matrix mutate lint format bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ test: $(READY)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest $(PYTEST) $(ARGS)
+
+SEEDS ?= 0:3000
+generated: $(READY)
+	STATUS_SAVER_TEST_SEEDS=$(SEEDS) $(BIN)/python -m pytest -q -n 2 tests/generated $(ARGS)
 
 stacks: .venvs/stacks/ready
 	.venvs/stacks/bin/python -m pytest -q -n 2 --dist loadfile tests/stacks/test_*.py $(ARGS)

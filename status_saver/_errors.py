@@ -85,6 +85,7 @@ class MissingInputError(ResumeError):
         *,
         factory_error: BaseException | None = None,
         updatable: bool = True,
+        protected: bool = False,
     ) -> None:
         self.missing = {node: tuple(keys) for node, keys in missing.items()}
         self.node, self.keys = next(iter(self.missing.items()))
@@ -95,9 +96,9 @@ class MissingInputError(ResumeError):
         problem = f"cannot resume: {lost}. Untracked values are not stored."
         if factory_error is not None:
             problem += f" The restore factory raised {type(factory_error).__name__}."
-        super().__init__(thread_id, problem + self._ways_out(updatable))
+        super().__init__(thread_id, problem + self._ways_out(updatable, protected))
 
-    def _ways_out(self, updatable: bool) -> str:
+    def _ways_out(self, updatable: bool, protected: bool) -> str:
         keys = dict.fromkeys(key for keys in self.missing.values() for key in keys)
         names = {key: key if key.isidentifier() else "value" for key in keys}
         values = ", ".join(f"{key!r}: {name}" for key, name in names.items())
@@ -110,7 +111,8 @@ class MissingInputError(ResumeError):
         ways["run without it"] = (
             f"StatusSaver(inner, allow_missing={{{', '.join(map(repr, keys))}}})"
         )
-        ways["start over"] = "graph.invoke(new_input, config)"
+        cancel = "saver.cancel(config); " if protected else ""  # or the input would be refused
+        ways["start over"] = f"{cancel}graph.invoke(new_input, config)"
         return " Ways out:" + "".join(f"\n  {code}  # {way}" for way, code in ways.items())
 
 

@@ -75,8 +75,8 @@ def takes_path(put_writes: Callable[..., object]) -> bool:
 
 def put_writes(saver: Saver, *args: object) -> Steps[None]:
     """`args` end with a task's path."""
-    args = args if takes_path(saver.put_writes) else args[:-1]
-    return call(saver.put_writes, saver.aput_writes, *args)
+    method = saver.aput_writes if (yield from is_async()) else saver.put_writes
+    yield from as_is(method, *(args if takes_path(method) else args[:-1]))
 
 
 def is_async() -> Steps[bool]:

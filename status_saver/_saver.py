@@ -14,7 +14,7 @@ from collections.abc import (
     Sequence,
 )
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -27,7 +27,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from . import _io as io
+from ._core.checkpoint_ids import id_after
 from ._core.codec import Write
+from ._core.threads import cancelled_step
 from ._core.untracked import RestoreFactory, Scrubber
 from ._core.view import view
 from ._core.words import QuestionKey
@@ -37,13 +39,14 @@ from ._langgraph.editing import EditCall, finished_edit
 from ._langgraph.loop import Loop
 from ._langgraph.names import CONF
 from ._locks.choose import Locks
+from ._locks.lock import Lock
 from ._mirror import mirror
 from ._options import Options, ThreadLock, check_saver
 from ._run import edits
 from ._run.first_read import first_read
 from ._run.graph import GraphRun
 from ._run.run import Run
-from ._run.turn import in_turn
+from ._run.turn import delete_thread, in_turn
 from ._threads import ThreadMethods
 
 Self = TypeVar("Self", bound="StatusSaver")
@@ -112,8 +115,17 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         self._takes_path = io.takes_path(inner.put_writes)
         self._atakes_path = io.takes_path(inner.aput_writes)
 
-    def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple]:
-        work = functools.partial(edits.edit, self.inner, call, call.where_stored(config))
+    def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple | None]:
+        """The read of an `update_state` without `as_node`."""
+        where = call.where_stored(config)
+        if not self._options.protect_pauses:
+            saved = yield from io.get(self.inner, config)
+            if not (saved and cancelled_step(saved)):
+                return _shown(saved, config, caller.Reader())
+            call.check_can_intercept()
+            return call.done((yield from edits.edit(self.inner, call, where, Lock(None))))
+        call.check_can_intercept()
+        work = functools.partial(edits.edit, self.inner, call, where)
         thread_id, timeout = str(config[CONF]["thread_id"]), self._options.lock_timeout
         made = yield from in_turn(self._locks, thread_id, timeout, work, from_nodes=True)
         return call.done(made)
@@ -124,25 +136,25 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         if self._unsupported and caller.is_run(config):
             raise release.unsupported(self._unsupported)
         reader = caller.reader()
-        if reader.edit and self._options.protect_pauses and reader.edit.is_plain:
+        if reader.edit and reader.edit.is_plain:
             return io.run(self._edit(reader.edit, config))
         if reader.loop is None:
             return _shown(self.inner.get_tuple(config), config, reader)
         if run := self._hook(reader.loop):
             return io.run(first_read(self.inner, config, run, self._locks))
-        return self.inner.get_tuple(config)
+        return cast(GraphRun, reader.loop.listener).on_read(self.inner.get_tuple(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if self._unsupported and caller.is_run(config):
             raise release.unsupported(self._unsupported)
         reader = caller.reader()
-        if reader.edit and self._options.protect_pauses and reader.edit.is_plain:
+        if reader.edit and reader.edit.is_plain:
             return await io.arun(self._edit(reader.edit, config))
         if reader.loop is None:
             return _shown(await self.inner.aget_tuple(config), config, reader)
         if run := self._hook(reader.loop):
             return await io.arun(first_read(self.inner, config, run, self._locks))
-        return await self.inner.aget_tuple(config)
+        return cast(GraphRun, reader.loop.listener).on_read(await self.inner.aget_tuple(config))
 
     def list(
         self,
@@ -195,10 +207,9 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         if self._unsupported:
             raise release.unsupported(self._unsupported)
-        if self._options.protect_pauses and (made := finished_edit(config)):
+        if made := finished_edit(config):
             return made
-        if self._options.scrub:
-            checkpoint = _scrubbed_checkpoint(checkpoint)
+        checkpoint = _edited_checkpoint(checkpoint, scrub=self._options.scrub)
         return self.inner.put(config, checkpoint, metadata, new_versions)
 
     async def aput(
@@ -210,10 +221,9 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         if self._unsupported:
             raise release.unsupported(self._unsupported)
-        if self._options.protect_pauses and (made := finished_edit(config)):
+        if made := finished_edit(config):
             return made
-        if self._options.scrub:
-            checkpoint = _scrubbed_checkpoint(checkpoint)
+        checkpoint = _edited_checkpoint(checkpoint, scrub=self._options.scrub)
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
@@ -229,6 +239,25 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         path = (task_path,) if self._atakes_path else ()
         for batch in batches(_scrubbed(writes) if self._options.scrub else writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
+
+    def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
+        """Delete a thread, after waiting up to `lock_timeout` for a run that is using it."""
+        return io.run(self._delete_thread(thread_id, args, kwargs))
+
+    async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
+        """`delete_thread`, for `await`."""
+        return await io.arun(self._delete_thread(thread_id, args, kwargs))
+
+    def _delete_thread(
+        self, thread_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> io.Steps[None]:
+        def delete() -> io.Steps[None]:
+            return io.call(
+                lambda: self.inner.delete_thread(thread_id, *args, **kwargs),
+                lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
+            )
+
+        return delete_thread(self._locks, str(thread_id), self._options.lock_timeout, delete)
 
     # Standing in for the inner saver
 
@@ -289,13 +318,18 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
 
 def _scrubbed(writes: Sequence[Write]) -> Sequence[Write]:
     """A run's writes are scrubbed by its hooks; `update_state` has no loop to hook."""
-    untracked = caller.untracked_in_edit()
-    return Scrubber(untracked).writes(writes) if untracked else writes
+    edit = caller.edit_in_progress()
+    return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
 
 
-def _scrubbed_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
-    untracked = caller.untracked_in_edit()
-    return Scrubber(untracked).checkpoint(checkpoint) if untracked else checkpoint
+def _edited_checkpoint(checkpoint: Checkpoint, *, scrub: bool) -> Checkpoint:
+    if (edit := caller.edit_in_progress()) is None:
+        return checkpoint
+    # In place, because `update_state` goes on to derive task ids from its checkpoint.
+    checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
+    if scrub and edit.untracked:
+        return Scrubber(edit.untracked).checkpoint(checkpoint)
+    return checkpoint
 
 
 def _shown(

@@ -13,9 +13,9 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
-from status_saver import StaleResumeError
+from status_saver import StaleResumeError, ThreadWaitingError
 
 from .support.app import Graph
 from .support.graphs import Boom, fails
@@ -114,3 +114,43 @@ def test_a_deadline_rejects_and_leaves_every_tool_call_with_a_reply(app):
     messages = g.resume({question.id: {"decisions": decisions}}, thread.config)["messages"]
     assert [message.type for message in messages] == ["human", "ai", "tool", "tool", "ai"]
     assert paid == []
+
+
+def asking_agent(app):
+    """Its tool asks by itself, so the waiting Send holds the tool call."""
+    paid = []
+
+    @tool
+    def wire(amount: int) -> str:
+        """Send money."""
+        interrupt(amount)
+        paid.append(amount)
+        return "sent"
+
+    saver = app.saver(protect_pauses=True)
+    g = Graph(app, create_agent(Scripted(turns=[[5]]), [wire], checkpointer=saver))
+    g.invoke({"messages": [("user", "pay the bill")]})
+    return g, paid
+
+
+@pytest.mark.parametrize("how", ["update_state", "Command"])
+def test_an_edit_of_a_waiting_tool_call_is_refused(app, how):
+    g, paid = asking_agent(app)
+    call = {"name": "wire", "args": {"amount": 900}, "id": "0-5"}
+    edit = {"messages": [AIMessage("", id=g.state().values["messages"][-1].id, tool_calls=[call])]}
+    with pytest.raises(ThreadWaitingError, match="pending Send"):
+        g.update(edit) if how == "update_state" else g.invoke(Command(update=edit))
+    messages = g.answer(5, "yes")["messages"]
+    assert paid == [messages[1].tool_calls[0]["args"]["amount"]] == [5]
+
+
+@pytest.mark.parametrize("how", ["update_state", "Command"])
+def test_a_message_can_be_added_beside_a_waiting_tool_call(app, how):
+    g, paid = asking_agent(app)
+    sends = app.stored()[0][0]["channel_values"]["__pregel_tasks"]
+    if "state" in sends[0].arg:
+        pytest.skip("this langchain copies the whole state into the Send")
+    edit = {"messages": [("user", "thanks")]}
+    g.update(edit) if how == "update_state" else g.invoke(Command(update=edit))
+    assert "thanks" in [message.content for message in g.answer(5, "yes")["messages"]]
+    assert paid == [5]

@@ -125,3 +125,32 @@ def test_a_record_of_the_first_release_has_what_it_stored(app, old_worker):
 def test_an_unknown_thread(app):
     with pytest.raises(LookupError, match="'t' has no checkpoint"):
         app.answers()
+
+
+def test_a_correction_is_unused_until_its_node_gets_to_it(app):
+    outage = []
+
+    def pay(state):
+        if outage:
+            raise outage.pop()
+        return {"amount": int(interrupt("amount"))}
+
+    g = app.start(chain(pay=pay))
+    id = g.id_of("amount")
+    with pytest.raises(ValueError):
+        g.resume({id: "ten"})
+    outage.append(Boom())
+    g.fail(Command(resume={id: "10"}))
+    assert [record.outcome for record in app.answers()] == ["replaced", "unused"]
+    assert g.invoke(None)["amount"] == 10
+    assert [record.outcome for record in app.answers()] == ["replaced", "used"]
+
+
+def test_an_answer_that_waited_for_its_question_is_used_once_it_is_taken(app):
+    questions = ["pay"]
+    g = app.start(chain(n=lambda s: ask(*questions)(s), after=say("done")), match_questions=True)
+    questions.insert(0, "name")
+    g.answer("pay", "yes")
+    assert [record.outcome for record in app.answers()] == ["unused"]
+    g.answer("name", "Ada")
+    assert [record.outcome for record in app.answers()] == ["used", "used"]

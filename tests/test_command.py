@@ -322,3 +322,19 @@ def test_a_terminal_is_shown_progress(app):
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
         assert b"Reading threads" in terminal.read(4096)
+
+
+@SQLITE
+def test_an_unreadable_subgraph_checkpoint_does_not_end_a_search_by_age(app):
+    app.compile(chain(team=chain(n=ask("ok")).compile())).invoke({"log": []}, config("nested"))
+    with app.inner.conn as conn:
+        conn.execute("UPDATE checkpoints SET checkpoint = x'c1' WHERE checkpoint_ns != ''")
+    result = run("threads", app.address, "--older-than", "0s", "--json")
+    found = [json.loads(line)["thread_id"] for line in result.stdout.splitlines()]
+    assert found == ["nested", "waiting", "failed", "done"]
+    assert result.returncode == 1 and "thread 'nested': it is damaged" in result.stderr
+
+
+@SQLITE
+def test_the_readings_of_a_filter_are_merged_in_the_order_asked_for(app):
+    assert ids(app.address, "--filter", "tenant=7", "--oldest-first") == ["done", "failed"]

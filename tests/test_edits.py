@@ -2,6 +2,7 @@
 
 import pytest
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import task
 from langgraph.graph import START
 from langgraph.types import Command, Send, StateUpdate, interrupt
@@ -319,3 +320,36 @@ def test_cancel_says_what_is_wrong(app, thread, ids, error):
     with pytest.raises(error):
         cancel(app, ids, thread=thread)
     assert g.waiting == ["pay"]
+
+
+@pytest.mark.skipif(RELEASE < (1, 0, 2), reason="Overwrite came with LangGraph 1.0.2")
+@pytest.mark.parametrize("spelling", ["class", "dict"])
+def test_an_edit_that_a_finished_siblings_overwrite_would_hide_is_refused(app, spelling):
+    from langgraph.types import Overwrite
+
+    value = Overwrite(["old"]) if spelling == "class" else {"__overwrite__": ["old"]}
+    g = app.start(fan(load=lambda state: {"log": value}, gate=ask("ok")), **PROTECT)
+    with pytest.raises(ThreadWaitingError, match="would overwrite"):
+        g.update({"log": ["edit"]})
+
+
+def test_a_checkpoint_id_that_the_thread_lacks_is_no_way_around_the_pause(app):
+    g = app.start(chain(gate=ask("pay")), **PROTECT)
+    id, nowhere = g.id_of("pay"), config(checkpoint_id="1f000000-0000-6000-8000-000000000000")
+    for input in ({"log": ["hello"]}, Command(update={"amount": 1})):
+        error = g.refused(ThreadWaitingError, input, nowhere, match="no checkpoint")
+        assert (error.reason, error.open_ids) == ("new_input", (id,))
+    with pytest.raises(ThreadWaitingError, match="no checkpoint"):
+        g.update({"amount": 1}, thread=nowhere)
+    assert g.id_of("pay") == id
+
+
+async def test_an_edit_works_on_an_async_saver_that_takes_no_task_path():
+    class Old(InMemorySaver):
+        async def aput_writes(self, config, writes, task_id):
+            self.put_writes(config, writes, task_id)
+
+    graph = chain(n=ask("a")).compile(checkpointer=StatusSaver(Old(), **PROTECT))
+    (question,) = graph.invoke({"log": []}, T)["__interrupt__"]
+    await graph.aupdate_state(T, {"amount": 1})
+    assert graph.invoke(Command(resume={question.id: 2}), T) == {"log": ["a=2"], "amount": 1}

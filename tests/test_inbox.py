@@ -108,3 +108,30 @@ def test_its_config_keeps_the_metadata_but_not_who_answered(app, g):
 def test_a_bad_argument_is_named_at_the_call(durability, arguments, words):
     with pytest.raises((TypeError, ValueError), match=words):
         StatusSaver(InMemorySaver()).threads(**arguments)
+
+
+def test_a_thread_that_stops_matching_the_filter_during_the_loop_is_left_out(app):
+    g = app.compile(chain(n=ask("ok")))
+    for name in ("kept", "moved", "first"):
+        g.invoke({"log": []}, config(name, assignee="ann"))
+    found = app.threads(filter={"assignee": "ann"})
+    assert next(found).thread_id == "first"
+    g.invoke({"log": []}, config("moved", assignee="bob"))
+    g.invoke({"log": []}, config("kept", assignee="ann"))
+    assert names(found) == "kept"
+
+
+def test_none_in_a_filter_matches_a_missing_key(app):
+    g = app.compile(chain(n=ask("ok")))
+    g.invoke({"log": []}, config("assigned", tenant="acme", assignee="ann"))
+    g.invoke({"log": []}, config("free", tenant="acme"))
+    g.invoke({"log": []}, config("other", tenant="initech"))
+    assert names(app.threads(filter={"assignee": None})) == "otherfree"
+    assert names(app.threads(filter={"assignee": None, "tenant": "acme"})) == "free"
+
+
+def test_the_config_of_an_old_checkpoint_stands_for_its_thread(app):
+    g = app.start(chain(n=ask("ok")))
+    paused = g.state().config
+    g.resume("yes")
+    assert app.status(paused).state == "done"

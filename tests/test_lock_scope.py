@@ -7,6 +7,7 @@ import os
 import pwd
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -19,6 +20,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import interrupt
 
 from status_saver import PostgresLock, ResumeError, StatusSaver
+from status_saver import _io as io
+from status_saver._locks.file import FileLock
 
 from .support import servers
 from .support.app import App, Graph, T, open_app
@@ -312,3 +315,12 @@ def test_a_lock_that_fails_stops_a_resume_and_not_new_input(app, caplog):
     g = paused(app, lock=Broken())
     assert "starts without its lock" in caplog.text
     g.refused(ConnectionError, None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a lock without taking it")
+def test_a_file_lock_is_released_while_another_thread_keeps_the_file_open(tmp_path):
+    first, second = (FileLock(str(tmp_path / "runs.db"), thread) for thread in "ab")
+    assert first.acquire() and second.acquire()
+    first.release()
+    assert (io.run(first.is_held()), io.run(second.is_held())) == (False, True)
+    second.release()

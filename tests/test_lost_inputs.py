@@ -253,3 +253,9 @@ def test_a_subgraphs_own_channel_never_gets_the_parents_value(app, step):
     g = app.start(fan_out(child.compile()), restore={"db": lambda lost: "parent"}, scrub=True)
     g.resume("yes")
     assert g.resume("yes")["log"] == ["pay=yes", "more=yes", None]
+
+
+def test_under_protect_pauses_the_advice_to_start_over_cancels_first(app):
+    g = app.start(fan_out(ask("ship")), protect_pauses=True)
+    error = g.refused(MissingInputError, Command(resume="yes"))
+    assert "saver.cancel(config); graph.invoke(new_input, config)  # start over" in str(error)

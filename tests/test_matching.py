@@ -274,3 +274,27 @@ def test_a_failed_node_is_retried_with_its_answer_only_for_the_same_words(app):
     price[0] = 9000
     g.invoke(None)
     assert (app.status().state, g.waiting) == ("waiting", ["pay 9000"])
+
+
+@pytest.mark.parametrize("first", ["A", "B"])
+def test_an_answer_that_was_stored_unwrapped_survives_a_later_failure(app, first):
+    blip = fails()
+    builder = chain(n=lambda state: {"log": [interrupt("a"), interrupt("b"), blip() or "ok"]})
+    app.start(builder, bare=True).answer("a", first)
+    g = app.compile(builder, **MATCH)
+    g.fail(Command(resume={g.id_of("b"): "B"}))
+    assert g.invoke(None) == {"log": [first, "B", "ok"]}
+
+
+def test_a_bad_answer_that_was_set_aside_for_another_question_can_still_be_corrected(app):
+    price = [10]
+    g = app.start(chain(n=lambda s: {"log": [interrupt(price[0]), int(interrupt("n"))]}), **MATCH)
+    g.answer(10, "yes")
+    id = g.id_of("n")
+    with pytest.raises(ValueError):
+        g.resume({id: "ten"})
+    price[0] = 20
+    g.invoke(None)
+    with pytest.raises(ValueError):
+        g.answer(20, "yes")
+    assert g.resume({id: 10})["log"] == ["yes", 10]

@@ -177,3 +177,16 @@ def test_a_half_filled_join_survives_a_deploy_that_changes_defer(app, before):
 
     app.start(joined(before))
     assert app.compile(joined(not before)).resume("yes")["log"][2:] == ["pay=yes", "join"]
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_the_second_of_two_parallel_tasks_can_be_answered_first(app, depth):
+    paid = []
+    pay = task(lambda n: paid.append((n, interrupt(n))), name="pay")
+    builder = chain(both=lambda state: [future.result() for future in [pay(0), pay(1)]] and None)
+    for _ in range(depth):
+        builder = chain(team=builder.compile())
+    g = app.start(builder, **PROTECT)
+    ids = {question.value: question.id for question in app.status().interrupts}
+    g.resume({ids[1]: "yes"})
+    assert (paid, set(g.waiting)) == ([(1, "yes")], {0})

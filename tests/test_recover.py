@@ -18,7 +18,7 @@ from status_saver import PostgresLock, StatusSaver
 
 from .support.graphs import ask, chain, config, fails, fan, say
 from .support.processes import Child, note
-from .support.savers import Forwarding
+from .support.savers import Forwarding, open_saver
 
 SHARED = pytest.mark.parametrize("store", ["sqlite", "postgres", "pool"])
 EACH_STEP = pytest.mark.parametrize("durability", ["sync"])
@@ -261,3 +261,23 @@ def test_a_run_whose_task_was_cancelled_is_recovered(app, kind):
         time.sleep(0.01)
     assert (where(app), g.recover()) == (("pending", "stopped"), True)
     assert g.log == ["slow"]
+
+
+@pytest.mark.parametrize("other_store", ["memory", "sqlite", "sqlite in memory", "a copy"])
+def test_a_graph_on_another_store_is_refused(other_store, tmp_path):
+    ran = []
+    builder = chain(a=say("a"), wire=lambda state: ran.append(1))
+    path = {"sqlite in memory": ":memory:"}.get(other_store, str(tmp_path / "other.db"))
+    with (
+        open_saver("sqlite", str(tmp_path / "runs.db")) as ours,
+        open_saver("memory" if other_store == "memory" else "sqlite", path) as theirs,
+    ):
+        builder.compile(checkpointer=ours).invoke({"log": []}, config(), interrupt_before=["wire"])
+        graph = builder.compile(checkpointer=StatusSaver(theirs))
+        if other_store == "a copy":
+            ours.conn.backup(theirs.conn)
+        else:
+            graph.invoke({"log": []}, config(), interrupt_before=["wire"])
+        with pytest.raises(ValueError, match="another store"):
+            StatusSaver(ours).recover(graph, "t")
+    assert ran == []

@@ -12,6 +12,7 @@ from .support.graphs import (
     RELEASE,
     STRIPS,
     UNKNOWN_ID,
+    State,
     WithDb,
     ask,
     chain,
@@ -287,3 +288,38 @@ def test_a_refusal_leaves_no_thread_for_the_garbage_collector(app):
     with pytest.raises(MissingInputError) as caught:  # it keeps the run's frames alive
         g.invoke(None, pinned)
     assert (caught.value.reason, set(threading.enumerate()) - before) == ("missing_input", set())
+
+
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_a_second_click_passes_no_breakpoint_of_a_subgraph_beside_an_open_question(app, asks_first):
+    wired = []
+    team = chain(check=ask("check") if asks_first else say("ok"), wire=lambda s: wired.append(1))
+    builder = chain(first=ask("start"), team=team.compile(interrupt_before=["wire"]))
+    g = app.start(builder.add_node("other", ask("other")).add_edge("first", "other"))
+    for question in ["start", "check"][: 1 + asks_first]:
+        g.invoke(click := Command(resume={g.id_of(question): "yes"}))
+    assert (g.refused(StaleResumeError, click).reason, wired) == ("repeat", [])
+
+
+@pytest.mark.parametrize("deploy", ["drops a key", "renames a node"])
+def test_a_breakpoint_can_be_passed_after_a_deploy(app, deploy):
+    stop = {"interrupt_before": ["ship"]}
+    app.start(chain(pack=lambda state: {"amount": 1}, ship=say("shipped")), **stop)
+    schema, name = (WithDb, "pack") if deploy == "drops a key" else (State, "box")
+    g = app.compile(chain(schema, **{name: say("packed")}, ship=say("shipped")), **stop)
+    assert g.invoke(None)["log"] == ["shipped"]
+
+
+@pytest.mark.skipif(RELEASE < (1, 2), reason="draining came with LangGraph 1.2")
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_answer_is_kept_when_its_run_is_drained_at_the_start(app, nested):
+    from langgraph.errors import GraphDrained
+    from langgraph.runtime import RunControl
+
+    builder = chain(gate=ask("pay"))
+    g, control = app.start(chain(team=builder.compile()) if nested else builder), RunControl()
+    control.request_drain("deploy")
+    with pytest.raises(GraphDrained):
+        g.invoke(Command(resume="yes"), control=control)
+    assert (app.status().state, g.waiting) == ("pending", [])
+    assert g.invoke(None) == {"log": ["pay=yes"]}

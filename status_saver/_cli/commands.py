@@ -16,7 +16,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import click
-from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from pytimeparse.timeparse import timeparse
 from rich.console import Console
 
@@ -101,6 +101,7 @@ def threads(
     limit = limit and min(limit, sys.maxsize)
     with open_saver(_database(db)) as inner, _progress(as_json) as advance:
         unreadable = _skip_unreadable(inner, advance)
+        _skip_unreadable_history(inner, unreadable)
         search = functools.partial(
             StatusSaver(inner, lock=None if count else ...).threads,
             states or None,
@@ -220,9 +221,7 @@ def _skip_unreadable(
         advance()
         try:
             if saved := get_tuple(config):
-                read_task_statuses(saved.pending_writes)
-                if not {"id", "ts", "channel_versions", "versions_seen"} <= saved.checkpoint.keys():
-                    raise KeyError
+                _check_readable(saved)
             return saved
         except Exception as error:
             unreadable.setdefault(_cause(error), {})[config["configurable"]["thread_id"]] = None
@@ -230,6 +229,29 @@ def _skip_unreadable(
 
     vars(inner)["get_tuple"] = get_readable
     return unreadable
+
+
+def _skip_unreadable_history(
+    inner: BaseCheckpointSaver[Any], unreadable: dict[str, dict[str, None]]
+) -> None:
+    """--older-than lists a thread's checkpoints. One that is unreadable must not end the search."""
+    list_checkpoints = inner.list
+
+    def list_readable(config: Any, **options: Any) -> Iterator[CheckpointTuple]:
+        try:
+            for saved in list_checkpoints(config, **options):
+                _check_readable(saved)
+                yield saved
+        except Exception as error:
+            unreadable.setdefault(_cause(error), {})[config["configurable"]["thread_id"]] = None
+
+    vars(inner)["list"] = list_readable
+
+
+def _check_readable(saved: CheckpointTuple) -> None:
+    read_task_statuses(saved.pending_writes)
+    if not {"id", "ts", "channel_versions", "versions_seen"} <= saved.checkpoint.keys():
+        raise KeyError
 
 
 def _cause(error: Exception) -> str:

@@ -54,7 +54,12 @@ class Case:
 
     @property
     def guards_the_pause(self) -> bool:
-        return self.rules.protect_pauses and not self.history.superseded
+        is_fork = self.history.superseded and self.history.head is not None
+        return self.rules.protect_pauses and not is_fork
+
+    @property
+    def bypassed_ids(self) -> list[str]:
+        return [*self.history.bypassed.open, *self.history.bypassed.correctable]
 
     def has(self, *standings: Standing) -> bool:
         return not self._standings.isdisjoint(standings)
@@ -96,7 +101,7 @@ class Case:
         if why is refuse.SEVERAL:
             asking = self.thread.asking and {**self.thread.asking, **self.thread.step.correctable}
             return list(asking or self.candidates or self.edited_away)
-        return self.thread.listed
+        return self.thread.listed or self.bypassed_ids
 
 
 class Go(NamedTuple):
@@ -158,6 +163,11 @@ NOWHERE = "Any answer that no row above has taken"
 # fmt: off
 TABLE: dict[str, tuple[Row, ...]] = {
     PROTECTED: (
+        Row("`update_state` names a checkpoint that the thread lacks, while a question is listed",
+            lambda c: c.bypassed_ids and c.request.kind == "edit", refuse.EDIT_NOWHERE),
+        Row("New input, an `update` or a `goto` names such a checkpoint",
+            lambda c: c.bypassed_ids and (c.request.edits or not c.request.resumes),
+            refuse.INPUT_NOWHERE),
         Row("A deploy renamed or removed a node whose question is listed",
             lambda c: c.request.resumes and c.thread.drops_a_question and not c.has("removed"),
             refuse.ORPHAN),
@@ -323,6 +333,8 @@ def admit(c: Case, go: Go, *, at: str, by: Any) -> Admitted:
             at=at,
             by=by,
             earlier=(),
+            was_taken=False,
+            missed=False,
         )
         accepted.append(new.after(earlier, _outcome(earlier, record)) if earlier else new)
     repeated = {

@@ -69,4 +69,4 @@ class Trail:
 def _unfolded(answers: Iterable[Answer]) -> Iterator[tuple[Answer | Earlier, Outcome]]:
     for answer in sorted(answers, key=lambda answer: answer.id or ""):
         yield from ((earlier, earlier.outcome) for earlier in answer.predecessors)
-        yield answer, "used" if answer.taken or answer.was_taken else "unused"
+        yield answer, "used" if answer.was_used else "unused"

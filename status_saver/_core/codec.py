@@ -63,6 +63,8 @@ class Answer(NamedTuple):
     by: Any = None
     earlier: tuple[Sequence[Any], ...] = ()  # the fields of each `Earlier`, oldest first
     was_taken: bool = False  # before it was held
+    was_correctable: bool = False  # before it was held
+    missed: bool = False  # a correction whose node has failed before reaching the question
 
     @property
     def stands(self) -> bool:
@@ -72,6 +74,11 @@ class Answer(NamedTuple):
     @property
     def taken(self) -> bool:
         return self.task is not None and self.state in ("live", "settled", "spent")
+
+    @property
+    def was_used(self) -> bool:
+        """Whether a node has received it."""
+        return (self.taken and not self.missed) or self.was_taken
 
     @property
     def last_taken(self) -> int:
@@ -123,7 +130,18 @@ class Note(NamedTuple):
     tasks: Mapping[str, str]
 
 
-Record = Answer | Breakpoint | Note
+class Attempt(NamedTuple):
+    """How many `@task`s and subgraphs a task had called before the retry that asked a question.
+
+    It is stored as a `Note` about no questions, which earlier releases pass over.
+    """
+
+    task: str
+    calls: int
+    subgraphs: int
+
+
+Record = Answer | Breakpoint | Note | Attempt
 
 
 class Loss(NamedTuple):
@@ -136,12 +154,17 @@ class Loss(NamedTuple):
 # The stored names of the first fields of `Answer`, which all records have.
 _FIRST = ("key", "id", "value", "by_id", "round", "state", "holder", "asker", "slot", "loose")
 _ADDED = Answer._fields[len(_FIRST) + 1 :]
+_FLAGS = ("was_taken", "was_correctable", "missed")
 _first_fields = operator.itemgetter(*_FIRST)
 
 
 def dump_record(record: Record) -> tuple[list[Write], str]:
     """The batch and the private task id that store a record, replacing its earlier state."""
     value: dict[str, Any]
+    if isinstance(record, Attempt):
+        key = f"attempt-{record.task}"
+        (write,), task = dump_record(Answer(key, key, None, True, 0, "unseen"))
+        return [(RESUME, {**write[1], "note": "attempt", "tasks": {}, "attempt": [*record]})], task
     if isinstance(record, Note):
         key = f"{record.what}-{min(record.tasks, default='')}"
         (write,), task = dump_record(Answer(key, key, None, True, 0, "unseen"))
@@ -169,12 +192,19 @@ def is_record(channel: str, value: Any) -> bool:
 def load_record(value: Mapping[str, Any]) -> Record:
     get = value.get
     if get("kind") == "answer" and value[MARK] == ANSWER_VERSION:
+        if "attempt" in value:
+            return Attempt(*value["attempt"])
         if "note" in value:
             return Note(value["note"], value["tasks"])
         question = tuple(get("question") or value["expects"])
         added = question, get("digest"), get("at"), get("by"), tuple(get("earlier", ()))
         return Answer._make(
-            (*_first_fields(value), bool(value["expects"]), *added, "was_taken" in value)
+            (
+                *_first_fields(value),
+                bool(value["expects"]),
+                *added,
+                *(flag in value for flag in _FLAGS),
+            )
         )
     if get("kind") == "breakpoint" and value[MARK] == BREAKPOINT_VERSION:
         return Breakpoint(value["round"], "lost_answer" in value)

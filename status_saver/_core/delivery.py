@@ -57,7 +57,11 @@ class Delivery(Ledger):
 
         None if it failed on a bare saver, and it is not clear which question its new answer is for.
         """
+        if replies := self._restart(task.id):
+            return replies
         self._started[task.id] = len(self._started)
+        if task.id in task.step.output:
+            self._ran_before.add(task.id)
         entries = list(self._of_task.get(task.id, ())) if replay else []
         count = len(given)
         for entry in sorted(entries, key=lambda entry: entry.record.position):
@@ -172,8 +176,7 @@ class Delivery(Ledger):
                     by_position.pop(record.position, None)
                 elif record.position < len(given):
                     unbound[record.position] = Reply(given[record.position])
-            earlier = sum(not (reply.entry and reply.entry.brought) for reply in by_words)
-            if self.words.match and earlier >= len(given):
+            if self.words.match and _all_on_record(given, by_words, task):
                 by_position = {}  # a crash can leave the row behind the records
             by_position |= unbound
         for entry in entries:
@@ -230,6 +233,19 @@ class Delivery(Ledger):
         self._change(entry, id=id, state="live", same_words=False, **place)
         self._of_task.setdefault(task.id, []).append(entry)
         self._place(entry, task.stack, task.copies)
+
+
+def _all_on_record(given: Sequence[Any], by_words: list[Reply], task: Task) -> bool:
+    """Whether each answer in a task's RESUME row has a record. One stored unwrapped has none."""
+    # The row was written when the task paused, so it cannot hold the answer to that question.
+    paused_at = set(map(id_of, task.step.asked.get(task.id, ())))
+    earlier = [
+        reply.value
+        for reply in by_words
+        if not (reply.entry and reply.entry.brought)
+        if not (reply.shown and reply.shown.id in paused_at)
+    ]
+    return len(earlier) >= len(given)
 
 
 def _used_before(record: Answer) -> list[Earlier]:

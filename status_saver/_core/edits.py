@@ -49,6 +49,12 @@ class PausedStep:
                 yield id, place
                 yield id, "|".join(part.partition(":")[0] for part in place.split("|"))
 
+    @property
+    def has_sends(self) -> bool:
+        """Whether a task of this step or the next has an input of its own."""
+        queued = (channel for output in self.step.output.values() for channel, _ in output)
+        return lg.TASKS in queued or any(task.arg is not None for task in self.tasks.values())
+
     def is_below(self, saved: CheckpointTuple) -> bool:
         return (saved.metadata.get("parents") or {}).get(self.ns) == self.saved.checkpoint["id"]
 
@@ -106,6 +112,7 @@ class Edit:
         self,
         paused: PausedStep,
         old: Mapping[str, Any],
+        removed: Collection[str],
         overwriting: Collection[str],
         subgraphs: Mapping[str, CheckpointTuple],
         *,
@@ -115,12 +122,14 @@ class Edit:
         """
         Args:
             old: Each key that it changes, with the value that the key has now.
+            removed: The digests of the parts of those values that the update replaces or deletes.
             overwriting: The keys that have no reducer.
             subgraphs: The last checkpoint of each subgraph that has begun, by its task.
             replaces_sends: It comes with a `goto`.
             follows_input: It is applied after what earlier Commands wrote to the step.
         """
         self._paused, self._step, self._old = paused, paused.step, old
+        self._removed = removed
         self._overwriting, self._subgraphs = overwriting, subgraphs
         self._replaces_sends, self._follows_input = replaces_sends, follows_input
 
@@ -129,7 +138,7 @@ class Edit:
         for id, saved in self._subgraphs.items():
             node = self._paused.nodes.get(self._paused.tasks[id].name, Node())
             keys = {*node.subgraph_keys, *saved.checkpoint["channel_versions"]}
-            if not keys.isdisjoint(self._old) or self._is_in(saved.checkpoint["channel_values"]):
+            if not keys.isdisjoint(self._old) or self._misses(saved.checkpoint["channel_values"]):
                 return True
         return False
 
@@ -139,13 +148,16 @@ class Edit:
         args = [task.arg for id, task in tasks.items() if not self._step.over(id)]
         writes = (write for output in self._step.output.values() for write in output)
         args += [getattr(send, "arg", None) for channel, send in writes if channel == lg.TASKS]
-        return any(map(self._is_in, args))
+        return any(map(self._misses, args))
 
     @property
     def is_hidden(self) -> bool:
         writes = [write for output in self._step.output.values() for write in output]
         writes += () if self._follows_input else self._step.input
-        return any(channel in self._old and channel in self._overwriting for channel, _ in writes)
+        return any(
+            channel in self._old and (channel in self._overwriting or lg.is_overwrite(value))
+            for channel, value in writes
+        )
 
     @property
     def can_be_carried(self) -> bool:
@@ -172,6 +184,12 @@ class Edit:
         values += [item for value in values if isinstance(value, list) for item in value]
         return {digest(value) for value in values if value and value is not True}
 
+    def _misses(self, data: Any) -> bool:
+        """Whether a task with this input would go on with something that the update changes."""
+        if self._is_in(data):
+            return True
+        return bool(self._removed) and not part_digests(data).isdisjoint(self._removed)
+
     def _is_in(self, data: Any, depth: int = 4) -> bool:
         """Whether a task's input has one of the keys, or one of their old values."""
         if self._old_digests and digest(data) in self._old_digests:
@@ -183,6 +201,25 @@ class Edit:
             parts = list(parts.values())
         is_open = depth and isinstance(data, dict | list | tuple)
         return bool(is_open) and any(self._is_in(part, depth - 1) for part in parts)
+
+
+def part_digests(value: Any, depth: int = 8) -> set[str]:
+    """The digests of a value and of everything inside it, except flags and empty values.
+
+    An agent's Send holds one tool call, which lies three levels down in the `messages` key. If the
+    call's digest is among the old parts of that key and not among the new, the edit changed it.
+    """
+    is_plain = isinstance(value, dict | list | tuple | str | bytes | int | float | None)
+    if is_plain and (not value or value is True):
+        return set()
+    digests = {digest(value)}
+    inside = value if is_plain else contents(value)
+    if isinstance(inside, dict):
+        inside = list(inside.values())
+    if depth and isinstance(inside, list | tuple):
+        for part in inside:
+            digests |= part_digests(part, depth - 1)
+    return digests
 
 
 def with_values(old: Checkpoint, new: Checkpoint, keys: Collection[str]) -> Checkpoint:

@@ -99,9 +99,11 @@ class History:
         self.step = Step(head.pending_writes if head else None)
         own, latest = head and head.checkpoint["id"], latest or head
         self.superseded = latest is not None and latest.checkpoint["id"] != own  # by the thread
+        # The config names a checkpoint that the thread does not have. LangGraph would start afresh.
+        self.bypassed = Step(latest.pending_writes if latest and not head else None)
         # `cancel` made this checkpoint, or ended its step and was the last thing to happen.
         ended = latest and cancelled_step(latest)
-        self.cancelled = bool(ended) and (ended == own or not self.superseded)
+        self.cancelled = bool(ended and head) and (ended == own or not self.superseded)
         self.edited = head is not None and _source(head) in EDITS
         self.before_edit: Step | None = None  # the step that update_state left, if it runs anew
         self._request, self._every_step, self._waited = request, every_step, waited

@@ -44,7 +44,9 @@ class Ledger:
         self._of_task: dict[str, list[Entry]] = {}
         self._under: dict[str, list[Entry]] = {}  # by each id in the stack
         self._started: dict[str, int] = {}
+        self._ran_before: set[str] = set()  # the started tasks that an earlier run had called
         self._replies: dict[str, Replies] = {}
+        self._restartable: dict[str, Replies] = {}  # of the tasks that have paused or failed
         for id, record in step.answer_to.items():
             if record.state not in ("unseen", "unused"):
                 if not record.question and id in step.questions and id not in step.open:
@@ -67,6 +69,15 @@ class Ledger:
         """Whether any answer is for a task under the same top-level task, or for any task."""
         return stack[0] in self._under or _ANY_TASK in self._under
 
+    def has_answers_under(self, task: str) -> bool:
+        return any(entry.record.task for entry in self._under.get(task, ()))
+
+    def took(self, entry: Entry) -> None:
+        """`interrupt()` has returned the answer."""
+        entry.taken = True
+        if entry.record.missed:
+            self._change(entry, missed=False)
+
     def stores(self, stack: Stack) -> None:
         """Work is being stored under `stack`: settle the answers that it may rest on."""
         for task in stack:
@@ -74,8 +85,19 @@ class Ledger:
                 self._settle(entry)
         # A caller may have caught the failure of the task that took an answer, and gone on.
         for entry in self._under.get(stack[0], ()) if stack else ():
-            if entry.failed_at is not None and self._started.get(stack[-1], -1) >= entry.failed_at:
+            if self._follows_failure(stack, entry):
                 self._settle(entry)
+
+    def _follows_failure(self, stack: Stack, entry: Entry) -> bool:
+        """Whether the task at `stack` may exist only because the task of `entry` has failed.
+
+        What counts is the task at which the two stacks part. A sibling in the same step, or a
+        parallel `@task` that an earlier run had called, would have run in any case.
+        """
+        branch = next((task for task in stack if task not in entry.stack), None)
+        if entry.failed_at is None or branch is None or branch in self._ran_before:
+            return False
+        return self._started.get(branch, -1) >= entry.failed_at
 
     def finished(self, stack: Stack) -> None:
         self._replies.pop(stack[-1], None)
@@ -88,7 +110,7 @@ class Ledger:
 
     def paused(self, stack: Stack, asked: Collection[str] = ()) -> None:
         """`asked` are the ids that the task lists now."""
-        replies = self._replies.pop(stack[-1], None)
+        replies = self._end_unfinished(stack[-1])
         if replies and replies.by_words:
             for position, call in enumerate(sorted(replies.calls)):  # as its RESUME row has them
                 if (entry := replies.calls[call].entry) and entry.record.position != position:
@@ -104,7 +126,7 @@ class Ledger:
                 self._settle(entry)
 
     def failed(self, stack: Stack) -> None:
-        self._replies.pop(stack[-1], None)
+        self._end_unfinished(stack[-1])
         self._take_back(stack)
         for entry in self._of_task.get(stack[-1], ()):
             entry.failed_at = len(self._started)
@@ -163,6 +185,23 @@ class Ledger:
         if entry.record is record:
             del self.unsaved[entry]
 
+    def _end_unfinished(self, task: str) -> Replies | None:
+        if replies := self._replies.pop(task, None):
+            self._restartable[task] = replies
+        return replies
+
+    def _restart(self, task: str) -> Replies | None:
+        """A retry of its caller starts a task for the second time in this run."""
+        if (replies := self._restartable.pop(task, None)) is None:
+            return None
+        for entry in replies.entries:
+            entry.failed_at = None
+            if entry.record.state == "unseen":
+                self._change(entry, state="live")
+        replies.retry()
+        self._replies[task] = replies
+        return replies
+
     def _offered_to(self, root_task: str) -> list[Entry]:
         return self._under.get(root_task, []) + self._under.get(_ANY_TASK, [])
 
@@ -178,12 +217,13 @@ class Ledger:
 
     def _hold(self, entry: Entry | None) -> None:
         if entry and entry.record.state != "held":
-            self._change(entry, state="held", was_taken=entry.taken or not entry.brought)
+            was_taken = entry.taken or not (entry.brought or entry.record.missed)
+            was_correctable = entry.record.id in self.step.correctable and not entry.taken
+            self._change(entry, state="held", was_taken=was_taken, was_correctable=was_correctable)
 
     def _take_up(self, entry: Entry, position: int) -> None:
-        self._change(
-            entry, state="settled" if entry.record.was_taken else "live", position=position
-        )
+        is_final = entry.record.was_taken and not entry.record.was_correctable
+        self._change(entry, state="settled" if is_final else "live", position=position)
 
     def _give_up(self, entry: Entry) -> None:
         unbound = entry.record.task is None and entry.record.stands
@@ -200,8 +240,11 @@ class Ledger:
 
     def _withdraw(self, entry: Entry) -> None:
         is_new = entry.record.task is None or (entry.brought and not entry.corrects)
-        if is_new and entry.record.stands and not entry.taken:
-            self._change(entry, state="unseen")
+        if entry.record.stands and not entry.taken:
+            if is_new:
+                self._change(entry, state="unseen")
+            elif entry.brought:  # the answer that it replaced is gone, so it waits for a retry
+                self._change(entry, missed=True)
 
     def _change(self, entry: Entry, **fields: Any) -> None:
         entry.record = entry.record._replace(**fields)

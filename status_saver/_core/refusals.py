@@ -93,6 +93,12 @@ NEW_INPUT = Refuse(
     f"is waiting for an answer, and new input would drop its question. Answer with {_BY_ID}, or "
     f"call saver.cancel(thread) first.",
 )
+_NO_SUCH_CHECKPOINT = (
+    "has no checkpoint with the checkpoint_id in this config, so LangGraph would start the thread "
+    "afresh and drop its question. Leave checkpoint_id out, or take one from get_state_history."
+)
+INPUT_NOWHERE = Refuse("new_input", _NO_SUCH_CHECKPOINT)
+EDIT_NOWHERE = Refuse("edit", _NO_SUCH_CHECKPOINT)
 ORPHAN = Refuse(
     "question_changed",
     "has a question of a node that its graph no longer has, and to go on would drop it. Give the "

@@ -33,7 +33,7 @@ from .._langgraph.names import (
     handler_ids,
     is_question_id,
 )
-from .codec import Answer, Note, Write, is_record, load_record
+from .codec import Answer, Attempt, Note, Write, is_record, load_record
 
 # Before 1.2.20 a task's questions share an id. The last resume that answered it tells them apart.
 Version = tuple[str, int]
@@ -84,6 +84,7 @@ class Step:
         self.out_of_steps = False  # a run reached its recursion limit here
         self.carried: dict[str, str] = {}  # the task of each question from before an edit
         self.reworded: dict[str, str] = {}  # and of each that gave way to other words, unanswered
+        self.attempts: dict[str, Attempt] = {}  # by task
         self.input: list[Write] = []  # what Commands wrote to the step
         self.unfinished: list[Answer] = []  # the answers whose tasks have yet to get past them
         self.questions: dict[str, Question] = {}  # every question that a task lists, by id
@@ -104,6 +105,8 @@ class Step:
             elif is_record(channel, value):
                 if isinstance(record := load_record(value), Answer):
                     self.answers[record.key] = record
+                elif isinstance(record, Attempt):
+                    self.attempts[record.task] = record
                 elif isinstance(record, Note):
                     self.out_of_steps |= record.what == "out_of_steps"
                     noted = self.carried if record.what == "carried" else self.reworded
@@ -229,16 +232,34 @@ class Step:
 
     @property
     def at_breakpoint(self) -> bool:
-        return self.breakpoint is not None and self.breakpoint == self.last_resume
+        if self.breakpoint is None or self.breakpoint != self.last_resume:
+            return False
+        return not any(answer.resume_no > self.breakpoint for answer in self.unfinished)
 
     def version(self, question: str) -> Version:
         answer = self.answer_to.get(question)
         return question, answer.resume_no if answer and answer.taken else 0
 
-    def asleep(self, answered: Collection[str | None]) -> dict[str, tuple[Interrupt, ...]]:
+    def has_unknown_caller(self, question: str, nodes: Collection[str]) -> bool:
+        """Whether only a `@task` lists the question. `nodes` are the step's other tasks.
+
+        A node that waits for two parallel `@task`s pauses with the first question alone. Nothing in
+        the store connects the second question to that node.
+        """
+        return not any(task in nodes for task in self.questions[question].listed_by)
+
+    def asleep(
+        self, answered: Collection[str | None], nodes: Collection[str]
+    ) -> dict[str, tuple[Interrupt, ...]]:
         """The tasks that can only wait, with what they list, given the ids that are `answered`."""
         # A task that died with an answer has work to do, as has one that failed on none.
         busy = {a.id for a in self.unfinished if a.id not in self.correctable}.union(answered)
+        for id, question in self.questions.items():
+            will_run = id in busy and not any(map(self.over, question.listed_by))
+            if will_run and self.has_unknown_caller(id, nodes):
+                return {}
+        if any(id in self.answer_to and id not in self.questions for id in answered):
+            return {}  # a correction for such a `@task`, in a subgraph
         awake = {
             t for id in busy & self.questions.keys() for t in self.questions[id or ""].listed_by
         }

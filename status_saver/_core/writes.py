@@ -57,6 +57,7 @@ def amend(
     *,
     recorded: bool,
     awaits_correction: bool = False,
+    failed_before: bool = False,
 ) -> Sequence[Write]:
     """A run's batch, given the `step` that it loaded. Empty if the store holds it already.
 
@@ -70,6 +71,8 @@ def amend(
         if recorded and ERROR_SOURCE_NODE not in new:
             # Else "raised on answer 1" and "failed on the way to question 2" are stored alike.
             return [write for write in writes if write[0] != RESUME]
+    elif INTERRUPT in new and failed_before:  # in this run, and a retry has started it again
+        return [*writes, (ERROR, None)]
     elif INTERRUPT in new and task in step.output:
         if step.failed(task) and not awaits_correction:
             return [*writes, (ERROR, None)]

@@ -70,12 +70,20 @@ def is_unseen_run(config: RunnableConfig) -> bool:
     return True
 
 
-def untracked_in_edit() -> tuple[str, ...] | None:
-    """If `update_state` is the caller, the untracked keys of its graph."""
+class EditInProgress(NamedTuple):
+    untracked: tuple[str, ...]  # the untracked keys of its graph
+    loaded_id: str  # the checkpoint that it edits; empty on a new thread
+
+
+def edit_in_progress() -> EditInProgress | None:
+    """The call of `update_state` that is making this write, if there is one."""
     frame = _nearest(sys._getframe(1))
     while frame is not None and frame.f_globals.get("__name__", "").startswith(lg.PREGEL_PACKAGE):
         if frame.f_code.co_name in lg.UPDATE_FRAMES:
-            return untracked_keys(frame.f_locals["self"].channels)
+            graph, saved = frame.f_locals["self"], frame.f_locals.get("saved")
+            return EditInProgress(
+                untracked_keys(graph.channels), saved.checkpoint["id"] if saved else ""
+            )
         frame = frame.f_back
     return None
 

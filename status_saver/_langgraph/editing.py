@@ -19,6 +19,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, StateUpdate
 
 from .. import _io as io
+from .._core.checkpoint_ids import id_after
 from . import graphs
 from . import names as lg
 
@@ -42,10 +43,14 @@ class EditCall:
     @property
     def is_plain(self) -> bool:
         """Whether it is a user's, with no `as_node`."""
-        is_plain = not _is_ours.get() and len(self._updates) == 1 and self._updates[0][1] is None
-        if is_plain and not isinstance(self._updates, list):
-            raise TypeError("With protect_pauses, give bulk_update_state each superstep as a list.")
-        return is_plain
+        return not _is_ours.get() and len(self._updates) == 1 and self._updates[0][1] is None
+
+    def check_can_intercept(self) -> None:
+        if not isinstance(self._updates, list):
+            raise TypeError(
+                "With protect_pauses, or on a cancelled thread, give bulk_update_state each "
+                "superstep as a list."
+            )
 
     @property
     def can_apply(self) -> bool:
@@ -67,7 +72,10 @@ class EditCall:
         return self._update(self._graph, self._config, self._updates[0])
 
     def apply(
-        self, inner: io.Saver, saved: CheckpointTuple, instead: Sequence[tuple[str, Any]] = ()
+        self,
+        inner: io.Saver,
+        saved: CheckpointTuple,
+        instead: Sequence[tuple[str, Any]] | None = None,
     ) -> io.Steps[Applied]:
         """What LangGraph would store for its values, or writes `instead`, with no edge followed."""
         made: list[tuple[Any, ...]] = []
@@ -99,11 +107,13 @@ class EditCall:
             **self.nodes,
             _NODE: node.copy({"triggers": [], "writers": node.writers[:1]}),
         }
-        values: Any = Command(update=list(instead)) if instead else self._updates[0][0]
+        values: Any = self._updates[0][0] if instead is None else Command(update=list(instead))
         keys = {**self._config[lg.CONF], lg.CONFIG_KEY_CHECKPOINTER: dry}
         update = StateUpdate(values, _NODE)
         yield from self._update(graph, {**self._config, "configurable": keys}, update)
-        return Applied(made[0][0], made[0][1], writes)
+        checkpoint, metadata = made[0][:2]
+        checkpoint["id"] = id_after(saved.checkpoint["id"], checkpoint["id"])
+        return Applied(checkpoint, metadata, writes)
 
     def done(self, saved: CheckpointTuple) -> CheckpointTuple:
         """What its read is to return, so that it ends by returning the config of `saved`."""

@@ -35,10 +35,10 @@ class Ending:
         setattr(stack, name, self._aexit if loop.is_async else self._sync_exit)
         setattr(manager, "on_chain_error", self._afailed if loop.is_async else self._failed)  # noqa: B010
 
-    def include(self, loop: Loop) -> None:
-        """Wait for the writes of this graph of the run too. It must not be hooked yet."""
+    def include(self, loop: Loop, submit: Callable[..., object]) -> None:
+        """Wait for the writes of this graph of the run too. `submit` is its executor's."""
         if loop.is_async and asyncio.get_running_loop() is self._event_loop:
-            self._executors.append(loop.raw.submit.__self__.tasks)  # type: ignore[attr-defined]
+            self._executors.append(submit.__self__.tasks)  # type: ignore[attr-defined]
 
     async def arelease(self) -> None:
         # LangGraph does not wait for the writes of tasks that it cancels as it exits.

@@ -67,10 +67,6 @@ class Loop:
         return self.raw.durability != "exit"
 
     @property
-    def has_cache(self) -> bool:
-        return self.raw.cache is not None
-
-    @property
     def pinned(self) -> bool:
         """Before it has loaded: whether the caller chose its checkpoint."""
         return bool(self.raw.checkpoint_config[lg.CONF].get("checkpoint_id"))
@@ -207,6 +203,11 @@ class Loop:
         return set(list(self.raw.tasks))  # noqa: C414  (a list first, as other threads add to it)
 
     @property
+    def node_task_ids(self) -> set[str]:
+        """The tasks of the current step that are not `@task`s."""
+        return {task.id for task in list(self.raw.tasks.values()) if task.path[-1] is not True}
+
+    @property
     def awaits_handler(self) -> bool:
         """Whether a task has failed whose error handler is not yet among the tasks."""
         tasks = list(self.raw.tasks.values())
@@ -226,6 +227,24 @@ class Loop:
             self.raw.skip_done_tasks = True
         else:
             self.raw.is_replaying = False
+
+    def keep_finished_handlers(self) -> None:
+        """LangGraph gives stored output back to a resumed step's tasks, but not to its handlers."""
+        for task in self.raw.tasks.values():
+            if lg.HANDLER in task.path and not task.writes:
+                own = (row[1:] for row in self.rows if row[0] == task.id)
+                task.writes.extend(write for write in own if write[0] not in lg.CONTROL)
+
+    def pass_breakpoint(self) -> None:
+        """Mark every channel as seen by the breakpoint that a resume is passing.
+
+        LangGraph marks only the channels that the graph still has. After a deploy drops a state key
+        or renames a node, the old channel looks new at every resume, and the breakpoint stops the
+        run again (langgraph issue 9001).
+        """
+        checkpoint = self.raw.checkpoint
+        if (seen := checkpoint["versions_seen"].get(lg.INTERRUPT)) is not None:
+            seen.update(checkpoint["channel_versions"])
 
     def take_answer_away(self) -> None:
         """Before it begins: leave the delivery of its Command's answer to us."""

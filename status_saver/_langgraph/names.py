@@ -22,6 +22,7 @@ HANDLER = "node_error_handler"  # in the path of an error handler's task
 HANDLER_PREFIX = "__error_handler__"  # and the name of the node that it handles
 DEFAULT_HANDLER = "__default_error_handler__"
 DELTA_COUNTERS = "counters_since_delta_snapshot"  # in a checkpoint's metadata, from 1.2
+OVERWRITE = "__overwrite__"  # from 1.0.2
 BRANCH_PREFIX = "branch:to:"
 JOIN_PREFIX = "join:"
 
@@ -100,3 +101,10 @@ def task_path(node: str, send: int | None) -> str:
 
 def task_ns(ns: str, node: str, task: str) -> str:
     return _below(ns, f"{node}:{task}")
+
+
+def is_overwrite(value: object) -> bool:
+    """Whether a write is an `Overwrite`, which bypasses its channel's reducer, in any form."""
+    if isinstance(value, dict):
+        return set(value) == {OVERWRITE} or (value.get("type") == OVERWRITE and "value" in value)
+    return (type(value).__module__, type(value).__name__) == ("langgraph.types", "Overwrite")

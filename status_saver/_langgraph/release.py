@@ -47,7 +47,7 @@ SEEN = {
 _USED = {
     # No public hook sees a run start, its tasks before they run, or its writes in order.
     f"{lg.LOOP_MODULE}:PregelLoop": """
-        _first put_writes output_writes tick after_tick _suppress_interrupt submit
+        _first _put_checkpoint put_writes output_writes tick after_tick _suppress_interrupt submit
         checkpointer_put_writes _checkpointer_put_after_previous
         input config cache manager nodes specs channels managed tasks step stop status durability
         is_nested trigger_to_nodes checkpoint checkpoint_config checkpoint_metadata
@@ -57,11 +57,14 @@ _USED = {
     f"{lg.LOOP_MODULE}:AsyncPregelLoop": "amatch_cached_writes __aenter__ stack",
     "langgraph.pregel._executor:AsyncBackgroundExecutor": "tasks",  # writes that have not landed
     f"{lg.GRAPH_MODULE}:Pregel": " ".join(lg.STATE_FRAMES | lg.UPDATE_FRAMES)
-    + " on_chain_error updates input_config",
+    + " on_chain_error updates input_config saved",
     # Which tasks a run will start, before it starts them.
     "langgraph.pregel._algo:prepare_next_tasks": "for_execution updated_channels",
     # Where an answer meets its question.
     "langgraph.types:interrupt": "value idx resume get_null_resume",
+    "langgraph.pregel._algo:_scratchpad": "call_counter subgraph_counter",
+    "langgraph._internal._runnable:RunnableSeq": "steps",
+    "langgraph._internal._runnable:RunnableCallable": "afunc",
     "langgraph.types:Command": "_update_as_tuples",
 }
 _CONSTANTS = """
@@ -126,3 +129,5 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, tuple):  # the names of a call's keyword arguments
+            yield from (name for name in constant if isinstance(name, str))

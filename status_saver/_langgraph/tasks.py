@@ -8,6 +8,7 @@ the `get_null_resume` of the top-level task.
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -18,7 +19,9 @@ from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
 
+from .. import _io as io
 from . import names as lg
+from .attempts import CallCounters, before_each_attempt
 
 
 class Asking(Protocol):
@@ -62,6 +65,22 @@ class RunningTask:
     def given(self) -> list[Any]:
         """The answers that LangGraph has for it, from earlier runs."""
         return list(self.config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD].resume)
+
+    @property
+    def has_retry_policy(self) -> bool:
+        return bool(self._task.retry_policy)
+
+    def take_over_counters(self) -> CallCounters:
+        return CallCounters(self._task)
+
+    def before_each_retry(self, callback: Callable[[], io.Steps[None]]) -> None:
+        attempts = itertools.count()
+
+        def prepare() -> io.Steps[None]:
+            if next(attempts):
+                yield from callback()
+
+        before_each_attempt(self._task, prepare)
 
     def follow_questions(self, asking: Asking, count: int) -> None:
         """`count` is the number of its answers that go by position."""

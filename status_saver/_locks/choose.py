@@ -39,6 +39,22 @@ class Locks:
         lock = yield from self._other_lock(thread_id, is_async=False)
         return is_held_here(lock.store, thread_id) or (yield from lock.is_held())
 
+    def is_on_another_store_than(self, other: Locks) -> io.Steps[bool]:
+        """True only where that is certain: for stores in memory and SQLite files."""
+        ours = yield from self._local_store()
+        theirs = yield from other._local_store()
+        return ours is not None and theirs is not None and ours != theirs
+
+    def _local_store(self) -> io.Steps[int | str | None]:
+        """What identifies a store in memory, or the path of a SQLite file."""
+        if isinstance(self._saver, InMemorySaver):
+            return id(self._saver.storage)
+        if self._database and self._database.kind == "sqlite" and self._file is None:
+            sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
+            ((path,),) = yield from self._database.rows(sql)
+            self._file = path and os.path.realpath(path)
+        return self._file or None
+
     def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Lock]:
         chosen, database = self._chosen, self._database
         if database and database.kind == "postgres":
@@ -57,12 +73,9 @@ class Locks:
             return chosen._lock_on(thread_id)
         if not isinstance(chosen, EllipsisType):
             return UsersLock(chosen, thread_id, is_async=is_async)
-        if isinstance(self._saver, InMemorySaver):
-            return MemoryLock(id(self._saver.storage))
-        if database and self._file is None:
-            sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
-            ((path,),) = yield from database.rows(sql)
-            self._file = path and os.path.realpath(path)
-        if self._file:
-            return FileLock(self._file, thread_id)
+        store = yield from self._local_store()
+        if isinstance(store, str):
+            return FileLock(store, thread_id)
+        if store:
+            return MemoryLock(store)
         return MemoryLock(ANY_STORE) if database else Lock(ANY_STORE)

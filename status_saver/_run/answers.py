@@ -78,6 +78,14 @@ class Answers:
             else:
                 self.delivery.finished(stack)
 
+    def took(self, entry: Entry) -> None:
+        with self._mutex:
+            self.delivery.took(entry)
+
+    def node_returned(self, stack: Stack) -> None:
+        with self._mutex:
+            self.delivery.stores(stack)
+
     def step_ended(self) -> None:
         with self._mutex:
             self.delivery.step_ended()
@@ -163,4 +171,4 @@ class TaskAnswers:
 
     def on_answer(self, position: int) -> None:
         if (reply := self._replies.calls.get(position)) and reply.entry:
-            reply.entry.taken = True
+            self._answers.took(reply.entry)

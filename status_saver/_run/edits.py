@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
@@ -12,8 +12,17 @@ from langgraph.checkpoint.base.id import uuid6
 from .. import _io as io
 from .._core import refusals
 from .._core.admission import Case, Rules, decide
+from .._core.checkpoint_ids import id_after
 from .._core.codec import CANCELLED
-from .._core.edits import Edit, PausedStep, TaskRows, cancelled, state_writes, with_values
+from .._core.edits import (
+    Edit,
+    PausedStep,
+    TaskRows,
+    cancelled,
+    part_digests,
+    state_writes,
+    with_values,
+)
 from .._core.history import History
 from .._core.questions import Thread
 from .._core.refusals import Refuse
@@ -25,6 +34,7 @@ from .._errors import refusal
 from .._langgraph import graphs
 from .._langgraph import names as lg
 from .._langgraph.editing import EditCall
+from .._langgraph.opaque import with_opaque_objects
 from .._locks.lock import Lock
 from .._search.status import status_of
 from .first_read import at, read_back, subgraphs_of
@@ -37,16 +47,20 @@ def edit(
 ) -> io.Steps[CheckpointTuple]:
     """Returns the checkpoint that it has made."""
     saved = yield from io.get(inner, config)
-    pinned = saved and config[lg.CONF].get("checkpoint_id")
+    pinned = config[lg.CONF].get("checkpoint_id")
     latest = (yield from io.get(inner, at(config, None))) if pinned else None
     history = History(saved, _EDIT, every_step=True, latest=latest)
     made = None
-    if saved and not history.superseded:
+    if saved is None:
+        case = Case(_EDIT, Thread(history, (), ()), Rules(protect_pauses=True))
+        if isinstance(then := decide(case).then, Refuse):
+            raise refusal(str(config[lg.CONF]["thread_id"]), *then, case.open_ids(then))
+    elif not history.superseded:
         nodes = graphs.node_facts(call.nodes)
         paused = PausedStep(saved, history.step, nodes)
         subgraphs = yield from subgraphs_of(inner, config, paused)
         thread = Thread(history, [id for id, t in paused.tasks.items() if t.name in nodes], nodes)
-        if thread.listed or subgraphs:
+        if thread.listed or subgraphs or (history.cancelled and call.can_apply):
             made = yield from _keep_pause(inner, call, config, lock, paused, thread, subgraphs)
     if made is None:
         yield from lock.confirm()
@@ -63,12 +77,15 @@ def _keep_pause(
     paused: PausedStep,
     thread: Thread,
     subgraphs: Mapping[str, CheckpointTuple],
-) -> io.Steps[CheckpointTuple]:
+) -> io.Steps[CheckpointTuple | None]:
     saved, thread_id = paused.saved, str(config[lg.CONF]["thread_id"])
     cannot = refusal(thread_id, *refusals.CANNOT_CARRY, thread.listed)
     if not call.can_apply:
         raise cannot
     new, metadata, writes = yield from call.apply(inner, saved)
+    has_goto = any(key == lg.TASKS or key.startswith(lg.BRANCH_PREFIX) for key in writes)
+    if has_goto and cancelled_step(saved):
+        return None  # like `as_node`, a `goto` asks for the thread to go on
     values, overwriting = saved.checkpoint["channel_values"], graphs.overwriting_keys(call.channels)
     untracked = graphs.untracked_keys(call.channels)
     old = {
@@ -82,21 +99,30 @@ def _keep_pause(
         # What Commands wrote to the step came before the edit, so it goes into the state first.
         kept = [(k, v) for k, v in earlier if not (k in overwriting and k in writes)]
         new, metadata, writes = yield from call.apply(inner, saved, [*kept, *writes.items()])
+    deltas = graphs.delta_keys(call.channels)
+    removed: set[str] = set()
+    if paused.has_sends or subgraphs:
+        # Loaded anew, as a reducer may have changed a value in place. This also builds the deltas.
+        loaded = (yield from io.get(inner, saved.config)) or saved
+        before = (yield from call.apply(inner, loaded, [])).checkpoint["channel_values"]
+        removed = part_digests([before.get(key) for key in old])
+        removed -= part_digests([new["channel_values"].get(key) for key in old])
     case = Case(
         _EDIT,
         thread,
         Rules(protect_pauses=True),
-        edit=Edit(paused, old, overwriting, subgraphs, follows_input=True),
+        edit=Edit(paused, old, removed, overwriting, subgraphs, follows_input=True),
     )
     if isinstance(then := decide(case).then, Refuse):
         raise refusal(thread_id, *then, thread.listed)
     # A DeltaChannel that is not stored whole would count a carried row twice.
-    deltas = graphs.delta_keys(call.channels)
     written = {*writes, *(row[1] for row in saved.pending_writes or ())}
     if any(key in written and key not in new["channel_values"] for key in deltas):
         raise cannot
-    if any(key == lg.TASKS or key.startswith(lg.BRANCH_PREFIX) for key in writes):
-        raise cannot  # the values were a Command with a `goto`
+    if has_goto:
+        raise cannot
+    if ended := cancelled_step(saved):
+        metadata = cast(CheckpointMetadata, {**metadata, CANCELLED: ended})
     checkpoint = with_values(saved.checkpoint, new, {*old, *deltas, *dict(earlier)})
     rows = paused.carry(checkpoint["id"], metadata["step"] + 1)
     parent: RunnableConfig = {**config, "configurable": config[lg.CONF] | saved.config[lg.CONF]}
@@ -118,9 +144,11 @@ def cancel(
             "cancel cannot tell the triggers of a graph built on Pregel itself."
         )
     number = saved.metadata.get("step", -1) + 1
-    blank: Any = {"id": str(uuid6(clock_seq=number)), "ts": io.now()}
+    new_id = id_after(saved.checkpoint["id"], str(uuid6(clock_seq=number)))
+    blank: Any = {"id": new_id, "ts": io.now()}
+    intact = (yield from io.get(with_opaque_objects(inner), config)) or saved
     checkpoint, updates, beside = cancelled(
-        saved, Step(saved.pending_writes), blank, lambda last: inner.get_next_version(last, None)
+        intact, Step(intact.pending_writes), blank, lambda last: inner.get_next_version(last, None)
     )
     metadata: Any = {"source": "update", "step": number, "parents": {}}
     metadata |= {k: v for k, v in saved.metadata.items() if k == lg.DELTA_COUNTERS}

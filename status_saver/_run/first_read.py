@@ -40,8 +40,10 @@ def first_read(
             yield from _wait_for(turn, inner, config, run) if resumes else _try(turn, run)
     saved = yield from io.get(inner, config)
     latest = None
-    if saved and config[CONF].get("checkpoint_id") and (run.request.answers or run.protects):
+    if config[CONF].get("checkpoint_id") and (run.protects or (saved and run.request.answers)):
         latest = yield from io.get(inner, at(config, None))
+    if latest:
+        run.saw_checkpoint(latest.checkpoint["id"])
     run.history = history = run.new_history(saved, latest)
     if paused := run.paused_step:
         run.subgraphs = yield from subgraphs_of(inner, config, paused)

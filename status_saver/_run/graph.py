@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Command, Interrupt
 
-from .. import _io as io
+from .._core.checkpoint_ids import id_after
 from .._core.codec import Breakpoint, Note, dump_record
 from .._core.delivery import Task
 from .._core.refusals import UNCLEAR_BARE
@@ -19,13 +22,14 @@ from .._core.values import Reload
 from .._core.words import is_asked_in
 from .._core.writes import amend
 from .._langgraph import names as lg
-from .._langgraph.hooks import Batch, End, Hooks, NewCheckpoint, Writes
+from .._langgraph.hooks import Batch, End, Hooks, NewCheckpoint, Prepare, Writes
 from .._langgraph.loop import Loop, call_stack
 from .._langgraph.release import unsupported
 from .._langgraph.tasks import RunningTask, UnhookedCall
 from .._options import Options
 from .answers import Answers, TaskAnswers
 from .queue import Around, WriteQueue
+from .retries import Retries
 from .run import Run
 from .untracked import Untracked
 
@@ -47,44 +51,45 @@ class GraphRun:
         self._tasks: dict[str, Task] = {}  # those of the current step that answers may concern
         self._asleep: Mapping[str, Sequence[Interrupt]] = {}
         self._saw_checkpoint = self._stepped = False
-        self._queue: WriteQueue | None = None
+        self._failed: set[str] = set()  # the tasks whose error this run has stored
+        self._past_answers: Answers | None = None
         self._hooks = Hooks(loop, self)
+        self._retries: Retries = Retries(
+            loop, self._hooks, parent._retries if parent else None, self.run.has_answers_under
+        )
+
+    @property
+    def a_task_has_failed(self) -> bool:
+        return self.run.a_task_has_failed
 
     def on_start(self, begin: Callable[[], None]) -> None:
-        loop, run, hold = self._loop, self.run, self.run.hold
-        existed = bool(loop.checkpoint["channel_versions"])
-        is_plain = not (
-            existed
-            or isinstance(loop.input, Command)
-            or run.answers
-            or not self._untracked.idle
-            or loop.has_cache
-            or (hold and hold.can_be_lost and not loop.stores_every_step)
-        )
+        loop, hold = self._loop, self.run.hold
         if hold:
-            hold.ending.include(loop)
-        if not is_plain or run.words.match or (hold and hold.streams):
-            self._hooks.follow_task_ends()
-        if not is_plain or (hold and (hold.streams or hold.can_be_lost)):
-            self._queue_writes()
-        if is_plain:
-            begin()
-        else:
-            self._hooks.follow_tasks()
-            with self._queue_writes():
-                self._start(begin)
-        if not loop.is_nested or self._asleep or (run.answers and run.words.match):
-            self._hooks.follow_end()
+            hold.ending.include(loop, self._hooks.submit)
+        self._queue = WriteQueue(
+            self._hooks, hold, is_async=loop.is_async, is_root=not loop.is_nested
+        )
+        self._existed = bool(loop.checkpoint["channel_versions"])
+        if self._existed:
+            self.run.saw_checkpoint(loop.checkpoint["id"])
+        may_be_refused = self._existed or isinstance(loop.input, Command)
+        with self._queue if may_be_refused else contextlib.nullcontext():
+            self._start(begin)
 
-    def _queue_writes(self) -> WriteQueue:
-        """From the first call on, the loop's writes go through a queue. A plain run needs none."""
-        if self._queue is None:
-            loop, hooks = self._loop, self._hooks
-            hooks.follow_writes()
-            self._queue = WriteQueue(
-                hooks, self.run.hold, is_async=loop.is_async, is_root=not loop.is_nested
-            )
-        return self._queue
+    def on_read(self, saved: CheckpointTuple | None) -> CheckpointTuple | None:
+        """A fork must sort after the latest checkpoint, which newer releases read as they start."""
+        if saved:
+            self.run.saw_checkpoint(saved.checkpoint["id"])
+        return saved
+
+    def on_checkpoint_id(self, id: str) -> str:
+        id = id_after(self.run.newest_checkpoint, id)
+        self.run.saw_checkpoint(id)
+        return id
+
+    def on_node_returned(self, task: str) -> None:
+        if self.run.answers and task in self._tasks:
+            self.run.answers.node_returned(self._tasks[task].stack)
 
     def _start(self, begin: Callable[[], None]) -> None:
         loop, run = self._loop, self.run
@@ -106,23 +111,29 @@ class GraphRun:
         if loop.is_nested and not moved:
             run.admit_subgraph(loop, step)
         if not (loop.is_nested or run.admit(moved=moved)):
-            self._queue_writes().cancelled = True
+            self._queue.cancelled = True
             self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
         elif not fresh:
             if not (moved or self._pinned):
                 loop.keep_finished_tasks()
+            loop.pass_breakpoint()
             loop.count_deltas_once()
             if run.answered is not None and not (moved or loop.reruns_finished_tasks):
-                self._asleep = step.asleep(run.answered)
+                self._asleep = step.asleep(run.answered, loop.next_tasks())
                 self._hooks.leave_asleep(self._asleep)
             self._untracked.restore(step, self._asleep)
 
-    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> io.Steps[None] | None:
+    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> Prepare | None:
         loop, run = self._loop, self.run
         if new_step:
             self._start_step()
+        stored = self._stored()
+        if new_step and stored.handled and not loop.reruns_finished_tasks:
+            loop.keep_finished_handlers()
         if run.hold and run.hold.streams and not loop.is_nested:
-            run.hold.will_not_run(task.id for task in tasks if not task.will_run)
+            run.hold.tasks_added(tasks)
+        for task in tasks:
+            self._retries.prepare(task, stored)
         if not (answers := run.answers):
             return None
         due = answers.due(()) if new_step and not loop.is_nested else []
@@ -132,7 +143,7 @@ class GraphRun:
                 task.sleep(self._asleep[task.id])
             elif task.will_run:
                 due += self._hand_answers(answers, task, copies)
-        return self._queue_writes().put(answers.puts(due)) if due else None
+        return (lambda: self._queue.put(answers.puts(due))) if due else None
 
     def on_task_end(self, task: str, writes: Writes, keep: Callable[[str, Writes], None]) -> None:
         run = self.run
@@ -143,6 +154,13 @@ class GraphRun:
         self._unwritten.discard(task)
         if writes[0][0] == lg.INTERRUPT and task not in self._asleep:
             writes = self._asked(task, writes)
+            stack = call_stack(self._stack, self._loop.task_config(task))
+            if attempts := self._retries.question_asked(stack):
+                self._queue.add(None, Around(attempts))
+        elif writes[-1][0] == lg.ERROR:
+            self._failed.add(task)
+            cancelled = isinstance(writes[-1][1], asyncio.CancelledError)
+            run.a_task_has_failed |= not (cancelled or self._loop.is_call(task))
         if run.answers and task in self._tasks:
             run.answers.task_ended(self._tasks[task].stack, writes)
         if not (run.hold and run.hold.streams):
@@ -160,7 +178,7 @@ class GraphRun:
                 write = write._replace(checkpoint=self._untracked.checkpoint(write.checkpoint))
             answers = self.run.answers
             around = answers.around_checkpoint(self._stack) if answers else None
-            return self._queue_writes().add(write, around)
+            return self._queue.add(write, around)
 
         writes, task, now = write.writes, write.task, self._loop.checkpoint["id"]
         if task in self._unwritten and write.config[lg.CONF]["checkpoint_id"] == now:
@@ -176,7 +194,7 @@ class GraphRun:
             )
         if not self._untracked.idle:
             writes = self._untracked.batch(writes, task)
-        if now == self._loaded or answers:
+        if now == self._loaded or answers or self._failed:
             writes = amend(
                 writes,
                 task,
@@ -184,12 +202,13 @@ class GraphRun:
                 self.run.words.reload,
                 recorded=self._ours,
                 awaits_correction=awaits_correction,
+                failed_before=task in self._failed,
             )
         if writes is not write.writes:
             write = write._replace(writes=writes)
         if not (writes or around):
             return None
-        return self._queue_writes().add(write if writes else None, around)
+        return self._queue.add(write if writes else None, around)
 
     def on_end(self, how: End) -> None:
         loop, answers = self._loop, self.run.answers
@@ -197,20 +216,34 @@ class GraphRun:
         if loop.is_nested:
             if how in ("finished", "breakpoint"):
                 self._stop_if_lost(self._stack)
+            self.run.subgraph_at_breakpoint |= how == "breakpoint"
+            if how == "finished" and self._existed:
+                # Otherwise its caller, if that runs again, would find the subgraph still paused.
+                loop.store_now()
             return
+        if how == "drained" and answers and not moved:
+            self._queue.add(None, Around(answers.puts(answers.due(()))))
+            return
+        if self._past_answers and (due := self._past_answers.due(())):
+            # Under durability="exit", no write has followed the end of the step that they were for.
+            self._queue.add(None, Around(self._past_answers.puts(due)))
         if how == "out of steps":
             note = Note("out_of_steps", {})
-            self._queue_writes().add(None, Around([(loop.write_config, *dump_record(note))]))
+            self._queue.add(None, Around([(loop.write_config, *dump_record(note))]))
         if answers and moved and self.run.words.match:
             answers.step_ended()
         lost = self.run.has_lost(())
-        if how == "breakpoint" or (lost and how != "paused"):
+        at_breakpoint = how == "breakpoint" or (how == "paused" and self.run.subgraph_at_breakpoint)
+        if at_breakpoint or (lost and how != "paused"):
             last_resume = 0 if moved else self._step.last_resume
             if answers:
-                self._queue_writes().add(None, Around(answers.stopped()))
+                self._queue.add(None, Around(answers.stopped()))
                 last_resume = 0 if moved else answers.delivery.last_resume
-            put = (loop.write_config, *dump_record(Breakpoint(last_resume, lost)))
-            self._queue_writes().add(None, Around([put]))
+            put = (
+                loop.write_config,
+                *dump_record(Breakpoint(last_resume, lost and how != "paused")),
+            )
+            self._queue.add(None, Around([put]))
         if lost and how != "failed":
             self.run.report_lost()
         elif answers and how != "failed":
@@ -252,11 +285,10 @@ class GraphRun:
         if later and run.answers and not loop.is_nested:
             self._stop_if_lost(())
             run.answers.report_untaken()
+            self._past_answers = run.answers
             run.answers = None  # they are for the step that the run resumed
         if not self._untracked.idle:
             self._untracked.step_starts()
-        elif later and not (run.answers or loop.has_cache) and loop.stores_every_step:
-            self._hooks.unfollow_tasks()  # nothing is left to do before a step
         if not loop.stores_every_step and run.hold and run.hold.can_be_lost:
             run.hold.turn.lock.check()  # the next write may be far off
 
@@ -292,7 +324,7 @@ def _answer_unhooked(answers: Answers, call: UnhookedCall) -> Any:
     reply = answers.ask(Task(id, ns, stack, NO_STEP), call.position, call.question)
     if reply is None or reply.entry is None or reply.value is None:
         return None
-    reply.entry.taken = True
+    answers.took(reply.entry)
     return reply.value
 
 

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from .._io import detach
 from .._langgraph.ending import Ending
 from .._langgraph.loop import Loop
+from .._langgraph.tasks import RunningTask
 from .._locks.turns import Turn
 
 
@@ -38,8 +39,12 @@ class Hold:
                 self._writes.popleft()
             self._writes.append(write)
 
-    def will_not_run(self, tasks: Iterable[str]) -> None:
-        self._ended.update(tasks)
+    def tasks_added(self, tasks: Iterable[RunningTask]) -> None:
+        for task in tasks:
+            if task.will_run:
+                self._ended.discard(task.id)  # a retry may start a `@task` again
+            else:
+                self._ended.add(task.id)
 
     def task_ended(self, task: str, *, pauses: bool) -> None:
         """A top-level task of a stream has ended, and its writes are queued."""

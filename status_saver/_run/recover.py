@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from .. import _io as io
+from .._core.cursor import Position
 from .._core.step import Step
 from .._core.threads import ThreadStatus, may_have_run_last
 from .._langgraph.names import CONF, CONFIG_KEY_TURN
@@ -23,6 +24,7 @@ from .._search.status import head_config, status_of
 logger = logging.getLogger("status_saver")
 
 Graph = Pregel[Any, Any, Any, Any]
+_OTHER_STORE = "recover was given a graph whose checkpointer is on another store."
 _NO_LOCK = (
     "recover cannot tell a dead worker from a live one, as no lock keeps other workers out of this "
     "store. Pass lock=PostgresLock(uri), or a lock of your own, to each."
@@ -44,6 +46,9 @@ def recover(
     turn = (yield from locks.turn(thread_id, is_async=is_async, resumes=True)) if locks else None
     if turn is None or not turn.lock.keeps_all_out:
         raise ValueError(_NO_LOCK)
+    theirs = getattr(saver, "_locks", None)
+    if locks and theirs and (yield from locks.is_on_another_store_than(theirs)):
+        raise ValueError(_OTHER_STORE)
     if not (yield from _if_stopped(inner, head)):
         return False  # and a sweep has kept nobody from the lock
     try:
@@ -85,15 +90,18 @@ def _may_go_on(
     status: ThreadStatus,
     kwargs: Mapping[str, Any],
 ) -> io.Steps[bool]:
-    if missing := sorted({*status.next} - {START, *graph.nodes}):
-        logger.warning("Thread %r is left: this graph has no %s.", status.thread_id, missing)
-        return False
     state = yield from io.call(
         lambda: graph.get_state(head, subgraphs=True),
         lambda: graph.aget_state(head, subgraphs=True),
     )
-    if state.created_at is None:
-        raise ValueError("recover was given a graph whose checkpointer is on another store.")
+    if state.config[CONF].get("checkpoint_id") != Position.of(status.cursor).checkpoint_id:
+        ours = yield from _if_stopped(inner, head)
+        if ours and ours.cursor == status.cursor:
+            raise ValueError(_OTHER_STORE)
+        return False  # new input, which does not wait for the lock, has just moved the thread on
+    if missing := sorted({*status.next} - {START, *graph.nodes}):
+        logger.warning("Thread %r is left: this graph has no %s.", status.thread_id, missing)
+        return False
     return not (yield from _at_breakpoint(inner, graph, state, kwargs))
 
 

@@ -14,7 +14,7 @@ from .. import _io as io
 from .._core import admission, refusals
 from .._core.admission import Admitted, Case, Rules
 from .._core.delivery import Delivery
-from .._core.edits import Edit, Node, PausedStep
+from .._core.edits import Edit, Node, PausedStep, part_digests
 from .._core.history import History
 from .._core.questions import Thread, lost_a_node
 from .._core.refusals import Refuse
@@ -44,6 +44,9 @@ class Run:
     answers: Answers | None = None  # while it is in the step that it resumed
     awaiting: Collection[str] = ()  # the questions that it leaves to wait for a correction
     _reported = False
+    a_task_has_failed = False
+    subgraph_at_breakpoint = False
+    newest_checkpoint = ""  # the greatest checkpoint id that it has read or made
     answered: set[str | None] | None = None  # if waiting tasks may sleep: the ids that wake one
 
     def __init__(self, loop: Loop, options: Options, reload: Reload) -> None:
@@ -54,6 +57,8 @@ class Run:
         self.waits = self.request.resumes or self.protects  # for the lock
         self._loop, self._changes = loop, False
         self._edit: Edit | None = None
+        self._old: dict[str, Any] = {}
+        self._old_parts: set[str] = set()
 
     # Its first read
 
@@ -98,14 +103,11 @@ class Run:
         self._changes = request.has_goto or bool(old)
         paused = self.paused_step if old else None
         if paused and (request.answers or self.subgraphs or history.step.open):
-            overwriting, goto = loop.overwriting_keys, request.has_goto
-            self._edit = Edit(paused, old, overwriting, self.subgraphs, replaces_sends=goto)
+            self._old = old
+            if paused.has_sends or self.subgraphs:  # now, as a reducer may change them in place
+                self._old_parts = part_digests(list(old.values()))
         if not request.answers:
-            stored = own_tasks(history.head, history.step) if self.protects and history.head else {}
-            # New input is refused whatever has become of the node that asked.
-            tasks = [id for id, t in stored.items() if t.name in loop.nodes or not request.resumes]
-            if isinstance(then := admission.decide(case := self._case(tasks)).then, Refuse):
-                raise self.error(then, case)
+            self._admit_without_answer()
             return
         loop.take_answer_away()
         if history.superseded:
@@ -117,6 +119,20 @@ class Run:
     def admit(self, *, moved: bool) -> bool:
         """It has applied its input, so its tasks are known. False if it is to run nothing."""
         loop, request, step, admitted = self._loop, self.request, self.history.step, _NOTHING
+        if self._old and self.paused_step:
+            removed = self._old_parts and self._old_parts - part_digests(
+                [*map(loop.read, self._old)]
+            )
+            self._edit = Edit(
+                self.paused_step,
+                self._old,
+                removed,
+                loop.overwriting_keys,
+                self.subgraphs,
+                replaces_sends=request.has_goto,
+            )
+            if not request.answers:
+                self._admit_without_answer()
         if request.answers:
             case = self._case(loop.next_tasks())
             if isinstance(then := admission.decide(case).then, Refuse):
@@ -134,6 +150,14 @@ class Run:
             delivery = Delivery(step, self.words, admitted.accepted, admitted.repeated)
             self.answers = Answers(delivery, loop.write_config)
         return True
+
+    def _admit_without_answer(self) -> None:
+        history, resumes = self.history, self.request.resumes
+        stored = own_tasks(history.head, history.step) if self.protects and history.head else {}
+        # New input is refused whatever has become of the node that asked.
+        tasks = [id for id, t in stored.items() if t.name in self._loop.nodes or not resumes]
+        if isinstance(then := admission.decide(case := self._case(tasks)).then, Refuse):
+            raise self.error(then, case)
 
     def admit_subgraph(self, loop: Loop, step: Step) -> None:
         """A subgraph goes on from `step`. Only now can its nodes be seen."""
@@ -157,6 +181,12 @@ class Run:
         if self.options.strict or not isinstance(error, StaleResumeError):
             raise error
         logger.warning("Dropped an answer, and ran nothing. %s", error)
+
+    def saw_checkpoint(self, id: str) -> None:
+        self.newest_checkpoint = max(self.newest_checkpoint, id)
+
+    def has_answers_under(self, task: str) -> bool:
+        return self.answers is not None and self.answers.delivery.has_answers_under(task)
 
     def has_lost(self, stack: Stack) -> bool:
         """Whether a task under `stack` has finished without an answer that it had to take."""

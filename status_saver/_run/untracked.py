@@ -49,6 +49,8 @@ class Untracked:
         """No task is left with a mark."""
         loop, tasks = self._loop, self._loop.next_tasks()
         done = set() if loop.reruns_finished_tasks else set(filter(step.finished, tasks))
+        if not loop.reruns_finished_tasks and step.handled:
+            done.update(filter(step.finished, step.output))  # the error handlers too
         running = {task.send for id, task in tasks.items() if id not in done and id not in asleep}
         rows, sends = loop.rows, list(loop.read(lg.TASKS, ()))
         # A Send whose sender finished beside a paused task is still among the step's writes.
@@ -142,7 +144,12 @@ class Untracked:
             self._supplied, self._inherited, above, options.restore, options.allow_missing
         )
         if (missing := rules.missing(gaps, sources)).keys:
-            raise MissingInputError(self._loop.thread_id, missing.keys, updatable=missing.updatable)
+            raise MissingInputError(
+                self._loop.thread_id,
+                missing.keys,
+                updatable=missing.updatable,
+                protected=options.protect_pauses,
+            )
         filled = iter([self._filled(gap, sources) for gap in gaps])
         self._lent.update(key for gap in gaps for key in gap.loss.keys if key in self._supplied)
         whole = []
@@ -162,7 +169,10 @@ class Untracked:
                     whole[key] = _made(make(lost))
                 except Exception as error:
                     raise MissingInputError(
-                        self._loop.thread_id, {gap.node: [key]}, factory_error=error
+                        self._loop.thread_id,
+                        {gap.node: [key]},
+                        factory_error=error,
+                        protected=self._options.protect_pauses,
                     ) from error
         return whole
 

@@ -78,12 +78,17 @@ def positions(inner: io.Saver, wanted: Wanted) -> io.Steps[list[Position]]:
         raise every.unlistable(error) from error
     every.check_whole()
     found = every.positions()
-    if wanted.filter:
-        yield from io.scan(inner, None, matching.add, filter=wanted.filter)
+    if filter := without_nones(wanted.filter):
+        yield from io.scan(inner, None, matching.add, filter=filter)
         found &= matching.positions()
     if after := wanted.after:
         found = {each for each in found if (each > after if wanted.oldest_first else each < after)}
     return sorted(found, reverse=not wanted.oldest_first)[: wanted.most]
+
+
+def without_nones(filter: dict[str, Any] | None) -> dict[str, Any]:
+    """Savers disagree on whether None matches a missing key, so the caller checks those keys."""
+    return {key: value for key, value in (filter or {}).items() if value is not None}
 
 
 def _query(database: Database, wanted: Wanted) -> Statement:
@@ -97,13 +102,13 @@ def _query(database: Database, wanted: Wanted) -> Statement:
         rows = ", ".join(str(_ROW_OF_STATE[state]) for state in sorted(wanted.states))
         table = "writes" if sqlite else "checkpoint_writes"
         conditions += _HAS_ROW.format(table=table, condition=f"idx IN ({rows})")
-    if wanted.filter:
+    if filter := (wanted.filter if sqlite else without_nones(wanted.filter)):
         if sqlite:
             from langgraph.checkpoint.sqlite.utils import search_where
 
-            where, values = search_where(None, wanted.filter)
+            where, values = search_where(None, filter)
         else:
-            where, values = "metadata @> %s::jsonb", [json.dumps(wanted.filter)]
+            where, values = "metadata @> %s::jsonb", [json.dumps(filter)]
         conditions += _HAS_ROW.format(table="checkpoints", condition=where.removeprefix("WHERE "))
         params += values
     order = f"checkpoint_id {c} {direction}, thread_id {c} {direction}"

@@ -17,7 +17,7 @@ from .._core.threads import STATES, ThreadState, ThreadStatus, last_activity, th
 from .._databases import Database
 from .._langgraph.names import CONF
 from .._locks.choose import Locks
-from .listing import Wanted, positions
+from .listing import Wanted, positions, without_nones
 from .status import head_config, with_reason
 
 logger = logging.getLogger("status_saver")
@@ -53,6 +53,7 @@ class Search:
         most = None if limit is None or limit > 100 * _SPARE else limit + _SPARE
         self._inner, self._older_than, self._left = inner, older_than, limit
         self._unlisted: Wanted | None = Wanted(_states(state), filter, oldest_first, start, most)
+        self._filter = filter or {}
         self._states = self._unlisted.states
         self._listed: Iterator[Position] = iter(())
 
@@ -73,7 +74,7 @@ class Search:
     def _next(self, locks: Locks | None) -> io.Steps[ThreadStatus | None]:
         while self._left != 0 and (position := (yield from self._next_candidate())):
             try:
-                status = yield from self._load(position.thread_id, locks)
+                status = yield from self._load(position, locks)
             except LaterFormatError as error:
                 logger.warning("Skipped thread %r. %s", position.thread_id, error)
                 continue
@@ -91,15 +92,30 @@ class Search:
             self._listed = iter(found)
         return position
 
-    def _load(self, thread_id: str, locks: Locks | None) -> io.Steps[ThreadStatus | None]:
-        config = head_config(thread_id)
+    def _load(self, position: Position, locks: Locks | None) -> io.Steps[ThreadStatus | None]:
+        config = head_config(position.thread_id)
         saved = yield from io.get(self._inner, config)  # it may have been deleted or resumed by now
         if saved is None or (status := thread_status(saved)).state not in self._states:
+            return None
+        if not (yield from self._matches_filter(saved, position)):
             return None
         if not (yield from self._is_old(saved, status)):
             return None
         status = yield from with_reason(self._inner, locks, config, status)
         return status if status.state in self._states else None
+
+    def _matches_filter(self, saved: CheckpointTuple, listed: Position) -> io.Steps[bool]:
+        absent = (key for key, value in self._filter.items() if value is None)
+        if any(saved.metadata.get(key) is not None for key in absent):
+            return False
+        if saved.checkpoint["id"] == listed.checkpoint_id or not without_nones(self._filter):
+            return True
+        # The thread has a new checkpoint since it was listed. Only the saver knows how it filters.
+        found: list[CheckpointTuple] = []
+        yield from io.scan(
+            self._inner, saved.config, found.append, None, without_nones(self._filter)
+        )
+        return any(each.checkpoint["id"] == saved.checkpoint["id"] for each in found)
 
     def _is_old(self, saved: CheckpointTuple, status: ThreadStatus) -> io.Steps[bool]:
         if self._older_than is None:

@@ -45,8 +45,8 @@ def paused(*rows, **fields):
     return PausedStep(head, Step(rows), NODES)
 
 
-def edit(step, old=None, subgraphs=None, **fields):
-    return Edit(step, old or {"amount": 5}, ["amount"], subgraphs or {}, **fields)
+def edit(step, old=None, subgraphs=None, removed=(), **fields):
+    return Edit(step, old or {"amount": 5}, removed, ["amount"], subgraphs or {}, **fields)
 
 
 def test_require_ids():
@@ -85,6 +85,8 @@ def test_protect_pauses_refuses_what_would_drop_a_question():
     [
         ([asks(T, A), asks(U, B)], [a], {U: (B,)}),
         ([asks(T, A, B), asks("@task", B)], [a], {"@task": (B,)}),
+        ([asks(T, A), asks("@task 1", A), asks("@task 2", B)], [b], {}),  # T may be its caller
+        ([asks(U, B), answered(A, by=T, asker="@task")], [a], {}),
         ([asks(U, B), raised(U)], [a], {}),
         ([asks(U, B, A), answered(A, by=U, asker="inner")], [], {}),  # it died with an answer
         ([asks(U, B), answered(A, by=U, asker="inner", state="settled")], [], {U: (B,)}),
@@ -94,7 +96,7 @@ def test_protect_pauses_refuses_what_would_drop_a_question():
     ],
 )
 def test_which_tasks_stay_asleep(rows, answers, asleep):
-    assert Step(rows).asleep(answers) == asleep
+    assert Step(rows).asleep(answers, {T, U}) == asleep
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,89 @@
+"""Keeps a retry policy from losing the questions and answers of `@task`s and subgraphs.
+
+LangGraph gives the `@task`s and subgraphs of each attempt new ids (see `_langgraph/attempts.py`),
+so they all start afresh. That suits a node that rejects a model's output and wants another try.
+It is wrong once a question is involved. There are two cases:
+
+1. A question has been asked in or below the node. The retry then uses the ids of the attempt before
+   it, as a resume would. Finished `@task`s return their stored results, subgraphs continue from
+   their checkpoints, and answers reach their questions.
+2. No question has been asked yet. The retry starts afresh, as it does unwrapped. If the new attempt
+   asks, an `Attempt` record stores where its counting began, so that a resume finds the same ids.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import _io as io
+from .._core.codec import Attempt, dump_record
+from .._core.replies import Stack
+from .._core.step import Step
+from .._langgraph.attempts import CallCounters
+from .._langgraph.hooks import Hooks
+from .._langgraph.loop import Loop
+from .._langgraph.tasks import RunningTask
+from .queue import Put
+
+
+class Retries:
+    """The retries in the current step of one graph."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        hooks: Hooks,
+        parent: Retries | None,
+        has_answers: Callable[[str], bool],
+    ) -> None:
+        """`has_answers` tells whether the run has an answer for a task, or for one below it."""
+        self._loop = loop
+        self._hooks = hooks
+        self._parent = parent
+        self._has_answers = has_answers
+        self._attempts: dict[str, Attempt] = {}  # the current attempt, by task id
+        self._unsaved: set[str] = set()
+        self._asked: set[str] = set()  # tasks that have asked in this run, and their callers
+
+    def prepare(self, task: RunningTask, stored: Step) -> None:
+        """A task is about to start. `stored` is what earlier runs wrote for its step."""
+        attempt = self._attempts.get(task.id) or stored.attempts.get(task.id)
+        if not (attempt or task.has_retry_policy):
+            return
+        self._attempts[task.id] = attempt or Attempt(task.id, 0, 0)
+        counters = task.take_over_counters()
+        self._rewind(task.id, counters)
+        task.before_each_retry(lambda: self._before_retry(task.id, counters, stored))
+
+    def question_asked(self, stack: Stack) -> list[Put]:
+        """The task at the end of `stack` has asked. Returns the records that a resume will need."""
+        self._asked.update(stack)
+        puts = self._parent.question_asked(stack) if self._parent else []
+        for task_id in self._unsaved.intersection(stack):
+            self._unsaved.discard(task_id)
+            puts.append((self._loop.write_config, *dump_record(self._attempts[task_id])))
+        return puts
+
+    def _before_retry(self, task_id: str, counters: CallCounters, stored: Step) -> io.Steps[None]:
+        # A `@task` of the failed attempt may be about to ask, or be in the middle of a payment.
+        yield from self._hooks.wait_for_calls_of(task_id)
+        if self._involves_a_question(task_id, stored):
+            self._hooks.forget_calls_of(task_id)
+            self._rewind(task_id, counters)
+            return
+        attempt = Attempt(task_id, counters.calls.next, counters.subgraphs.next)
+        if attempt != self._attempts[task_id]:
+            self._attempts[task_id] = attempt
+            self._unsaved.add(task_id)
+
+    def _involves_a_question(self, task_id: str, stored: Step) -> bool:
+        if task_id in self._asked or task_id in stored.asked or task_id in stored.attempts:
+            return True
+        if self._has_answers(task_id):
+            return True
+        nodes = self._loop.node_task_ids
+        return any(stored.has_unknown_caller(id, nodes) for id in stored.questions)
+
+    def _rewind(self, task_id: str, counters: CallCounters) -> None:
+        counters.calls.next = self._attempts[task_id].calls
+        counters.subgraphs.next = self._attempts[task_id].subgraphs

@@ -1,0 +1,1 @@
+"""Random graphs, driven by random operations. `make generated` runs many more seeds."""

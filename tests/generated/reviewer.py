@@ -1,0 +1,159 @@
+"""Works a random graph to its end with random operations, and checks the promises after each."""
+
+import contextlib
+import itertools
+
+import pytest
+from langgraph.types import Command
+
+from status_saver import StaleResumeError, ThreadWaitingError
+
+from ..support.graphs import UNKNOWN_ID, Boom, config
+from .building import build
+from .world import World
+
+THREAD = {**config(), "recursion_limit": 200}
+
+
+class Reviewer:
+    def __init__(self, app, plan, options, random):
+        self.app, self.plan, self.options, self.random = app, plan, options, random
+        self.world = World()
+        builder = build(plan, self.world, app.is_async)
+        self.g = app.compile(builder, plan.stop_before, plan.stop_after, **options)
+        self.sent = {}  # the question that each answer was given for
+        self.notes = []
+        self.numbers = itertools.count()
+
+    def work(self):
+        self.run({"where": "t"})
+        operations = [self.answer] * 4 + [self.answer_badly, self.answer_during_an_outage] * 2
+        operations += [self.click_again, self.answer_a_typo, self.go_on]
+        if self.options.get("match_questions"):
+            operations.append(self.raise_a_price)
+        if self.options.get("protect_pauses"):
+            operations += [self.add_a_note, self.send_a_message]
+        for step in range(120):
+            self.status = self.app.status()
+            self.listed = sorted(self.status.interrupts, key=lambda q: q.value["name"])
+            self.check()
+            if self.status.state == "done":
+                return self.check_the_end()
+            operation = self.random.choice(operations) if step < 20 else self.answer
+            print(step, operation.__name__, self.status.state, [q.value for q in self.listed])
+            operation() if self.listed else self.go_on()
+        pytest.fail("the thread never finishes")
+
+    def run(self, input):
+        """Returns whether the run went without a failure, even one that a retry made good."""
+        failures = self.world.failures
+        print("   ", input)
+        with contextlib.suppress(Boom):
+            result = self.g.invoke(input, THREAD)
+            if self.world.failures == failures:
+                self.check_result(result)
+        self.world.end_outage()
+        return self.world.failures == failures
+
+    # Operations
+
+    def answer(self, quality="good"):
+        chosen = self.random.sample(self.listed, self.random.randint(1, len(self.listed)))
+        answers = {}
+        for question in chosen:
+            answers[question.id] = f"{quality} {next(self.numbers)}"
+            self.sent[answers[question.id]] = question
+            quality = "good"
+        if self.run(Command(resume=answers)):
+            for question in chosen:
+                was_repriced = any(
+                    price and name.partition("#")[0] == question.value["name"].partition("#")[0]
+                    for name, price in self.world.prices.items()
+                )
+                assert answers[question.id] in self.world.seen or was_repriced, "silently dropped"
+
+    def answer_badly(self):
+        self.answer("bad")
+
+    def answer_during_an_outage(self):
+        moment = self.random.choice(["before asking", "after the answer"])
+        self.world.plan_outage(moment, after=self.random.randint(0, 3))
+        self.answer()
+
+    def click_again(self):
+        """An answer that was paid is refused, unless it retries a run that failed."""
+        paid = sorted(answer for answers in self.world.payments.values() for answer in answers)
+        if not paid or any(task.error for task in self.status.tasks.values()):
+            return
+        answer = self.random.choice(paid)
+        id = self.sent[answer].id
+        shares_id = sum(question.id == id for question in self.sent.values()) > 1
+        if not shares_id and id not in {question.id for question in self.listed}:
+            self.assert_refused(StaleResumeError, Command(resume={id: answer}))
+
+    def answer_a_typo(self):
+        self.assert_refused(StaleResumeError, Command(resume={UNKNOWN_ID: "typo"}))
+
+    def go_on(self):
+        self.run(None)
+
+    def raise_a_price(self):
+        self.world.prices[self.random.choice(self.listed).value["name"]] += 1
+
+    def add_a_note(self):
+        with contextlib.suppress(ThreadWaitingError):
+            self.g.update({"notes": [note := next(self.numbers)]})
+            self.notes.append(note)
+        assert {q.id for q in self.app.status().interrupts} == {q.id for q in self.listed}
+
+    def send_a_message(self):
+        self.assert_refused(ThreadWaitingError, {"where": "elsewhere"})
+
+    def assert_refused(self, error, input):
+        entries = self.world.entries
+        with pytest.raises(error):
+            self.g.invoke(input, THREAD)
+        assert self.world.entries == entries
+
+    # Checks
+
+    def check_result(self, result):
+        returned = {question.id for question in result.get("__interrupt__", ())}
+        assert returned == {question.id for question in self.g.state().interrupts}
+
+    def check(self):
+        self.check_nodes()
+        self.check_status()
+        self.check_audit_trail()
+
+    def check_nodes(self):
+        for answer, questions in self.world.seen.items():
+            assert all(question == self.sent[answer].value for question in questions), answer
+        assert {n: paid for n, paid in self.world.payments.items() if len(paid) > 1} == {}
+
+    def check_status(self):
+        state = self.g.state()
+        assert sorted(state.next) == sorted(self.status.next)
+        assert state.values.get("notes", []) == self.notes
+        in_state = {question.id: question.value for question in state.interrupts}
+        in_status = {question.id: question.value for question in self.listed}
+        # `get_state` shows a @task's question only once the @task's caller has paused with it.
+        calls = [task for task in self.status.tasks.values() if task.name is None]
+        of_calls = {question.id for task in calls for question in task.interrupts}
+        assert in_state.items() <= in_status.items()
+        assert in_status.keys() - in_state.keys() <= of_calls
+
+    def check_audit_trail(self):
+        records = self.app.answers()
+        outcomes = {record.answer: record.outcome for record in records}
+        assert len(outcomes) == len(records)
+        for record in records:
+            question = self.sent[record.answer]
+            assert (record.id, record.question) == (question.id, question.value)
+        used = {answer for answer, outcome in outcomes.items() if outcome == "used"}
+        replaced = {answer for answer, outcome in outcomes.items() if outcome == "replaced"}
+        assert used == self.world.seen.keys() - replaced
+
+    def check_the_end(self):
+        names = sorted(self.plan.questions("t"))
+        assert sorted(self.world.payments) == sorted(self.g.log) == names

@@ -1,0 +1,25 @@
+import os
+import sys
+from random import Random
+
+import pytest
+
+from ..support.app import App
+from .plans import draw_plan
+from .reviewer import Reviewer
+
+FIRST, END = map(int, os.environ.get("STATUS_SAVER_TEST_SEEDS", "0:48").split(":"))
+OPTIONS = ["require_ids", "match_questions", "protect_pauses"]
+
+
+@pytest.mark.parametrize("seed", range(FIRST, END))
+def test_a_random_graph_keeps_the_promises(seed, tmp_path):
+    random = Random(seed)
+    plan = draw_plan(random)
+    options = {option: True for option in OPTIONS if random.random() < 0.5}
+    store = random.choice(["memory", "sqlite"])
+    is_async = random.random() < 0.5 and sys.version_info >= (3, 11)
+    durability = random.choice(["sync", "async", "exit"])
+    print(store, f"{is_async=}", durability, options, plan, sep="\n")
+    with App(store, str(tmp_path / "runs.db"), is_async, durability) as app:
+        Reviewer(app, plan, options, random).work()
