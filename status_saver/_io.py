@@ -115,6 +115,10 @@ def detach(work: Coroutine[object, None, T]) -> asyncio.Future[T]:
     return task
 
 
+async def shielded(task: asyncio.Future[T]) -> T:
+    return await asyncio.shield(task)
+
+
 def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()

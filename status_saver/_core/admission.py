@@ -353,6 +353,6 @@ def admit(c: Case, go: Go, *, at: str, by: Any) -> Admitted:
 
 
 def _outcome(earlier: Answer, record: Answer) -> Outcome:
-    if record is earlier:
+    if record is earlier or (earlier.was_taken and not earlier.taken):
         return "replaced"
     return "used" if earlier.taken else "unused"

@@ -64,7 +64,7 @@ class Answer(NamedTuple):
     earlier: tuple[Sequence[Any], ...] = ()  # the fields of each `Earlier`, oldest first
     was_taken: bool = False  # before it was held
     was_correctable: bool = False  # before it was held
-    missed: bool = False  # a correction whose node has failed before reaching the question
+    missed: bool = False  # it stands for the next attempt, but no node has received it yet
 
     @property
     def stands(self) -> bool:

@@ -137,6 +137,18 @@ class Ledger:
             if entry.record.task is None:
                 self._withdraw(entry)
 
+    def run_failed(self) -> list[Entry]:
+        """Returns the stored answers whose tasks were cancelled before they could take them."""
+        missed = [
+            entry
+            for entry in self.entries.values()
+            if entry.brought and entry.record.was_used and not entry.taken
+            if entry.was_written
+        ]
+        for entry in missed:
+            self._change(entry, missed=True)
+        return missed
+
     def step_ended(self) -> None:
         for entry in self.entries.values():
             if entry.record.question:
@@ -235,7 +247,7 @@ class Ledger:
             self._withdraw(entry)
         if len(stack) == 1:
             for entry in self._offered_to(stack[0]):
-                if entry.record.task is None:
+                if entry.record.task is None or entry.corrects:
                     self._withdraw(entry)
 
     def _withdraw(self, entry: Entry) -> None:

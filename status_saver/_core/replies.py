@@ -26,6 +26,7 @@ class Entry:
     stack: Stack = ()  # its task's; until it has one, the tasks that are known to lie above it
     copies: Sequence[RunnableConfig] = ()  # the subgraph checkpoints that store the record too
     taken: bool = False  # interrupt() has returned it in this run
+    was_written: bool = False  # this run has begun to store the record
     failed_at: int | None = None  # how many tasks had started when its own failed
 
 

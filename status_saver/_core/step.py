@@ -264,7 +264,12 @@ class Step:
             t for id in busy & self.questions.keys() for t in self.questions[id or ""].listed_by
         }
         awake.update(t for id, q in self.correctable.items() if id in answered for t in q.listed_by)
-        raised = {task for question in self.correctable.values() for task in question.listed_by}
+        raised = {
+            task
+            for id, question in self.correctable.items()
+            if any(task in nodes for task in question.listed_by)
+            for task in question.listed_by
+        }
         awake.update(task for task in self.errors if self.failed(task) and task not in raised)
         return {task: self.listed(task) for task in (*self.pending, *raised) if task not in awake}
 

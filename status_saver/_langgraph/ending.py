@@ -9,7 +9,7 @@ from typing import Protocol, cast
 from langchain_core.callbacks import CallbackManagerForChainRun
 from langgraph.errors import GraphInterrupt
 
-from .._io import detach
+from .._io import detach, shielded
 from .loop import Loop
 
 
@@ -65,7 +65,7 @@ class Ending:
         # Tasks may still be running. An anyio cancel scope would cancel the loop's exit before it
         # began, and a second cancel() would cut it short, so it gets a task of its own.
         self._detached = True
-        return _shielded(detach(self._aclose(kind, error, traceback)))
+        return shielded(detach(self._aclose(kind, error, traceback)))
 
     async def _aclose(self, *exc_info: object) -> object:
         try:
@@ -82,7 +82,3 @@ class Ending:
             self._detached = True
             await self.arelease()
         return await self._on_error(error, **kwargs)  # type: ignore[misc]
-
-
-async def _shielded(task: asyncio.Future[object]) -> object:
-    return await asyncio.shield(task)

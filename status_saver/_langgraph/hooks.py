@@ -14,7 +14,7 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -91,8 +91,12 @@ class Events(Protocol):
 
 
 class Hooks:
-    def __init__(self, loop: Loop, events: Events) -> None:
+    def __init__(self, loop: Loop, events: Events, parent: Hooks | None) -> None:
         self._loop, self._events = loop, events
+        self._event_loop = asyncio.get_running_loop() if loop.is_async else None
+        self._subgraph_exits: set[asyncio.Future[object]] = set()
+        if parent and loop.is_async and parent._event_loop is self._event_loop:
+            self._protect_exit(parent)
         self._attributes = attributes = vars(loop.raw)
         self._first = loop.raw._first
         self._sleepers: Sleepers | None = None
@@ -272,15 +276,28 @@ class Hooks:
         self, kind: object, error: BaseException | None, _: TracebackType | None
     ) -> None:
         message = error.args[:1] if isinstance(error, asyncio.CancelledError) else ()
-        while error is not None:
-            try:
-                await io.arun(self._background.cancel_and_wait(*message))
-                break
-            except asyncio.CancelledError:
-                # After a failure, each graph above cancels this one again as it exits.
-                if not self._events.a_task_has_failed:
-                    raise
+        if error is not None:
+            await io.arun(self._background.cancel_and_wait(*message))
+        if self._subgraph_exits:
+            await asyncio.wait(self._subgraph_exits)
         self._end(error)
+
+    def _protect_exit(self, parent: Hooks) -> None:
+        """Have an async subgraph's exit run to its end, although the subgraph's task is cancelled.
+
+        When a sibling of that task fails, LangGraph cancels the task twice. The second time would
+        cut the exit short, and with it the writes of the nodes that the subgraph has finished.
+        """
+        stack: Any = self._loop.raw.stack
+        unwind = stack.__aexit__
+
+        def aexit(*exc_info: object) -> Awaitable[object]:
+            exiting = io.detach(unwind(*exc_info))
+            parent._subgraph_exits.add(exiting)
+            exiting.add_done_callback(parent._subgraph_exits.discard)
+            return io.shielded(exiting)
+
+        stack.__aexit__ = aexit
 
     def _end(self, error: BaseException | None) -> None:
         status = self._loop.raw.status

@@ -109,6 +109,10 @@ class Answers:
             self.delivery.stopped()
         return self.puts(self.due(()))
 
+    def run_failed(self) -> list[Entry]:
+        with self._mutex:
+            return self.delivery.run_failed()
+
     def due(self, stack: Stack) -> list[Entry]:
         if not self.delivery.unsaved:
             return []  # most writes find none, and a thousand threads would queue for the mutex
@@ -123,7 +127,7 @@ class Answers:
         """
         for entry in entries:
             while entry in self.delivery.unsaved:
-                record = entry.record
+                record, entry.was_written = entry.record, True
                 for config in (self._config, *entry.copies):
                     yield config, *dump_record(record)
                 with self._mutex:

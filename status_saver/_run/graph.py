@@ -53,7 +53,7 @@ class GraphRun:
         self._saw_checkpoint = self._stepped = False
         self._failed: set[str] = set()  # the tasks whose error this run has stored
         self._past_answers: Answers | None = None
-        self._hooks = Hooks(loop, self)
+        self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
         self._retries: Retries = Retries(
             loop, self._hooks, parent._retries if parent else None, self.run.has_answers_under
         )
@@ -227,6 +227,8 @@ class GraphRun:
         if self._past_answers and (due := self._past_answers.due(())):
             # Under durability="exit", no write has followed the end of the step that they were for.
             self._queue.add(None, Around(self._past_answers.puts(due)))
+        if how == "failed" and answers and (missed := answers.run_failed()):
+            self._queue.add(None, Around(answers.puts(missed)))
         if how == "out of steps":
             note = Note("out_of_steps", {})
             self._queue.add(None, Around([(loop.write_config, *dump_record(note))]))

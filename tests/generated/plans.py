@@ -5,6 +5,7 @@ in parallel, and a node may hold a plan of its own as a subgraph.
 """
 
 import itertools
+import textwrap
 from dataclasses import dataclass
 
 LEAF_KINDS = [
@@ -36,6 +37,15 @@ class Plan:
     rounds: int
     stop_before: list[str]
     stop_after: list[str]
+
+    def __repr__(self):
+        lines = [f"{self.rounds=} {self.stop_before=} {self.stop_after=}".replace("self.", "")]
+        for number, stage in enumerate(self.stages):
+            for node in stage:
+                facts = [f"{k}={v!r}" for k, v in vars(node).items() if v and k != "child"]
+                lines.append(f"stage {number}: {' '.join(facts)}")
+                lines += [textwrap.indent(repr(node.child), "    ")] if node.child else []
+        return "\n".join(lines)
 
     def questions(self, where):
         """The name of every question in a run from start to end."""

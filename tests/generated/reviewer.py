@@ -40,14 +40,14 @@ class Reviewer:
             if self.status.state == "done":
                 return self.check_the_end()
             operation = self.random.choice(operations) if step < 20 else self.answer
-            print(step, operation.__name__, self.status.state, [q.value for q in self.listed])
+            names = [question.value["name"] for question in self.listed]
+            print(step, operation.__name__, self.status.state, names)
             operation() if self.listed else self.go_on()
         pytest.fail("the thread never finishes")
 
     def run(self, input):
         """Returns whether the run went without a failure, even one that a retry made good."""
         failures = self.world.failures
-        print("   ", input)
         with contextlib.suppress(Boom):
             result = self.g.invoke(input, THREAD)
             if self.world.failures == failures:
@@ -64,6 +64,7 @@ class Reviewer:
             answers[question.id] = f"{quality} {next(self.numbers)}"
             self.sent[answers[question.id]] = question
             quality = "good"
+        print("   ", {self.sent[answer].value["name"]: answer for answer in answers.values()})
         if self.run(Command(resume=answers)):
             for question in chosen:
                 was_repriced = any(
