@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # Many tests wait rather than compute, so use more workers than cores.
-PYTEST := -q -n 6
+PYTEST := -q -n 4 --dist worksteal
 
 .PHONY: demo service test test-all generated savers stacks matrix mutate lint format bench
 
@@ -42,6 +42,7 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: $(READY)
 	$(BIN)/ruff check --fix

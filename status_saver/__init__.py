@@ -1,10 +1,6 @@
 """Trustworthy pause and resume for LangGraph: `compile(checkpointer=StatusSaver(inner))`."""
 
-from ._core.audit import AnswerRecord
-from ._core.step import TaskStatus, read_task_statuses
-from ._core.threads import ThreadState, ThreadStatus
-from ._core.untracked import LostInput, RestoreFactory
-from ._core.words import QuestionKey
+from . import _old_modules
 from ._errors import (
     AmbiguousResumeError,
     MissingInputError,
@@ -14,9 +10,14 @@ from ._errors import (
     ThreadBusyError,
     ThreadWaitingError,
 )
-from ._locks.by_uri import PostgresLock
-from ._options import ThreadLock
+from ._locks.postgres.by_uri import PostgresLock
+from ._options import LostInput, QuestionKey, RestoreFactory, ThreadLock
 from ._saver import StatusSaver
+from ._store.answer_log import AnswerRecord
+from ._store.pending_writes import TaskStatus, read_task_statuses
+from ._store.thread_status import ThreadState, ThreadStatus
+
+_old_modules.register()
 
 __all__ = [
     "AmbiguousResumeError",

@@ -39,6 +39,7 @@ class ResumeError(RuntimeError):
         self.thread_id = thread_id
 
     def __reduce__(self) -> tuple[object, ...]:
+        # Pickle would call the constructor with `args`, which holds only the message.
         return RuntimeError.__new__, (type(self), *self.args), vars(self)
 
 
@@ -59,7 +60,7 @@ class AmbiguousResumeError(_AnswerError):
 
 
 class StaleResumeError(_AnswerError):
-    """The answer is for no question that can take it. `open_ids` are those that are listed."""
+    """No question can take the answer. `open_ids` has the questions that can be answered."""
 
     reason: Reason = "no_question"
 
@@ -89,10 +90,7 @@ class MissingInputError(ResumeError):
     ) -> None:
         self.missing = {node: tuple(keys) for node, keys in missing.items()}
         self.node, self.keys = next(iter(self.missing.items()))
-        lost = "; ".join(
-            f"{'the input' if node == START else f'node {node!r}'} lost {', '.join(map(repr, ks))}"
-            for node, ks in self.missing.items()
-        )
+        lost = "; ".join(_describe_loss(node, keys) for node, keys in self.missing.items())
         problem = f"cannot resume: {lost}. Untracked values are not stored."
         if factory_error is not None:
             problem += f" The restore factory raised {type(factory_error).__name__}."
@@ -116,6 +114,11 @@ class MissingInputError(ResumeError):
         return " Ways out:" + "".join(f"\n  {code}  # {way}" for way, code in ways.items())
 
 
+def _describe_loss(node: str, keys: Iterable[str]) -> str:
+    subject = "the input" if node == START else f"node {node!r}"
+    return f"{subject} lost {', '.join(map(repr, keys))}"
+
+
 class ThreadBusyError(ResumeError):
     """Another run held the thread for all of `timeout` seconds."""
 
@@ -131,8 +134,8 @@ class ThreadBusyError(ResumeError):
         )
 
 
-def refusal(thread_id: str, reason: Reason, problem: str, ids: Iterable[str]) -> ResumeError:
-    """The error of the class that `reason` belongs to."""
+def error_for(thread_id: str, reason: Reason, problem: str, ids: Iterable[str]) -> ResumeError:
+    """An error of the class that has this `reason`."""
     kind: type[_AnswerError] = StaleResumeError
     if reason in ("several_open", "id_required", "unclear"):
         kind = AmbiguousResumeError

@@ -1,14 +1,23 @@
-"""Lets a piece of I/O be written once, for the sync and the async side.
+"""Lets I/O be written once, for both the sync and the async methods.
 
-It is a generator that yields each call in both forms. `run` makes the one, and `arun` the other.
+An `Op` is a generator that yields each call in its sync and its async form. `run` makes the sync
+calls, and `arun` awaits the async ones. Read `yield from` as `await`:
+
+    def latest_id(saver, config) -> Op[str]:
+        saved = yield from get(saver, config)     # saver.get_tuple, or await saver.aget_tuple
+        return saved.checkpoint["id"]
+
+    run(latest_id(saver, config))
+    await arun(latest_id(saver, config))
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from datetime import datetime, timezone
 from typing import Any, TypeVar, cast
 
@@ -18,68 +27,83 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 T = TypeVar("T")
 Saver = BaseCheckpointSaver[Any]  # its versions are of the user's type
 _Call = tuple[Callable[..., object], Callable[..., Awaitable[object]], tuple[object, ...]]
-Steps = Generator[_Call, object, T]
+Op = Generator[_Call, object, T]
 
 _detached: set[object] = set()
 
 
-def call(sync: Callable[..., T], twin: Callable[..., Awaitable[T]], *args: object) -> Steps[T]:
+def call(sync: Callable[..., T], twin: Callable[..., Awaitable[T]], *args: object) -> Op[T]:
+    """`sync(*args)` under `run`, and `await twin(*args)` under `arun`."""
     return (yield sync, twin, args)  # type: ignore[return-value]
 
 
-def as_is(function: Callable[..., object], *args: object) -> Steps[None]:
-    """Call a function that is already of the right side."""
+def as_is(function: Callable[..., object], *args: object) -> Op[None]:
+    """Call a function that is already sync under `run`, and async under `arun`."""
     yield function, function, args  # type: ignore[misc]
 
 
-def run(steps: Steps[T]) -> T:
-    resume: Callable[..., _Call] = steps.send
+def run(op: Op[T]) -> T:
+    advance: Callable[..., _Call] = op.send
     outcome: object = None
     while True:
         try:
-            function, _, args = resume(outcome)
+            function, _, args = advance(outcome)
         except StopIteration as end:
             return cast(T, end.value)
         try:
-            resume, outcome = steps.send, function(*args)
+            outcome = function(*args)
+            advance = op.send
         except BaseException as error:
-            resume, outcome = steps.throw, error
+            outcome = error
+            advance = op.throw
 
 
-async def arun(steps: Steps[T]) -> T:
-    resume: Callable[..., _Call] = steps.send
+async def arun(op: Op[T]) -> T:
+    advance: Callable[..., _Call] = op.send
     outcome: object = None
     while True:
         try:
-            _, function, args = resume(outcome)
+            _, function, args = advance(outcome)
         except StopIteration as end:
             return cast(T, end.value)
         try:
-            resume, outcome = steps.send, await function(*args)
+            outcome = await function(*args)
+            advance = op.send
         except BaseException as error:
-            resume, outcome = steps.throw, error
+            outcome = error
+            advance = op.throw
 
 
-def sleep(seconds: float) -> Steps[None]:
+def sleep(seconds: float) -> Op[None]:
     return call(time.sleep, asyncio.sleep, seconds)
 
 
-def get(saver: Saver, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
+def get(saver: Saver, config: RunnableConfig) -> Op[CheckpointTuple | None]:
     return call(saver.get_tuple, saver.aget_tuple, config)
 
 
-def takes_path(put_writes: Callable[..., object]) -> bool:
-    """Whether a saver's method takes a task's path, as an older saver's does not."""
-    return "task_path" in inspect.signature(put_writes).parameters
-
-
-def put_writes(saver: Saver, *args: object) -> Steps[None]:
-    """`args` end with a task's path."""
+def put_writes(
+    saver: Saver, config: RunnableConfig, writes: Sequence[object], task_id: str, task_path: str
+) -> Op[None]:
     method = saver.aput_writes if (yield from is_async()) else saver.put_writes
-    yield from as_is(method, *(args if takes_path(method) else args[:-1]))
+    yield from as_is(method, config, writes, task_id, *task_path_args(method, task_path))
 
 
-def is_async() -> Steps[bool]:
+def task_path_args(put_writes: Callable[..., object], task_path: str) -> tuple[str, ...]:
+    """`(task_path,)`, or `()` for an older saver whose `put_writes` lacks that parameter."""
+    function = getattr(put_writes, "__func__", None)
+    takes_path = _class_takes_task_path(function) if function else _takes_task_path(put_writes)
+    return (task_path,) if takes_path else ()
+
+
+def _takes_task_path(function: Callable[..., object]) -> bool:
+    return "task_path" in inspect.signature(function).parameters
+
+
+_class_takes_task_path = functools.lru_cache(_takes_task_path)  # asked on every write
+
+
+def is_async() -> Op[bool]:
     return call(lambda: False, lambda: asyncio.sleep(0, True))
 
 
@@ -93,8 +117,11 @@ def scan(
     visit: Callable[[CheckpointTuple], None],
     limit: int | None = None,
     filter: dict[str, Any] | None = None,
-) -> Steps[None]:
-    """Show `visit` each checkpoint under `config`. It must not call the saver, which is locked."""
+) -> Op[None]:
+    """Pass each checkpoint under `config` to `visit`.
+
+    `visit` must not call the saver: SQL savers hold their mutex while they list.
+    """
 
     def each() -> None:
         for saved in saver.list(config, filter=filter, limit=limit):
@@ -108,7 +135,7 @@ def scan(
 
 
 def detach(work: Coroutine[object, None, T]) -> asyncio.Future[T]:
-    """Run `work` in a task that its caller's cancellation does not reach."""
+    """Run `work` in a task of its own, which continues if the caller is cancelled."""
     task = asyncio.ensure_future(work)
     _detached.add(task)  # the event loop keeps only a weak reference
     task.add_done_callback(_detached.discard)

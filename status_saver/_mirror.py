@@ -1,7 +1,8 @@
 """A proxy class for each kind of inner saver, with exactly that saver's capabilities.
 
-LangGraph's tools tell what a saver can do by whether its class overrides a base method, and the
-base's stubs win over `__getattr__`. So one class cannot stand for every saver.
+LangGraph's server decides whether a saver can `prune`, for example, by checking whether its class
+overrides that method of `BaseCheckpointSaver`. And `__getattr__` cannot forward such a method,
+because Python finds the base class's stub first. So one class cannot stand in for every saver.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-# Read from the installed base class, so that a method that it gains is forwarded too.
+# Read from the installed base class, so that methods added in later releases are forwarded too.
 _METHODS = tuple(
     name
     for name, member in vars(BaseCheckpointSaver).items()
@@ -31,17 +32,24 @@ def mirror(proxy: type, inner: BaseCheckpointSaver[Any]) -> type:
     """The subclass of `proxy` that stands for `inner`."""
     names = [name for name in _METHODS if _overrides(inner, name)]
     names += [name for name in _DUNDERS if hasattr(type(inner), name)]
-    return _subclass(vars(proxy).get("_mirrors", proxy), frozenset(names))
+    return _subclass(unmirrored(proxy), frozenset(names))
+
+
+def unmirrored(proxy: type) -> type:
+    """The class that `mirror` made `proxy` from, or `proxy` itself."""
+    original: type = vars(proxy).get("_mirrors", proxy)
+    return original
 
 
 def _overrides(inner: Any, name: str) -> bool:
     method = getattr(inner, name)
-    stub = getattr(method, "__func__", None) is getattr(BaseCheckpointSaver, name)
-    return not (stub and method.__self__ is inner)
+    is_stub = getattr(method, "__func__", None) is getattr(BaseCheckpointSaver, name)
+    return not (is_stub and method.__self__ is inner)
 
 
 @functools.cache
 def _subclass(proxy: type, names: frozenset[str]) -> type:
+    """`names` are the methods that the inner saver implements."""
     members: dict[str, Any] = {"__module__": proxy.__module__, "_mirrors": proxy}
     for name in (*_METHODS, *_DUNDERS):
         base = getattr(BaseCheckpointSaver, name, None)
@@ -52,7 +60,7 @@ def _subclass(proxy: type, names: frozenset[str]) -> type:
             elif ours is base:
                 members[name] = _forwarder(name, base)
         elif base and getattr(ours, "__module__", "").startswith(f"{__package__}."):
-            members[name] = base
+            members[name] = base  # the inner saver lacks the method, so hide our version too
     return type(proxy)(proxy.__name__, (proxy,), members)
 
 

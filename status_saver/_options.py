@@ -1,28 +1,44 @@
-"""The arguments of a `StatusSaver`, checked once."""
+"""The arguments of `StatusSaver`: their types, and the checks on them."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from ._core.untracked import RestoreFactory
-from ._core.words import QuestionKey
+
+@dataclass(frozen=True, slots=True)
+class LostInput:
+    """What a `restore` factory is told about the value that it must make."""
+
+    key: str
+    """The untracked key."""
+    node: str
+    """The node that the task runs, or `"__start__"` for a graph's scrubbed input."""
+    arg: dict[str, Any]
+    """The rest of the task's input, as it was stored."""
+    config: RunnableConfig
+    """The config of the run that resumes the task."""
+
+
+RestoreFactory = Callable[[LostInput], Any]
+QuestionKey = Callable[[Any], Any]
 
 
 class ThreadLock(Protocol):
     """A lock of your own. It may also have `check(thread_id)`, which raises if it was lost."""
 
     def acquire(self, thread_id: str) -> bool:
-        """Take the thread's lock if it is free, and say whether it was. Do not wait."""
+        """Take the thread's lock if it is free, and return whether it was. Do not wait."""
 
     def release(self, thread_id: str) -> None:
-        """Give it up. This may be called from another OS thread than `acquire`."""
+        """Release the lock. This may be called from a different OS thread than `acquire`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,18 +66,20 @@ class Options:
         match_questions: bool | QuestionKey,
         protect_pauses: object,
     ) -> Options:
-        """What these options and a caller's arguments ask for together. `...` keeps ours."""
+        """These options combined with the arguments of another wrapping. `...` changes nothing."""
         match = _checked_match(match_questions)
         return Options(
-            {**self.restore, **_checked_restore(restore)},
-            _checked_keys(allow_missing) | self.allow_missing,
-            _checked_flag("scrub", scrub) or self.scrub,
-            _checked_flag("strict", strict) and self.strict,
-            self.lock if lock is ... else _checked_lock(lock),
-            self.lock_timeout if lock_timeout is ... else _checked_timeout(lock_timeout),
-            _checked_flag("require_ids", require_ids) or self.require_ids,
-            match if callable(match) else self.match_questions or match,
-            _checked_flag("protect_pauses", protect_pauses) or self.protect_pauses,
+            restore={**self.restore, **_checked_restore(restore)},
+            allow_missing=_checked_keys(allow_missing) | self.allow_missing,
+            scrub=_checked_flag("scrub", scrub) or self.scrub,
+            strict=_checked_flag("strict", strict) and self.strict,
+            lock=self.lock if lock is ... else _checked_lock(lock),
+            lock_timeout=self.lock_timeout
+            if lock_timeout is ...
+            else _checked_timeout(lock_timeout),
+            require_ids=_checked_flag("require_ids", require_ids) or self.require_ids,
+            match_questions=match if callable(match) else self.match_questions or match,
+            protect_pauses=_checked_flag("protect_pauses", protect_pauses) or self.protect_pauses,
         )
 
 

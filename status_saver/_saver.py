@@ -1,4 +1,8 @@
-"""The proxy. It fetches, asks a rule and returns; `_mirror` forwards what is not here."""
+"""`StatusSaver` itself: the methods that LangGraph calls.
+
+Each method finds out who is calling, hands the work to another module, and returns. The methods
+about whole threads are in `_thread_api.py`, and `_mirror.py` forwards everything else.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from collections.abc import (
     Sequence,
 )
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -27,31 +31,32 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from . import _io as io
-from ._core.checkpoint_ids import id_after
-from ._core.codec import Write
-from ._core.threads import cancelled_step
-from ._core.untracked import RestoreFactory, Scrubber
-from ._core.view import view
-from ._core.words import QuestionKey
-from ._core.writes import batches
-from ._langgraph import caller, release
-from ._langgraph.editing import EditCall, finished_edit
+from . import _selftest
+from ._edit.update_state import update_state
+from ._langgraph import caller
+from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
-from ._langgraph.names import CONF
+from ._locks.base import Lock
 from ._locks.choose import Locks
-from ._locks.lock import Lock
-from ._mirror import mirror
-from ._options import Options, ThreadLock, check_saver
-from ._run import edits
-from ._run.first_read import first_read
+from ._locks.waiting import after_any_run, with_thread_lock
+from ._mirror import mirror, unmirrored
+from ._names import CONF
+from ._options import Options, QuestionKey, RestoreFactory, ThreadLock, check_saver
 from ._run.graph import GraphRun
 from ._run.run import Run
-from ._run.turn import delete_thread, in_turn
-from ._threads import ThreadMethods
+from ._run.run_lock import calling_lock
+from ._run.start import first_read
+from ._store.checkpoint_ids import id_after
+from ._store.marks import cancelled_checkpoint_id
+from ._store.put_writes import batches
+from ._store.records import Write
+from ._store.state_view import view
+from ._thread_api import ThreadMethods
+from ._untracked.rules import Scrubber
 
 Self = TypeVar("Self", bound="StatusSaver")
 
-# Shortcuts that some savers offer to LangGraph's server. Forwarded, they would go around the rules.
+# Shortcuts that some savers offer to LangGraph's server. They would bypass the rules.
 _BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_writes"})
 
 
@@ -60,18 +65,18 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
 
     Args:
         inner: Any open `BaseCheckpointSaver`. Its attributes and exceptions pass through.
-        restore: For each untracked key, a plain function that makes the value anew for a task
-            that lost it.
+        restore: For each untracked key, a plain function that makes the value again for a task
+            that has lost it.
         allow_missing: Untracked keys that a task may resume without.
-        scrub: Keep untracked values out of the store by every way in.
-        strict: If False, an answer that goes nowhere is logged and dropped, not raised.
+        scrub: Never let untracked values reach the store, however they enter the graph.
+        strict: If False, an answer that no question can take is logged instead of raised.
         lock: What keeps the runs of a thread apart. By default it is chosen for `inner`; None
             turns it off.
         lock_timeout: Seconds that a resume waits for the lock: 30 by default.
         require_ids: Refuse an answer without an id.
-        match_questions: Give an answer only to a question that reads as the one that was shown. A
-            function picks the part of a question that counts.
-        protect_pauses: Let nothing but an answer, or `cancel`, end a pause.
+        match_questions: Deliver an answer only if the node still asks the question that was shown.
+            Pass a function to pick the part of a question that counts.
+        protect_pauses: Let only an answer or `cancel` end a pause, and not new input or an edit.
     """
 
     def __new__(cls: type[Self], inner: object = None, *args: object, **kwargs: object) -> Self:
@@ -96,7 +101,8 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         check_saver(inner)
         options = Options()
         if isinstance(inner, StatusSaver):  # a second wrapping keeps what the first asked for
-            options, inner = inner._options, inner.inner
+            options = inner._options
+            inner = inner.inner
         options = options.joined_with(
             restore=restore,
             allow_missing=allow_missing,
@@ -108,53 +114,39 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             match_questions=match_questions,
             protect_pauses=protect_pauses,
         )
-        self._unsupported = release.problem(StatusSaver)
+        self._set_up(inner, options)
+
+    def _set_up(self, inner: BaseCheckpointSaver[Any], options: Options) -> None:
         self.inner = inner
         self._options = options
         self._locks = None if options.lock is None else Locks(inner, options.lock)
-        self._takes_path = io.takes_path(inner.put_writes)
-        self._atakes_path = io.takes_path(inner.aput_writes)
+        self._unsupported = _selftest.problem(StatusSaver, _selftest.features_of(options))
 
-    def _edit(self, call: EditCall, config: RunnableConfig) -> io.Steps[CheckpointTuple | None]:
-        """The read of an `update_state` without `as_node`."""
-        where = call.where_stored(config)
-        if not self._options.protect_pauses:
-            saved = yield from io.get(self.inner, config)
-            if not (saved and cancelled_step(saved)):
-                return _shown(saved, config, caller.Reader())
-            call.check_can_intercept()
-            return call.done((yield from edits.edit(self.inner, call, where, Lock(None))))
-        call.check_can_intercept()
-        work = functools.partial(edits.edit, self.inner, call, where)
-        thread_id, timeout = str(config[CONF]["thread_id"]), self._options.lock_timeout
-        made = yield from in_turn(self._locks, thread_id, timeout, work, from_nodes=True)
-        return call.done(made)
+    def _check_supported(self, *features: _selftest.Feature) -> None:
+        if problem := _selftest.problem(StatusSaver, [*features]):
+            raise RuntimeError(problem)
 
     # Reads
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        if self._unsupported and caller.is_run(config):
-            raise release.unsupported(self._unsupported)
+        if self._unsupported and caller.may_be_run(config):
+            raise RuntimeError(self._unsupported)
         reader = caller.reader()
+        if reader.loop:
+            return io.run(self._read_for_run(reader.loop, config))
         if reader.edit and reader.edit.is_plain:
-            return io.run(self._edit(reader.edit, config))
-        if reader.loop is None:
-            return _shown(self.inner.get_tuple(config), config, reader)
-        if run := self._hook(reader.loop):
-            return io.run(first_read(self.inner, config, run, self._locks))
-        return cast(GraphRun, reader.loop.listener).on_read(self.inner.get_tuple(config))
+            return io.run(self._read_for_edit(reader.edit, config))
+        return _as_shown_to(reader, self.inner.get_tuple(config), config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        if self._unsupported and caller.is_run(config):
-            raise release.unsupported(self._unsupported)
+        if self._unsupported and caller.may_be_run(config):
+            raise RuntimeError(self._unsupported)
         reader = caller.reader()
+        if reader.loop:
+            return await io.arun(self._read_for_run(reader.loop, config))
         if reader.edit and reader.edit.is_plain:
-            return await io.arun(self._edit(reader.edit, config))
-        if reader.loop is None:
-            return _shown(await self.inner.aget_tuple(config), config, reader)
-        if run := self._hook(reader.loop):
-            return await io.arun(first_read(self.inner, config, run, self._locks))
-        return cast(GraphRun, reader.loop.listener).on_read(await self.inner.aget_tuple(config))
+            return await io.arun(self._read_for_edit(reader.edit, config))
+        return _as_shown_to(reader, await self.inner.aget_tuple(config), config)
 
     def list(
         self,
@@ -164,9 +156,10 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        for_state = self._lists_for_state(caller.reader())
+        reader = caller.reader()
+        self._attach_if_subgraph(reader.loop)  # a replayed subgraph finds its checkpoint this way
         checkpoints = self.inner.list(config, filter=filter, before=before, limit=limit)
-        return map(_as_history, checkpoints) if for_state else checkpoints
+        return map(_as_history, checkpoints) if reader.for_state else checkpoints
 
     def alist(
         self,
@@ -176,27 +169,63 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        # Not a generator: the inner saver's own is handed out, so closing it frees its lock.
-        for_state = self._lists_for_state(caller.reader())
+        # Not a generator. The caller gets the inner saver's own, so closing it frees that saver.
+        reader = caller.reader()
+        self._attach_if_subgraph(reader.loop)
         checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
-        return _aas_history(checkpoints) if for_state else checkpoints
+        return _aas_history(checkpoints) if reader.for_state else checkpoints
 
-    def _hook(self, loop: Loop) -> Run | None:
-        """Hook a starting graph. Returns its run, if this is the first read of a top-level one."""
-        if loop.listener is not None:  # an earlier read has, or an outer wrapper
-            return None
-        graph = GraphRun(loop, self._options, self._reload)
-        return None if loop.is_nested else graph.run
+    def _read_for_run(self, loop: Loop, config: RunnableConfig) -> io.Op[CheckpointTuple | None]:
+        """A graph is starting. Its first read is where we attach a `GraphRun` to its loop."""
+        if not loop.is_nested and loop.claim():
+            options = self._options
+            first = yield from first_read(
+                self.inner, config, loop, options, self._reload, self._locks
+            )
+            GraphRun(loop, Run(loop, options, self._reload, first), parent=None)
+            return first.history.head
+        self._attach_if_subgraph(loop)
+        saved = yield from io.get(self.inner, config)
+        if saved and isinstance(loop.listener, GraphRun):
+            # Newer releases read the latest checkpoint before a fork, which must sort after it.
+            loop.listener.run.saw_checkpoint(saved.checkpoint["id"])
+        return saved
 
-    def _lists_for_state(self, reader: caller.Reader) -> bool:
-        if reader.loop is not None:  # a subgraph that is being replayed reads this way
-            self._hook(reader.loop)
-        return reader.for_state
+    def _attach_if_subgraph(self, loop: Loop | None) -> None:
+        if loop is None or not loop.is_nested or not loop.claim():
+            return
+        parent = loop.parent_listener
+        if isinstance(parent, GraphRun):
+            GraphRun(loop, parent.run, parent, self._options)
+        else:
+            GraphRun(loop, Run.for_lone_subgraph(loop, self._options, self._reload), parent=None)
+
+    def _read_for_edit(
+        self, call: UpdateStateCall, config: RunnableConfig
+    ) -> io.Op[CheckpointTuple | None]:
+        """`update_state` without `as_node` is starting. See `_langgraph/intercept.py`."""
+        if not self._options.protect_pauses:
+            saved = yield from io.get(self.inner, config)
+            if not (saved and cancelled_checkpoint_id(saved)):
+                return _as_shown_to(caller.Reader(), saved, config)
+            self._check_supported("cancel")
+        call.check_can_intercept()
+        edit = functools.partial(update_state, self.inner, call, call.where_stored(config))
+        if not self._options.protect_pauses:  # then `update_state` never waits for the lock
+            return call.finish_with((yield from edit(Lock(None))))
+        stored = yield from with_thread_lock(
+            self._locks,
+            str(config[CONF]["thread_id"]),
+            self._options.lock_timeout,
+            edit,
+            callers_lease=calling_lock().lease,
+        )
+        return call.finish_with(stored)
 
     def _reload(self, value: Any) -> Any:
         return self.serde.loads_typed(self.serde.dumps_typed(value))
 
-    # Writes
+    # Writes. A run's writes have been through its `GraphRun` by the time they arrive here.
 
     def put(
         self,
@@ -205,12 +234,9 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        if self._unsupported:
-            raise release.unsupported(self._unsupported)
-        if made := finished_edit(config):
-            return made
-        checkpoint = _edited_checkpoint(checkpoint, scrub=self._options.scrub)
-        return self.inner.put(config, checkpoint, metadata, new_versions)
+        if already_stored := finished_edit(config):
+            return already_stored
+        return self.inner.put(config, self._checkpoint_to_store(checkpoint), metadata, new_versions)
 
     async def aput(
         self,
@@ -219,26 +245,42 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        if self._unsupported:
-            raise release.unsupported(self._unsupported)
-        if made := finished_edit(config):
-            return made
-        checkpoint = _edited_checkpoint(checkpoint, scrub=self._options.scrub)
+        if already_stored := finished_edit(config):
+            return already_stored
+        checkpoint = self._checkpoint_to_store(checkpoint)
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
-        path = (task_path,) if self._takes_path else ()
-        for batch in batches(_scrubbed(writes) if self._options.scrub else writes, task_id):
+        path = io.task_path_args(self.inner.put_writes, task_path)
+        for batch in self._batches_to_store(writes, task_id):
             self.inner.put_writes(config, batch, task_id, *path)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
-        path = (task_path,) if self._atakes_path else ()
-        for batch in batches(_scrubbed(writes) if self._options.scrub else writes, task_id):
+        path = io.task_path_args(self.inner.aput_writes, task_path)
+        for batch in self._batches_to_store(writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
+
+    def _checkpoint_to_store(self, checkpoint: Checkpoint) -> Checkpoint:
+        if self._unsupported:
+            raise RuntimeError(self._unsupported)
+        edit = caller.edit_in_progress()
+        if edit is None:
+            return checkpoint
+        # Changed in place, because `update_state` goes on to derive task ids from its checkpoint.
+        checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
+        if self._options.scrub and edit.untracked:
+            return Scrubber(edit.untracked).checkpoint(checkpoint)
+        return checkpoint
+
+    def _batches_to_store(self, writes: Sequence[Write], task_id: str) -> Sequence[Sequence[Write]]:
+        edit = caller.edit_in_progress() if self._options.scrub else None
+        if edit and edit.untracked:
+            writes = Scrubber(edit.untracked).writes(writes)
+        return batches(writes, task_id)
 
     def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
         """Delete a thread, after waiting up to `lock_timeout` for a run that is using it."""
@@ -250,14 +292,15 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
 
     def _delete_thread(
         self, thread_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> io.Steps[None]:
-        def delete() -> io.Steps[None]:
+    ) -> io.Op[None]:
+        def delete() -> io.Op[None]:
             return io.call(
                 lambda: self.inner.delete_thread(thread_id, *args, **kwargs),
                 lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
             )
 
-        return delete_thread(self._locks, str(thread_id), self._options.lock_timeout, delete)
+        timeout = self._options.lock_timeout
+        return after_any_run(self._locks, str(thread_id), timeout, delete, calling_lock().lease)
 
     # Standing in for the inner saver
 
@@ -277,20 +320,20 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
 
         def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> StatusSaver:
             inner = self.inner.with_allowlist(extra_allowlist)
-            return self if inner is self.inner else self._around(inner)
+            return self if inner is self.inner else self._clone_around(inner)
 
     def __copy__(self) -> StatusSaver:
-        return self._around(copy.copy(self.inner))
+        return self._clone_around(copy.copy(self.inner))
 
-    def _around(self, inner: BaseCheckpointSaver[Any]) -> StatusSaver:
-        """A clone that shares our locks, around a clone of the inner saver."""
+    def _clone_around(self, inner: BaseCheckpointSaver[Any]) -> StatusSaver:
+        """A clone of this saver, sharing its locks, that wraps a clone of the inner saver."""
         clone = object.__new__(type(self))
         vars(clone).update(vars(self), inner=inner)
         return clone
 
     def __reduce__(self) -> tuple[object, ...]:
         state = {name: value for name, value in vars(self).items() if name != "_locks"}
-        return _rebuild, (vars(type(self)).get("_mirrors", type(self)), state)
+        return _rebuild, (unmirrored(type(self)), state)
 
     def __getattr__(self, name: str) -> Any:
         if name == "inner" or name.startswith("__") or name in _BYPASSES:
@@ -309,33 +352,19 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
 
 
 def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
+    """Unpickles a saver. Pickles refer to this function by name."""
     saver = kind.__new__(kind, state["inner"])
-    lock = state["_options"].lock
-    vars(saver).update(state, _locks=None if lock is None else Locks(state["inner"], lock))
-    saver._unsupported = release.problem(StatusSaver)
+    vars(saver).update(state)
+    saver._set_up(state["inner"], state["_options"])
     return saver
 
 
-def _scrubbed(writes: Sequence[Write]) -> Sequence[Write]:
-    """A run's writes are scrubbed by its hooks; `update_state` has no loop to hook."""
-    edit = caller.edit_in_progress()
-    return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
-
-
-def _edited_checkpoint(checkpoint: Checkpoint, *, scrub: bool) -> Checkpoint:
-    if (edit := caller.edit_in_progress()) is None:
-        return checkpoint
-    # In place, because `update_state` goes on to derive task ids from its checkpoint.
-    checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
-    if scrub and edit.untracked:
-        return Scrubber(edit.untracked).checkpoint(checkpoint)
-    return checkpoint
-
-
-def _shown(
-    saved: CheckpointTuple | None, config: RunnableConfig, reader: caller.Reader
+def _as_shown_to(
+    reader: caller.Reader, saved: CheckpointTuple | None, config: RunnableConfig
 ) -> CheckpointTuple | None:
-    if (reader.unknown and caller.is_unseen_run(config)) or not (saved and saved.pending_writes):
+    if reader.unknown and caller.is_hidden_run(config):
+        return saved  # that run needs LangGraph's writes exactly as they were stored
+    if not (saved and saved.pending_writes):
         return saved
     return view(saved, latest=not config[CONF].get("checkpoint_id"), for_state=reader.for_state)
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.metadata
 import os
 import zlib
@@ -57,6 +58,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "store" in item.fixturenames and "store" not in own_parameters(item):
             item.add_marker("scenario")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every later collection would scan all imported modules and all test items
 
 
 def sample(items):

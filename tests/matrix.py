@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from status_saver._langgraph.release import SEEN
+from status_saver._langgraph.versions import SEEN
 
 ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv"]

@@ -24,6 +24,13 @@ from mutmut.mutation.mutators import mutation_operators
 
 ROOT = Path(__file__).parent.parent
 CHECKED = py_compile.PycInvalidationMode.CHECKED_HASH
+PURE = (
+    "_store/[a-z]*.py",
+    "_resume/[a-z]*.py",
+    "_edit/conflicts.py",
+    "_edit/carry.py",
+    "_untracked/rules.py",
+)
 LEFT_OUT = ("string.lower", "string.upper")  # `string.wrap` changes the same strings
 
 
@@ -93,7 +100,7 @@ def main(modules):
         Path(folder, "status_saver/__init__.py").write_text("")  # the core alone is quick to import
         compileall.compile_dir(folder, quiet=1, force=True, invalidation_mode=CHECKED)
         assert not is_caught(folder), "the tests fail as they are"
-        for file in sorted(Path(folder).glob("status_saver/_core/[a-z]*.py")):
+        for file in sorted(f for glob in PURE for f in Path(folder, "status_saver").glob(glob)):
             if modules and file.stem not in modules:
                 continue
             source = MetadataWrapper(cst.parse_module(code := file.read_bytes()))

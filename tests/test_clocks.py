@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from langgraph.checkpoint.base import id as checkpoint_ids
 
-from status_saver._core.checkpoint_ids import id_after
+from status_saver._store.checkpoint_ids import id_after
 
 from .support.graphs import ask, chain, say
 

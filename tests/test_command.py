@@ -1,4 +1,4 @@
-"""The `status-saver` command, run as a process."""
+"""The `status-saver` command."""
 
 import contextlib
 import dataclasses
@@ -22,18 +22,17 @@ from status_saver._cli.stores import open_saver
 
 from .support import servers
 from .support.app import App
+from .support.command import run
 from .support.graphs import STRIPS, ask, chain, config, fails, fan_out, say
 from .support.savers import AES_KEY
 
-pytestmark = pytest.mark.processes
 COMMAND = [sys.executable, "-m", "status_saver"]
 BOTH = pytest.mark.parametrize("store", ["sqlite", "postgres"])
 SQLITE = pytest.mark.parametrize("store", ["sqlite"])
 
 
-def run(*arguments, command=COMMAND, **env):
-    env = {**os.environ, **env}
-    return subprocess.run([*command, *arguments], capture_output=True, encoding="utf-8", env=env)
+def run_as_process(*arguments):
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, encoding="utf-8")
 
 
 def listed(*arguments, **env):
@@ -103,7 +102,6 @@ def test_show_gives_a_line_that_resumes_the_thread(app):
 
 
 @BOTH
-@pytest.mark.slow
 def test_several_states_ages_pages_and_the_count(app):
     both = [app.address, "--state", "failed", "--state", "done", "--oldest-first"]
     done, failed = listed(*both)
@@ -121,6 +119,7 @@ def test_a_duration_as_people_type_it(text):
 
 
 @BOTH
+@pytest.mark.processes
 def test_the_reason_shows_a_run_in_another_process(app):
     def look(state):
         return {"log": [listed(app.address, "--state", "pending")[0]["reason"]]}
@@ -184,7 +183,6 @@ def test_a_shallow_savers_tables_are_named(postgres_server):
         (["show", "\udcff"], "not valid text"),
     ],
 )
-@pytest.mark.slow
 def test_an_odd_argument_is_named_and_exits_2(app, arguments, words):
     result = run(*arguments, STATUS_SAVER_DB=app.address)
     assert result.returncode == 2 and words in result.stderr and "Error" not in result.stderr
@@ -217,7 +215,6 @@ def test_an_idle_sqlite_file_is_left_exactly_as_it_is(app):
 
 @pytest.mark.parametrize("store", ["postgres"])
 @pytest.mark.parametrize("scheme", ["postgres", "postgresql+psycopg"])
-@pytest.mark.slow
 def test_a_postgres_uri_with_a_read_only_role(app, scheme):
     conn = app.inner.conn
     schema = conn.execute("SELECT current_schema()").fetchone()["current_schema"]
@@ -237,6 +234,7 @@ def test_a_postgres_uri_with_a_read_only_role(app, scheme):
 
 
 @SQLITE
+@pytest.mark.processes
 @pytest.mark.slow
 def test_stored_classes_are_not_imported_and_stored_text_stays_text(app, tmp_path):
     (tmp_path / "app_types.py").write_text("raise SystemExit('imported')")
@@ -249,12 +247,11 @@ def test_stored_classes_are_not_imported_and_stored_text_stays_text(app, tmp_pat
     assert [thread["interrupts"][0]["value"] for thread in found] == [text, {"total": 10}]
     for arguments in (["threads"], ["threads", "--json"], ["show"]):
         thread = ["text\x1b]0;"] * (arguments == ["show"])
-        output = run(*arguments, app.address, *thread).stdout
+        output = run_as_process(*arguments, app.address, *thread).stdout
         assert "[red]支払い[/red] :smile: " in output and not set(output) & set("\x1b\x9b\u202e")
 
 
 @pytest.mark.parametrize("store", ["encrypted"])
-@pytest.mark.slow
 def test_encrypted_rows_need_the_key(app):
     assert "set LANGGRAPH_AES_KEY" in complaint("threads", app.address)
     assert "not with" in complaint("show", app.address, "done", LANGGRAPH_AES_KEY="x" * 16)
@@ -277,7 +274,6 @@ def test_one_unreadable_thread_does_not_hide_the_others(app):
 
 
 @SQLITE
-@pytest.mark.slow
 def test_bad_input_gets_one_line(app, tmp_path):
     (tmp_path / "notes.txt").write_text("no database " * 20)
     with contextlib.closing(sqlite3.connect(tmp_path / "other.db")) as conn:
@@ -303,6 +299,7 @@ def test_bad_input_gets_one_line(app, tmp_path):
 
 @SQLITE
 @pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.processes
 def test_a_closed_pipe_ends_it_quietly(app, flags):
     read, write = os.pipe()
     os.close(read)
@@ -313,6 +310,7 @@ def test_a_closed_pipe_ends_it_quietly(app, flags):
 
 
 @SQLITE
+@pytest.mark.processes
 def test_a_terminal_is_shown_progress(app):
     ours, theirs = pty.openpty()
     env = {**os.environ, "TERM": "xterm"}

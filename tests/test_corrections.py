@@ -10,7 +10,7 @@ from langgraph.func import task
 from langgraph.types import Command, interrupt
 
 from status_saver import AmbiguousResumeError, StaleResumeError
-from status_saver._core.step import Step
+from status_saver._store.pending_writes import PendingWrites
 
 from .support.app import T
 from .support.graphs import Boom, ask, chain, fails, fails_last, fan, say
@@ -248,13 +248,13 @@ def test_a_record_keeps_the_question_who_answered_when_and_what_it_replaced(app)
     g.fail(Command(resume="ten"), {**T, "metadata": {"answered_by": object}})
     g.resume(10)
     rows = [row for _, _, rows in app.stored() for row in rows]
-    (record,) = Step(rows).answers.values()
-    answers = [*record.predecessors, record]
+    (record,) = PendingWrites(rows).answers.values()
+    answers = [*record.previous, record]
     assert [(*a.question, a.value, a.by) for a in answers] == [
         ("name", "Ada", "ann"),
         ("sum", "ten", "<class 'object'>"),
         ("sum", 10, None),
     ]
-    assert [earlier.outcome for earlier in record.predecessors] == ["used", "replaced"]
+    assert [earlier.outcome for earlier in record.previous] == ["used", "replaced"]
     times = [began, *(datetime.fromisoformat(a.at) for a in answers), datetime.now(timezone.utc)]
     assert times == sorted(times)

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from .support.command import run as run_command
 from .support.graphs import STRIPS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("*/*.md"))]
 
 pytestmark = pytest.mark.skipif(not STRIPS, reason="the docs show a LangGraph that strips Sends")
 
@@ -55,7 +56,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch, request):
             for command, shown in re.findall(
                 r"^\$ status-saver (.*)\n((?:(?!\$).*\n)*)", code, re.M
             ):
-                assert normal(run("-m", "status_saver", *shlex.split(command))) == normal(shown)
+                assert normal(run_command(*shlex.split(command)).stdout) == normal(shown)
     assert printed == ""
 
 
@@ -66,8 +67,12 @@ def run(*arguments):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
 def test_the_demo_shows_refusal_and_then_recovery():
@@ -105,7 +110,11 @@ def test_the_inbox_answers_what_is_waiting():
 @pytest.mark.parametrize("recipe", ["reject_late", "cancel_late"])
 def test_a_deadline_leaves_what_a_person_answers_at_the_same_moment(recipe, capsys):
     names = {}
-    exec(blocks(ROOT / "docs/operating.md")[0][1], names)
+    for language, code in blocks(ROOT / "docs/production.md"):
+        if language == "python" and ("saver = StatusSaver" in code or f"def {recipe}" in code):
+            exec(code.partition("\n\n\n# Try it")[0], names)
+            if recipe in names:
+                break
     saver, graph, thread = names["saver"], names["graph"], {"configurable": {"thread_id": "t"}}
     graph.invoke({}, thread)
 

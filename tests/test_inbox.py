@@ -7,7 +7,7 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
 from status_saver import StatusSaver
-from status_saver._search import search
+from status_saver._query import search
 
 from .support.graphs import ask, chain, config, fails, fan, say
 

@@ -165,7 +165,7 @@ def test_a_connection_that_falls_silent_stops_no_run(pooled, postgres, relay, th
 
 
 def test_a_run_finds_out_that_its_lock_has_fallen_silent(pooled, postgres, relay, monkeypatch):
-    monkeypatch.setattr("status_saver._locks.link.HELD_DEADLINE", 1)
+    monkeypatch.setattr("status_saver._locks.postgres.raw_connection.HELD_DEADLINE", 1)
     app = pooled(relay.uri)
 
     def cut_off():
@@ -180,7 +180,7 @@ def test_a_run_finds_out_that_its_lock_has_fallen_silent(pooled, postgres, relay
 
 
 def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypatch):
-    monkeypatch.setattr("status_saver._run.first_read.GRACE", 0.2)
+    monkeypatch.setattr("status_saver._locks.waiting.LOCK_REPLY_TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         lock = PostgresLock(with_options(postgres, port=deaf.getsockname()[1], connect_timeout=99))
         g = paused(pooled(postgres), lock=lock, lock_timeout=0.1)
@@ -202,7 +202,7 @@ def test_runs_go_on_and_the_app_is_told_if_no_more_connections_can_be_had(pooled
 
 @pytest.mark.parametrize("kind", ["pool", "postgres", "PostgresLock"])
 def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkeypatch):
-    monkeypatch.setattr("status_saver._locks.postgres._excluding", {})  # as in a new process
+    monkeypatch.setattr("status_saver._locks.postgres.choose._excluding", {})  # as in a new process
     with own_lock_function(postgres, "RETURN true;") as uri:
         if kind == "PostgresLock":
             with pytest.raises(ValueError, match="keep nobody out"):

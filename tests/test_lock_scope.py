@@ -21,7 +21,7 @@ from langgraph.types import interrupt
 
 from status_saver import PostgresLock, ResumeError, StatusSaver
 from status_saver import _io as io
-from status_saver._locks.file import FileLock
+from status_saver._locks.sqlite import FileLock
 
 from .support import servers
 from .support.app import App, Graph, T, open_app

@@ -162,11 +162,11 @@ def test_a_second_wrapping_may_set_lock_timeout_back_to_its_default(again, secon
 
 
 def test_the_types_in_our_signatures_are_exported():
-    members = {**vars(status_saver._threads.ThreadMethods), **vars(StatusSaver)}
+    members = {**vars(status_saver._thread_api.ThreadMethods), **vars(StatusSaver)}
     public = [m for n, m in members.items() if n == "__init__" or n[0] != "_"]
     hints = [str(getattr(member, "__annotations__", "")) for member in public]
     names = set(re.findall(r"\b[A-Z]\w+", " ".join(hints)))
-    scope = {**vars(status_saver._threads), **vars(status_saver._saver)}
+    scope = {**vars(status_saver._thread_api), **vars(status_saver._saver)}
     found = {name: scope.get(name) for name in names}
     ours = {n for n, kind in found.items() if "status_saver" in f"{kind}" or "Literal" in f"{kind}"}
     assert {"ThreadLock", "ThreadState", "RestoreFactory"} <= ours <= set(status_saver.__all__)

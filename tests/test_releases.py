@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import langgraph.types
 import pytest
 
 from status_saver import StatusSaver
-from status_saver._langgraph.selftest import misbehaviour
+from status_saver._selftest import Feature, misbehaviour
 
 pytestmark = pytest.mark.processes
 PROGRAM = """
@@ -29,9 +30,30 @@ graph = builder.compile(checkpointer=StatusSaver(inner))
 print(graph.get_state(config).values, graph.checkpointer.status("t").state)
 print(graph.invoke({"n": 2}, config))
 """
+FEATURES = """
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import StateGraph
+from status_saver import StatusSaver
+
+builder = StateGraph(dict).add_node("n", lambda state: state).set_entry_point("n")
+for feature in ("runs", "match_questions", "protect_pauses", "cancel"):
+    saver = StatusSaver(InMemorySaver(), **({feature: True} if "_" in feature else {}))
+    try:
+        builder.compile(checkpointer=saver).invoke({}, {"configurable": {"thread_id": "t"}})
+        if feature == "cancel":
+            saver.cancel("t")
+    except RuntimeError as error:
+        assert f"Only {feature} is affected" in str(error)
+        print(feature)
+"""
+FIXED_ID = r"""\g<0>
+    def __setattr__(self, name, value):
+        if not hasattr(self, name):
+            object.__setattr__(self, name, value)
+"""
 
 
-def run_on_edited_copy(folder, pattern, new):
+def run_on_edited_copy(folder, pattern, new, program=PROGRAM):
     source = Path(langgraph.types.__file__).parent
     shutil.copytree(source, folder / "langgraph")
     for file in (folder / "langgraph").rglob("*.py"):
@@ -39,7 +61,7 @@ def run_on_edited_copy(folder, pattern, new):
         if count:
             file.write_text(text, encoding="utf-8")
     env = {**os.environ, "PYTHONPATH": str(folder)}
-    return subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, text=True)
+    return subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -73,5 +95,21 @@ def test_an_unseen_release_that_behaves_runs_even_under_a_tracer(tmp_path):
     assert result.stdout == "{'n': 1} done\n{'n': 2}\n", result.stderr
 
 
-async def test_the_self_test_passes_from_inside_an_event_loop():
-    assert misbehaviour(StatusSaver) is None
+@pytest.mark.parametrize(
+    ("pattern", "new", "broken"),
+    [
+        (r"\bafter_tick\b", "end_step", "protect_pauses"),
+        (r'"__copy__"', '"__clone__"', "protect_pauses cancel"),
+        (r"@dataclass\(init=False, slots=True\)\nclass Interrupt.*", FIXED_ID, "match_questions"),
+    ],
+    ids=["skipping", "editing", "ids"],
+)
+@pytest.mark.slow
+def test_a_failed_self_test_stops_only_the_features_that_it_affects(tmp_path, pattern, new, broken):
+    result = run_on_edited_copy(tmp_path, pattern, new, FEATURES)
+    assert result.stdout.split() == broken.split(), result.stderr
+
+
+@pytest.mark.parametrize("feature", get_args(Feature))
+async def test_the_self_test_passes_from_inside_an_event_loop(feature):
+    assert misbehaviour(StatusSaver, feature) is None

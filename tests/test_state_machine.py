@@ -349,4 +349,4 @@ Machine.TestCase.settings = Changing.TestCase.settings = settings(
     suppress_health_check=list(HealthCheck),
 )
 TestMachine = pytest.mark.slow(pytest.mark.timeout(0 if EXAMPLES else 600)(Machine.TestCase))
-TestChanging = pytest.mark.timeout(0 if EXAMPLES else 600)(Changing.TestCase)
+TestChanging = pytest.mark.slow(pytest.mark.timeout(0 if EXAMPLES else 600)(Changing.TestCase))

@@ -9,7 +9,7 @@ import pytest
 from langgraph.types import Command, interrupt
 
 from status_saver import PostgresLock, ResumeError, StaleResumeError, ThreadBusyError
-from status_saver._locks.lock import key
+from status_saver._locks.base import lock_key as key
 
 from .support.app import open_app
 from .support.graphs import Boom, ask, chain, config, fan, say

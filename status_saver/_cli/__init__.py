@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 
 from .text import CommandError, one_line
 
@@ -13,12 +14,17 @@ from .text import CommandError, one_line
 def main() -> int:
     warnings.simplefilter("ignore")  # LangGraph's notices are for the app's developers
     logging.disable(logging.WARNING)
+    return run_command(sys.argv[1:])
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    """Returns the exit status. Every error becomes one line on stderr."""
     try:
         from .commands import run
     except ImportError as error:
         return _fail(CommandError.not_installed("cli", error))
     try:
-        code = run(sys.argv[1:])
+        code = run(arguments)
         sys.stdout.flush()
         return code
     except BrokenPipeError:

@@ -16,21 +16,19 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import click
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from pytimeparse.timeparse import timeparse
 from rich.console import Console
 
-from .. import StatusSaver, ThreadState, ThreadStatus, read_task_statuses
-from .._core.cursor import Position
-from .._core.threads import STATES
+from .. import StatusSaver, ThreadState, ThreadStatus
+from .._store.cursor import Position
+from .._store.thread_status import STATES
 from . import render
-from .serde import UnreadableError
 from .stores import open_saver
 from .text import CommandError, one_line
+from .unreadable import UnreadableThreads, cannot_read, cause_of
 
 T = TypeVar("T")
 DATABASE_VARIABLE = "STATUS_SAVER_DB"
-_NAMED = 5  # unreadable threads to name for each cause
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one object a line.")
 
@@ -39,7 +37,7 @@ def run(arguments: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        # Not `cli.main`, which has its own ways with errors and a closed pipe.
+        # Not `cli.main`, which would print errors and handle a closed pipe in its own way.
         with cli.make_context("status-saver", list(arguments) or ["--help"]) as context:
             return cli.invoke(context) or 0
     except click.exceptions.Exit as done:
@@ -80,8 +78,8 @@ class _Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     "--filter", "filters", multiple=True, metavar="KEY=VALUE", help="Match metadata. Repeatable."
 )
 @click.option("--older-than", type=_Duration(), help="Only threads idle for so long: 90m, 2d.")
-@click.option("--oldest-first", is_flag=True, help="Turn the order round.")
-@click.option("--after", metavar="CURSOR", help="Go on after the thread with this cursor.")
+@click.option("--oldest-first", is_flag=True, help="Reverse the order.")
+@click.option("--after", metavar="CURSOR", help="Start after the thread with this cursor.")
 @click.option("--limit", type=click.IntRange(min=0), metavar="N", help="Stop after N threads.")
 @click.option("--count", is_flag=True, help="Print only how many there are.")
 @_json_option
@@ -97,13 +95,13 @@ def threads(
     as_json: bool,
 ) -> int:
     """List threads, newest first."""
-    readings, statuses = _readings(filters), []
+    readings = _readings(filters)
     limit = limit and min(limit, sys.maxsize)
     with open_saver(_database(db)) as inner, _progress(as_json) as advance:
-        unreadable = _skip_unreadable(inner, advance)
-        _skip_unreadable_history(inner, unreadable)
+        unreadable = UnreadableThreads(inner, advance)
+        unreadable.also_in_lists()
         search = functools.partial(
-            StatusSaver(inner, lock=None if count else ...).threads,
+            StatusSaver(inner, lock=None if count else ...).threads,  # a count needs no `reason`
             states or None,
             older_than=older_than,
             oldest_first=oldest_first,
@@ -114,24 +112,21 @@ def threads(
             searches = [search(filter=reading) for reading in readings]
             merged = heapq.merge(*searches, key=_position, reverse=not oldest_first)
             found = itertools.islice(_unique(merged), limit)
+            # JSON is printed as it comes. The rest is printed once the progress line has gone.
             if count:
                 total = sum(1 for _ in found)
             elif as_json:
-                for status in found:
-                    render.print_json(status)
+                render.print_threads_json(found)
             else:
                 statuses = list(found)
         except ValueError as error:  # the cursor, or a key that the saver cannot search for
             raise click.UsageError(str(error)) from None
+    problems = unreadable.messages()
     if count:
-        print(json.dumps({"count": total}) if as_json else total)
-    elif not as_json and (statuses or not unreadable):
-        render.print_threads(statuses)
-        if statuses and len(statuses) == limit:
-            print(f"\nFor the next page, add: --after {statuses[-1].cursor}")
-    for cause, ids in unreadable.items():
-        print(one_line(_cannot_read(list(ids), cause)), file=sys.stderr)
-    return 1 if unreadable else 0
+        render.print_count(total, as_json=as_json)
+    elif not as_json and (statuses or not problems):
+        render.print_threads(statuses, is_full_page=len(statuses) == limit)
+    return _report(problems)
 
 
 @cli.command(options_metavar="[OPTIONS]")
@@ -164,14 +159,21 @@ def _read_thread(names: Sequence[str], read: Callable[[StatusSaver, str], T]) ->
     *db, thread_id = names
     _check_text(thread_id, "The thread id")
     with open_saver(_database(*db)) as inner:
-        unreadable = _skip_unreadable(inner, lambda: None)
+        unreadable = UnreadableThreads(inner).ids_by_cause
         try:
             return read(StatusSaver(inner), thread_id)
         except Exception as error:
             if not unreadable and type(error) is LookupError:
                 raise CommandError(str(error)) from None
-            cause = next(iter(unreadable), None) or _cause(error)
-            raise CommandError(_cannot_read([thread_id], cause)) from None
+            cause = next(iter(unreadable), None) or cause_of(error)
+            raise CommandError(cannot_read([thread_id], cause)) from None
+
+
+def _report(problems: Sequence[str]) -> int:
+    """Returns the exit status."""
+    for problem in problems:
+        print(one_line(problem), file=sys.stderr)
+    return 1 if problems else 0
 
 
 def _check_text(text: str, what: str) -> None:
@@ -210,65 +212,9 @@ def _unique(statuses: Iterator[ThreadStatus]) -> Iterator[ThreadStatus]:
     return (next(group) for _, group in itertools.groupby(statuses, lambda s: s.thread_id))
 
 
-def _skip_unreadable(
-    inner: BaseCheckpointSaver[Any], advance: Callable[[], None]
-) -> dict[str, dict[str, None]]:
-    """Have `inner` pass over the threads that it cannot read. Returns their ids by cause."""
-    unreadable: dict[str, dict[str, None]] = {}
-    get_tuple = inner.get_tuple
-
-    def get_readable(config: Any) -> Any:
-        advance()
-        try:
-            if saved := get_tuple(config):
-                _check_readable(saved)
-            return saved
-        except Exception as error:
-            unreadable.setdefault(_cause(error), {})[config["configurable"]["thread_id"]] = None
-            return None
-
-    vars(inner)["get_tuple"] = get_readable
-    return unreadable
-
-
-def _skip_unreadable_history(
-    inner: BaseCheckpointSaver[Any], unreadable: dict[str, dict[str, None]]
-) -> None:
-    """--older-than lists a thread's checkpoints. One that is unreadable must not end the search."""
-    list_checkpoints = inner.list
-
-    def list_readable(config: Any, **options: Any) -> Iterator[CheckpointTuple]:
-        try:
-            for saved in list_checkpoints(config, **options):
-                _check_readable(saved)
-                yield saved
-        except Exception as error:
-            unreadable.setdefault(_cause(error), {})[config["configurable"]["thread_id"]] = None
-
-    vars(inner)["list"] = list_readable
-
-
-def _check_readable(saved: CheckpointTuple) -> None:
-    read_task_statuses(saved.pending_writes)
-    if not {"id", "ts", "channel_versions", "versions_seen"} <= saved.checkpoint.keys():
-        raise KeyError
-
-
-def _cause(error: Exception) -> str:
-    if type(error).__name__ in ("OperationalError", "InterfaceError"):
-        raise error  # the database's trouble, not this thread's
-    damaged = f"it is damaged, or in a newer format ({type(error).__name__})"
-    return str(error) if isinstance(error, UnreadableError) else damaged
-
-
-def _cannot_read(ids: list[str], cause: str) -> str:
-    more = f" and {len(ids) - _NAMED} more" if len(ids) > _NAMED else ""
-    return f"Cannot read thread {', '.join(map(repr, ids[:_NAMED]))}{more}: {cause}."
-
-
 @contextlib.contextmanager
 def _progress(as_json: bool) -> Iterator[Callable[[], None]]:
-    """A count of the threads read, on a terminal that is not showing them as they come."""
+    """Show a count of the threads read, unless the terminal is showing results as they come."""
     if not sys.stderr.isatty() or (as_json and sys.stdout.isatty()):
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""A thread's status and answers, for people and for programs."""
+"""Printing statuses and answers, as tables for people and as JSON for programs."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from .text import as_json, escaped, shown
 
 _SUMMARY_LENGTH = 200
 _ADVICE: dict[str | None, str] = {
-    "running": "A run has it now. If that run stops here:",
-    "breakpoint": "A run stopped here on purpose. If it should go on:",
-    "edited": "Its state was edited. If it should go on:",
-    "stopped": "Work is left, and no run holds its lock. If it should go on:",
-    "unknown": "It has crashed or is running. If it should go on:",
+    "running": "A run is using the thread now. If that run stops here:",
+    "breakpoint": "A run stopped here on purpose. To continue:",
+    "edited": "The state was edited. To continue:",
+    "stopped": "Work is left, and no run holds the lock. To continue:",
+    "unknown": "The run has crashed, or is still going. To continue after a crash:",
 }
 
 
@@ -71,12 +71,26 @@ def _print_object(fields: dict[str, Any]) -> None:
     print(as_json(fields, ascii_only=not sys.stdout.encoding.lower().startswith("utf")))
 
 
-def print_threads(statuses: Iterable[ThreadStatus]) -> None:
+def print_count(count: int, *, as_json: bool) -> None:
+    if as_json:
+        _print_object({"count": count})
+    else:
+        print(count)
+
+
+def print_threads_json(statuses: Iterable[ThreadStatus]) -> None:
+    for status in statuses:
+        print_json(status)
+
+
+def print_threads(statuses: Sequence[ThreadStatus], *, is_full_page: bool) -> None:
     rows = [(escaped(s.thread_id), _label(s), _age(s.updated_at), _summary(s)) for s in statuses]
     if rows:
         _print_table(("THREAD", "STATE", "AGE", "QUESTION OR ERROR"), rows)
     else:
         print("No threads match.")
+    if rows and is_full_page:
+        print(f"\nFor the next page, add: --after {statuses[-1].cursor}")
 
 
 def print_thread(status: ThreadStatus) -> None:

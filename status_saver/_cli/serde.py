@@ -51,7 +51,8 @@ class PlainSerializer(SerializerProtocol):
         raise UnreadableError(f"it holds a value stored as {kind!r}, which the command never opens")
 
     # langgraph-checkpoint 2 takes a serializer without these for one of an older kind.
-    dumps = loads = dumps_typed
+    dumps = dumps_typed
+    loads = dumps_typed
 
     def _decrypt(self, cipher: str, raw: bytes) -> Any:
         if self._encrypted is None:

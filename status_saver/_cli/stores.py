@@ -81,7 +81,8 @@ def _read_only(path: Path) -> Iterator[str]:
             uses_wal = file.read(19)[18:] == b"\x02"
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    wal, written = Path(f"{path}-wal"), path.stat().st_mtime_ns
+    wal = Path(f"{path}-wal")
+    written = path.stat().st_mtime_ns
     if not uses_wal or wal.exists():
         yield f"{path.as_uri()}?mode=ro"
     elif os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):

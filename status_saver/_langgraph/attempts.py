@@ -15,7 +15,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.types import PregelExecutableTask
 
 from .. import _io as io
-from . import names as lg
+from .. import _names as lg
 
 
 class CallCounters:
@@ -40,14 +40,14 @@ class _Counter:
             return self.next - 1
 
 
-def before_each_attempt(task: PregelExecutableTask, prepare: Callable[[], io.Steps[None]]) -> None:
+def before_each_attempt(task: PregelExecutableTask, prepare: Callable[[], io.Op[None]]) -> None:
     object.__setattr__(task, "proc", _PreparedProc(task.proc, prepare))
 
 
 class _PreparedProc:
     """Stands in for a task's `proc`, which LangGraph calls once for each attempt."""
 
-    def __init__(self, proc: Runnable[Any, Any], prepare: Callable[[], io.Steps[None]]) -> None:
+    def __init__(self, proc: Runnable[Any, Any], prepare: Callable[[], io.Op[None]]) -> None:
         self._proc = proc
         self._prepare = prepare
 

@@ -19,7 +19,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import PregelExecutableTask
 
 from .. import _io as io
-from . import names as lg
+from .loop import ancestry_of
 
 AnyFuture = Future[object] | asyncio.Future[object]
 
@@ -76,15 +76,15 @@ class BackgroundTasks:
         if started := self._started.get(task_id):
             started.has_ended = True
 
-    def wait_for_calls_of(self, task_id: str) -> io.Steps[None]:
+    def wait_for_calls_of(self, task_id: str) -> io.Op[None]:
         """Wait for every `@task` that a task has called, directly or through another `@task`."""
         return _wait(lambda: [s for s in self._all() if is_called_by(s.task, task_id)])
 
-    def wait(self) -> io.Steps[None]:
+    def wait(self) -> io.Op[None]:
         """Wait until the writes of every task have reached the loop."""
         return _wait(lambda: [started for started in self._all() if not started.has_ended])
 
-    def cancel_and_wait(self, *message: object) -> io.Steps[None]:
+    def cancel_and_wait(self, *message: object) -> io.Op[None]:
         """As `wait`, after cancelling each task as the executor of an async loop would."""
 
         def cancelled() -> list[_Started]:
@@ -102,20 +102,20 @@ class BackgroundTasks:
 
 
 def is_called_by(task: PregelExecutableTask, caller_id: str) -> bool:
-    ns = task.config["metadata"]["langgraph_checkpoint_ns"]
-    return caller_id in lg.task_ids_in(ns)[:-1]
+    return caller_id in ancestry_of(task.config)[:-1]
 
 
-def _wait(select: Callable[[], list[_Started]]) -> io.Steps[None]:
+def _wait(select: Callable[[], list[_Started]]) -> io.Op[None]:
+    """Poll, which works alike for threads and asyncio, and sees tasks that start meanwhile."""
     pause = _FIRST_POLL
     last_seen_running = time.monotonic()
     while tasks := select():
         if any(started.is_running for started in tasks):
             last_seen_running = time.monotonic()
-        elif not any(started.awaits_callback for started in tasks if not started.is_running):
-            if not any(started.is_running for started in select()):
+        elif any(started.awaits_callback for started in tasks):
+            if time.monotonic() > last_seen_running + _CALLBACK_TIMEOUT:
                 return
-        elif time.monotonic() > last_seen_running + _CALLBACK_TIMEOUT:
+        elif not any(started.is_running for started in select()):  # one may have just changed
             return
         yield from io.sleep(pause)
         pause = min(2 * pause, _LONGEST_POLL)

@@ -1,4 +1,9 @@
-"""Who is calling the saver. `get_state` and a run make the same call; only the stack tells."""
+"""Who is calling the saver.
+
+`get_state`, `update_state` and a starting run all call `get_tuple` with the same arguments, but
+only a run needs the lock and the rules. LangGraph passes nothing that tells the callers apart, so
+this module looks at the call stack.
+"""
 
 from __future__ import annotations
 
@@ -10,56 +15,71 @@ from typing import NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
-from . import names as lg
-from .editing import EditCall
+from .. import _names as lg
 from .graphs import untracked_keys
+from .intercept import UpdateStateCall
 from .loop import Loop
 
 
 class Reader(NamedTuple):
-    loop: Loop | None = None  # that of a run which is starting
-    for_state: bool = False  # get_state or get_state_history
-    unknown: bool = False  # LangGraph is not on the stack
-    edit: EditCall | None = None
+    loop: Loop | None = None
+    """The loop of a graph that is starting."""
+    edit: UpdateStateCall | None = None
+    for_state: bool = False
+    """The caller is `get_state` or `get_state_history`."""
+    unknown: bool = False
+    """LangGraph is not on the call stack."""
 
 
-_STATE, _OTHER, _UNKNOWN = Reader(for_state=True), Reader(), Reader(unknown=True)
+class EditInProgress(NamedTuple):
+    untracked: tuple[str, ...]
+    """The untracked keys of the graph."""
+    loaded_id: str
+    """The id of the checkpoint that is being edited. Empty on a new thread."""
+
+
+_GET_STATE = Reader(for_state=True)
 _GRAPH_GLOBALS = vars(sys.modules[Pregel.__module__])
 
 
 def reader() -> Reader:
-    """Who called the saver's method that calls this."""
-    frame: FrameType | None = sys._getframe(2)
-    if frame and frame.f_globals is _GRAPH_GLOBALS and frame.f_code.co_name in lg.STATE_FRAMES:
-        return _STATE  # the short way, as a read of the state takes only microseconds
-    if (frame := _nearest(frame)) is None:
-        return _UNKNOWN
-    name, module = frame.f_code.co_name, frame.f_globals["__name__"]
-    if name in lg.RUN_FRAMES and module == lg.LOOP_MODULE:
-        outer = frame.f_back and frame.f_back.f_back  # the caller of `stream`
-        ours = outer is not None and outer.f_globals is _GRAPH_GLOBALS
-        invoked = outer is not None and ours and outer.f_code.co_name in ("invoke", "ainvoke")
-        loop = frame.f_locals["self"]
-        return Reader(Loop(loop, is_async=name == "__aenter__", streams=not invoked))
-    if name in lg.UPDATE_FRAMES and module == lg.GRAPH_MODULE:
-        return Reader(edit=EditCall(frame))
-    return _STATE if name in lg.STATE_FRAMES and module == lg.GRAPH_MODULE else _OTHER
+    """Who called the saver method that is calling this function."""
+    direct_caller = sys._getframe(2)
+    if _is_graph_method(direct_caller, lg.STATE_FRAMES):
+        return _GET_STATE  # a shortcut, because `get_state` takes only microseconds
+    frame = _nearest_langgraph_frame(direct_caller)
+    if frame is None:
+        return Reader(unknown=True)
+    function = frame.f_code.co_name
+    if function in lg.RUN_FRAMES and frame.f_globals["__name__"] == lg.LOOP_MODULE:
+        caller_of_stream = frame.f_back and frame.f_back.f_back
+        is_invoke = _is_graph_method(caller_of_stream, lg.INVOKE_FRAMES)
+        raw = frame.f_locals["self"]
+        return Reader(Loop(raw, is_async=function == "__aenter__", streams=not is_invoke))
+    if _is_graph_method(frame, lg.UPDATE_FRAMES):
+        return Reader(edit=UpdateStateCall(frame))
+    return Reader(for_state=_is_graph_method(frame, lg.STATE_FRAMES))
 
 
-def is_run(config: RunnableConfig) -> bool:
-    """Whether the caller may be a run or an edit, by signs that rest on no private name."""
-    frame, inside = _nearest(sys._getframe(1)), False
+def may_be_run(config: RunnableConfig) -> bool:
+    """Whether the caller may be a run or an edit.
+
+    For a LangGraph on which `reader` may be wrong.
+    """
+    frame = _nearest_langgraph_frame(sys._getframe(1))
+    if frame is None:
+        return lg.CONFIG_KEY_RUNTIME in config.get(lg.CONF, {})
     while frame is not None and frame.f_code.co_name not in lg.STATE_FRAMES:
-        frame, inside = _nearest(frame.f_back), True
-    return frame is None and (inside or lg.CONFIG_KEY_RUNTIME in config.get(lg.CONF, {}))
+        frame = _nearest_langgraph_frame(frame.f_back)
+    return frame is None
 
 
-def is_unseen_run(config: RunnableConfig) -> bool:
-    """Whether an unknown reader's config is that of a top-level run. Warns if so."""
+def is_hidden_run(config: RunnableConfig) -> bool:
+    """Whether an unknown reader has the config of a top-level run. If so, this warns."""
     keys = config.get(lg.CONF, {})
     if lg.CONFIG_KEY_RUNTIME not in keys or lg.CONFIG_KEY_TASK_ID in keys:
         return False
-    # Python shows a warning once for each line that it comes from.
+    # With stacklevel=1, Python shows the warning once for the whole process.
     warnings.warn(
         "StatusSaver cannot see the run that is reading from it, so its checks on answers and lost "
         "inputs, and its locks, are off. A saver around it probably reads from another thread or "
@@ -70,28 +90,29 @@ def is_unseen_run(config: RunnableConfig) -> bool:
     return True
 
 
-class EditInProgress(NamedTuple):
-    untracked: tuple[str, ...]  # the untracked keys of its graph
-    loaded_id: str  # the checkpoint that it edits; empty on a new thread
-
-
 def edit_in_progress() -> EditInProgress | None:
-    """The call of `update_state` that is making this write, if there is one."""
-    frame = _nearest(sys._getframe(1))
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(lg.PREGEL_PACKAGE):
+    """The call of `update_state` that is making the current write, if there is one."""
+    frame = _nearest_langgraph_frame(sys._getframe(1))
+    while frame is not None and _is_langgraph(frame):
         if frame.f_code.co_name in lg.UPDATE_FRAMES:
-            graph, saved = frame.f_locals["self"], frame.f_locals.get("saved")
-            return EditInProgress(
-                untracked_keys(graph.channels), saved.checkpoint["id"] if saved else ""
-            )
+            graph = frame.f_locals["self"]
+            saved = frame.f_locals.get("saved")
+            loaded_id = saved.checkpoint["id"] if saved else ""
+            return EditInProgress(untracked_keys(graph.channels), loaded_id)
         frame = frame.f_back
     return None
 
 
-def _nearest(frame: FrameType | None) -> FrameType | None:
-    """The nearest frame of LangGraph's runtime: we may be inside someone else's wrapper."""
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(lg.PREGEL_PACKAGE):
-            break
+def _nearest_langgraph_frame(frame: FrameType | None) -> FrameType | None:
+    """It need not be the direct caller, because someone else's saver may wrap ours."""
+    while frame is not None and not _is_langgraph(frame):
         frame = frame.f_back
     return frame
+
+
+def _is_langgraph(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(lg.PREGEL_PACKAGE))
+
+
+def _is_graph_method(frame: FrameType | None, names: frozenset[str]) -> bool:
+    return frame is not None and frame.f_globals is _GRAPH_GLOBALS and frame.f_code.co_name in names

@@ -157,7 +157,8 @@ class _RememberingNode:
     async def _call_in_thread(self, *args: Any, **kwargs: Any) -> Any:
         if self._thread_result is not None:
             return await asyncio.wrap_future(self._thread_result)
-        result = self._thread_result = Future()
+        result: Future[Any] = Future()
+        self._thread_result = result
 
         def call() -> Any:
             if not result.set_running_or_notify_cancel():

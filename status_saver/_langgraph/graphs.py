@@ -1,4 +1,4 @@
-"""What a compiled graph's channels and nodes say, for a loop and for an edit alike."""
+"""What a compiled graph's channels and nodes show, for a running loop and for an edit alike."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from langgraph.channels import LastValue, UntrackedValue
 from langgraph.checkpoint.base import Checkpoint
 
-from .._core.edits import Node
-from . import names as lg
+from .. import _names as lg
+from .._store.paused_step import NodeFacts
 
 if TYPE_CHECKING:
     from langgraph.pregel._read import PregelNode
@@ -21,42 +21,50 @@ def untracked_keys(channels: Channels) -> tuple[str, ...]:
     return tuple([key for key, channel in channels.items() if isinstance(channel, UntrackedValue)])
 
 
-def overwriting_keys(channels: Channels) -> list[str]:
-    """Those without a reducer."""
+def keys_without_reducer(channels: Channels) -> list[str]:
     return [key for key, channel in channels.items() if isinstance(channel, LastValue)]
 
 
 def delta_keys(channels: Channels) -> list[str]:
+    """The keys that are a `DeltaChannel`, a class that exists only from LangGraph 1.2."""
     return [key for key, channel in channels.items() if hasattr(channel, "snapshot_frequency")]
 
 
-def snapshots_due(channels: Channels) -> dict[str, Any]:
-    """Metadata after which the next checkpoint holds each DeltaChannel whole."""
-    due = dict.fromkeys(delta_keys(channels), (1 << 60, 0))
-    return {lg.DELTA_COUNTERS: due} if due else {}
+def metadata_forcing_snapshots(channels: Channels) -> dict[str, Any]:
+    """Metadata that makes every DeltaChannel overdue, so the next checkpoint holds its value."""
+    counters = dict.fromkeys(delta_keys(channels), (1 << 60, 0))
+    return {lg.DELTA_COUNTERS: counters} if counters else {}
 
 
 def untracked_below(nodes: Mapping[str, PregelNode]) -> Iterator[str]:
+    """The untracked keys of the subgraphs in these nodes, at any depth."""
     for node in nodes.values():
         for graph in node.subgraphs:
             yield from untracked_keys(getattr(graph, "channels", {}))
             yield from untracked_below(getattr(graph, "nodes", {}))
 
 
-def node_facts(nodes: Mapping[str, PregelNode]) -> dict[str, Node]:
-    def subgraph_keys(node: PregelNode) -> list[str]:
-        return [key for graph in node.subgraphs for key in getattr(graph, "channels", ())]
+def node_facts(nodes: Mapping[str, PregelNode]) -> dict[str, NodeFacts]:
+    facts = {}
+    for name, node in nodes.items():
+        subgraph_keys = [key for graph in node.subgraphs for key in getattr(graph, "channels", ())]
+        facts[name] = NodeFacts(node.triggers, subgraph_keys)
+    return facts
 
-    return {name: Node(node.triggers, subgraph_keys(node)) for name, node in nodes.items()}
 
+def convert_joins(checkpoint: Checkpoint, channels: Channels) -> None:
+    """Bring stored joins into the shape that the deployed graph expects.
 
-def follow_defer(checkpoint: Checkpoint, channels: Channels) -> None:
-    """A join is stored in another shape if its node is deferred, which a deploy may change."""
+    A join stores the set of nodes that have run. If its target has `defer=True`, it stores that set
+    and a flag. LangGraph crashes on the wrong shape after a deploy has changed `defer`.
+    """
     values = checkpoint["channel_values"]
     for key, value in values.items():
-        if key.startswith(lg.JOIN_PREFIX) and (channel := channels.get(key)):
-            deferred = hasattr(channel, "finished")
-            if deferred and isinstance(value, set):
-                values[key] = value, value == getattr(channel, "names", None)
-            elif not deferred and isinstance(value, list | tuple) and isinstance(value[0], set):
-                values[key] = value[0]
+        channel = channels.get(key) if key.startswith(lg.JOIN_PREFIX) else None
+        if not channel:
+            continue
+        is_deferred = hasattr(channel, "finished")
+        if is_deferred and isinstance(value, set):
+            values[key] = (value, value == getattr(channel, "names", None))
+        elif not is_deferred and isinstance(value, list | tuple) and isinstance(value[0], set):
+            values[key] = value[0]

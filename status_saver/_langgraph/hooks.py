@@ -1,11 +1,14 @@
-"""Turns a loop into events. Each of its methods is wrapped here, and once.
+"""Turns one of LangGraph's loops into events, by wrapping a few methods of that one object.
 
-_first                 on_start       it has loaded its checkpoint, and is about to use its input
-match_cached_writes    before_tasks   tasks were added, and have not begun
-interrupt()            on_ask         a task wants an answer (see `tasks`)
-put_writes             on_task_end    a task has finished, asked or failed
-submit                 on_store       a write is on its way to the saver
-the exit stack         on_end         the graph ends, and can still write
+    LangGraph's method     Event              When
+    _first                 on_start           the checkpoint is loaded; the input is not yet applied
+    match_cached_writes    before_tasks       tasks were added to the step, and have not started
+    put_writes             on_task_end        a task has finished, asked or failed
+    _put_checkpoint        on_checkpoint_id   a step has ended, and its checkpoint has an id
+    submit                 on_store           a write or checkpoint is on its way to the saver
+    the exit stack         on_end             the graph is ending, and can still write
+
+Calls of `interrupt()` are events too: see `tasks.py`.
 """
 
 from __future__ import annotations
@@ -24,27 +27,27 @@ from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
 
 from .. import _io as io
-from . import names as lg
+from .. import _names as lg
 from .attempts import before_each_attempt
 from .background import BackgroundTasks, is_called_by
 from .finishing import finish_if_returned
 from .loop import Loop
-from .sleep import Sleepers
+from .skip_tasks import SkippedTasks
 from .tasks import RunningTask
 
-End = Literal["finished", "paused", "breakpoint", "out of steps", "drained", "failed"]
+GraphEnd = Literal["finished", "paused", "breakpoint", "out of steps", "drained", "failed"]
 Writes = Sequence[tuple[str, Any]]
-Prepare = Callable[[], io.Steps[None]]
+Prepare = Callable[[], io.Op[None]]
 
 
 class Batch(NamedTuple):
-    """A task's writes, on their way to the saver."""
+    """A task's writes, on their way to the saver. `save(*args)` stores them."""
 
     save: Callable[..., object]
     config: RunnableConfig
     writes: Writes
     task: str
-    path: tuple[str, ...] = ()
+    path: tuple[str, ...] = ()  # the task path, if the saver takes one
 
     @property
     def args(self) -> tuple[object, ...]:
@@ -52,38 +55,38 @@ class Batch(NamedTuple):
 
 
 class NewCheckpoint(NamedTuple):
-    """A checkpoint on its way to the saver. The arguments around it differ by release."""
+    """A checkpoint on its way to the saver. The other arguments of `save` differ by release."""
 
     save: Callable[..., object]
-    before: tuple[object, ...]
+    args_before: tuple[object, ...]
     checkpoint: Checkpoint
-    after: tuple[object, ...]
+    args_after: tuple[object, ...]
 
     @property
     def args(self) -> tuple[object, ...]:
-        return *self.before, self.checkpoint, *self.after
+        return *self.args_before, self.checkpoint, *self.args_after
 
 
-class Events(Protocol):
-    def on_start(self, begin: Callable[[], None]) -> None:
-        """Call `begin`, which applies the input. Raise to refuse the run."""
+class Listener(Protocol):
+    def on_start(self, apply_input: Callable[[], None]) -> None:
+        """Call `apply_input`. Raise to refuse the run."""
 
     def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> Prepare | None:
-        """Returns the I/O that must be done before they begin."""
+        """Returns I/O that must be done before the tasks start. It may be run more than once."""
 
     def on_node_returned(self, task: str) -> None:
-        """A task was cancelled, but only after its node had returned."""
+        """A task was cancelled after its node had returned, and could not be finished."""
 
     def on_task_end(self, task: str, writes: Writes, keep: Callable[[str, Writes], None]) -> None:
         """Call `keep` with the writes that the loop is to have."""
 
     def on_checkpoint_id(self, id: str) -> str:
-        """Returns the id that a new checkpoint is to have."""
+        """Returns the id that the new checkpoint is to have instead."""
 
     def on_store(self, write: Batch | NewCheckpoint) -> object:
-        """Returns the future of what was passed to `Hooks.submit` in its place."""
+        """Pass the write to `Hooks.submit`, and return the future. Or drop it, and return None."""
 
-    def on_end(self, how: End) -> None: ...
+    def on_end(self, how: GraphEnd) -> None: ...
 
     @property
     def a_task_has_failed(self) -> bool:
@@ -91,131 +94,136 @@ class Events(Protocol):
 
 
 class Hooks:
-    def __init__(self, loop: Loop, events: Events, parent: Hooks | None) -> None:
-        self._loop, self._events = loop, events
-        self._event_loop = asyncio.get_running_loop() if loop.is_async else None
-        self._subgraph_exits: set[asyncio.Future[object]] = set()
-        if parent and loop.is_async and parent._event_loop is self._event_loop:
-            self._protect_exit(parent)
-        self._attributes = attributes = vars(loop.raw)
-        self._first = loop.raw._first
-        self._sleepers: Sleepers | None = None
+    def __init__(self, loop: Loop, listener: Listener, parent: Hooks | None) -> None:
+        """Called during the loop's first read, before the loop has an executor."""
+        self._loop = loop
+        self._listener = listener
         self._mutex = threading.RLock()  # a sync run's tasks start and end on many threads
+        self._event_loop = asyncio.get_running_loop() if loop.is_async else None
+        self._skipped: SkippedTasks | None = None
         self._background = BackgroundTasks()
         self._finished_late: set[str] = set()
-        self._tasks: Mapping[str, PregelExecutableTask] | None = None
-        self._known = 0
-        attributes.update(_first=self._start, _status_saver=events)
+        self._subgraph_exits: set[asyncio.Future[object]] = set()
+        self._step_tasks: Mapping[str, PregelExecutableTask] | None = None
+        self._announced = 0  # how many of `_step_tasks` the listener knows
 
-    def _install(self) -> None:
-        raw, is_async = self._loop.raw, self._loop.is_async
-        self.submit: Callable[..., Any] = raw.submit
-        self.save_writes: Callable[..., object] = self._attributes["checkpointer_put_writes"]
-        self._save_checkpoint = raw._checkpointer_put_after_previous
-        self._put_writes = raw.put_writes
-        self._put_checkpoint = raw._put_checkpoint
-        self._checkpoint_id = raw.checkpoint["id"]
-        match = "amatch_cached_writes" if is_async else "match_cached_writes"
-        self._match = getattr(raw, match)
-        self._attributes.update(
-            {match: self._atasks_added if is_async else self._tasks_added},
-            submit=self._submit,
-            put_writes=self._task_ended,
-            _put_checkpoint=self._make_checkpoint,
-        )
+        loop.listener = listener
+        self._original_first = loop.raw._first
+        vars(loop.raw)["_first"] = self._first
+        if parent and loop.is_async and parent._event_loop is self._event_loop:
+            self._protect_exit(parent)
 
-    def leave_asleep(self, questions: Mapping[str, Sequence[Interrupt]]) -> None:
-        """Have its first step not enter these tasks."""
-        self._sleepers = Sleepers(self._loop, questions)
+    # Actions for the listener
+
+    def skip(self, questions: Mapping[str, Sequence[Interrupt]]) -> None:
+        """Leave these tasks out of the first step, and report their questions as still open."""
+        self._skipped = SkippedTasks(self._loop, questions)
 
     def halt(self, questions: Mapping[str, Sequence[Interrupt]]) -> None:
-        """Have the loop run nothing, and report these questions of its tasks as a pause would."""
-        loop, tick = self._loop, self._loop.raw.tick
+        """Make the loop run nothing, and report these tasks' questions as a pause would."""
+        loop = self._loop
+        tick = loop.raw.tick
 
         def last_tick() -> bool:
             if tick():
-                for task in filter(questions.__contains__, loop.raw.tasks):
-                    loop.report(task, questions[task])
+                for task in loop.raw.tasks:
+                    if task in questions:
+                        loop.report(task, questions[task])
             loop.raw.status = "done"
             return False
 
-        self._attributes["tick"] = last_tick
+        vars(loop.raw)["tick"] = last_tick
 
-    def wait_for_calls_of(self, task: str) -> io.Steps[None]:
+    def wait_for_calls_of(self, task: str) -> io.Op[None]:
         return self._background.wait_for_calls_of(task)
 
     def forget_calls_of(self, task: str) -> None:
-        """The task will call its `@task`s again, under the same ids. They are to count as added."""
+        """The task will call its `@task`s again under the same ids. Announce those as new tasks."""
         with self._mutex:
             tasks = self._loop.raw.tasks
-            for call in list(tasks.values())[: self._known]:
+            for call in list(tasks.values())[: self._announced]:
                 if is_called_by(call, task):
                     del tasks[call.id]
-                    self._known -= 1
+                    self._announced -= 1
 
-    @property
-    def a_task_has_failed(self) -> bool:
-        return self._events.a_task_has_failed
+    # The start
 
-    def on_left_unfinished(self, task: PregelExecutableTask) -> None:
-        self._events.on_node_returned(task.id)
+    def _first(self, **kwargs: Any) -> set[str] | None:
+        loop = self._loop
+        raw = loop.raw
 
-    def on_finished_late(self, task: PregelExecutableTask) -> None:
-        if all(channel in lg.CONTROL for channel, _ in task.writes):
-            task.writes.append((lg.NO_WRITES, None))
-        self._task_ended(task.id, list(task.writes))
-        self._finished_late.add(task.id)
+        def apply_input() -> None:
+            loop.updated_channels = self._original_first(**kwargs)
 
-    def _start(self, **kwargs: Any) -> set[str] | None:
-        loop, raw = self._loop, self._loop.raw
-
-        def begin() -> None:
-            loop.updated = self._first(**kwargs)
-
-        self._install()
+        self._wrap_methods()
         try:
-            self._events.on_start(begin)
+            self._listener.on_start(apply_input)
         except BaseException as error:
             if not loop.is_async:
-                # Nothing unwinds the stack of a loop that fails as it enters. Its executor's
+                # Nothing unwinds the stack of a loop that raises in `__enter__`. Its executor's
                 # threads would be left to the garbage collector, which can deadlock joining them.
-                raw.durability = "async"  # so that it stores nothing on the way out
+                raw.durability = "async"  # so that the loop stores nothing on its way out
                 raw.__exit__(type(error), error, None)  # type: ignore[union-attr]
             raise
         if isinstance(raw.stack, contextlib.AsyncExitStack):
             raw.stack.push_async_exit(self._aexit)
         else:
             raw.stack.push(self._exit)
-        keys = {**raw.config[lg.CONF], lg.CONFIG_KEY_RUN: self._events}
+        keys = {**raw.config[lg.CONF], lg.CONFIG_KEY_RUN: self._listener}  # for its subgraphs
         if not loop.is_nested:
-            keys.pop(lg.CONFIG_KEY_RESUME_MAP, None)  # answers are ours to deliver
+            keys.pop(lg.CONFIG_KEY_RESUME_MAP, None)  # we deliver the answers
         raw.config = {**raw.config, "configurable": keys}
-        return loop.updated
+        return loop.updated_channels
 
-    def _tasks_added(self) -> object:
-        matched = self._match()
+    def _wrap_methods(self) -> None:
+        raw = self._loop.raw
+        attributes = vars(raw)
+        self.submit: Callable[..., Any] = raw.submit
+        self.save_writes: Callable[..., object] = attributes["checkpointer_put_writes"]
+        self._save_checkpoint = raw._checkpointer_put_after_previous
+        self._original_put_writes = raw.put_writes
+        self._original_put_checkpoint = raw._put_checkpoint
+        self._checkpoint_id = raw.checkpoint["id"]
+        attributes["submit"] = self._submit
+        attributes["put_writes"] = self._put_writes
+        attributes["_put_checkpoint"] = self._put_checkpoint
+        if self._loop.is_async:
+            self._original_match: Callable[[], Any] = raw.amatch_cached_writes
+            attributes["amatch_cached_writes"] = self._amatch_cached_writes
+        else:
+            self._original_match = raw.match_cached_writes
+            attributes["match_cached_writes"] = self._match_cached_writes
+
+    # Tasks start. LangGraph looks in its cache at the start of a step, and for each `@task`.
+
+    def _match_cached_writes(self) -> object:
+        matched = self._original_match()
         with self._mutex:
             if prepare := self._announce_tasks():
                 io.run(prepare())
         return matched
 
-    async def _atasks_added(self) -> object:
-        matched = await self._match()
+    async def _amatch_cached_writes(self) -> object:
+        matched = await self._original_match()
         if prepare := self._announce_tasks():
             await io.arun(prepare())
         return matched
 
     def _announce_tasks(self) -> Prepare | None:
-        loop, tasks = self._loop, self._loop.raw.tasks
-        if new_step := tasks is not self._tasks:
-            self._tasks, self._known = tasks, 0
+        loop = self._loop
+        tasks = loop.raw.tasks
+        new_step = tasks is not self._step_tasks
+        if new_step:
+            self._step_tasks = tasks
+            self._announced = 0
             self._background.clear()
-        added = list(tasks.values())[self._known :]
-        self._known += len(added)
-        if loop.is_async and (loop.is_nested or len(tasks) > 1):
+        added = list(tasks.values())[self._announced :]
+        self._announced += len(added)
+        may_have_siblings = loop.is_nested or len(tasks) > 1
+        if loop.is_async and may_have_siblings:
             for task in added:
                 finish_if_returned(task, self)
-        prepare = self._events.before_tasks(list(map(RunningTask, added)), new_step=new_step)
+        prepare = self._listener.before_tasks(list(map(RunningTask, added)), new_step=new_step)
         if prepare and loop.is_async and not new_step:
             # The runner does not know of this `@task` yet. If we awaited the saver here, another
             # `@task` could pause the step meanwhile, and this one would run after the loop's exit.
@@ -224,66 +232,105 @@ class Hooks:
             return None
         return prepare
 
-    def _task_ended(self, task: str, writes: Writes, **kwargs: bool) -> None:
+    # Tasks end
+
+    def _put_writes(self, task: str, writes: Writes, **kwargs: bool) -> None:
         if task in self._finished_late:
             self._finished_late.discard(task)
             return  # LangGraph reports the cancellation, but the task has finished all the same
-        keep: Callable[..., None] = self._put_writes
+        keep: Callable[..., None] = self._original_put_writes
         if not self._loop.stores_every_step:
             keep = self._keep_until_exit
+        if kwargs:
+            keep = functools.partial(keep, **kwargs)
         try:
-            self._events.on_task_end(
-                task, writes, functools.partial(keep, **kwargs) if kwargs else keep
-            )
+            self._listener.on_task_end(task, writes, keep)
         finally:
             self._background.ended(task)
 
     def _keep_until_exit(self, task: str, writes: Writes, **kwargs: bool) -> None:
-        with self._mutex:  # two threads in there at once can lose the only copy of a task's writes
-            self._put_writes(task, writes, **kwargs)
+        # LangGraph's method is not thread-safe, and could lose the only copy of a task's writes.
+        with self._mutex:
+            self._original_put_writes(task, writes, **kwargs)
 
-    def _make_checkpoint(self, metadata: CheckpointMetadata) -> None:
-        self._put_checkpoint(metadata)
-        self._settle_checkpoint_id()  # under durability="exit" nothing was submitted
+    # The next three members are for `finishing.py`.
+
+    @property
+    def a_task_has_failed(self) -> bool:
+        return self._listener.a_task_has_failed
+
+    def on_finished_late(self, task: PregelExecutableTask) -> None:
+        if all(channel in lg.CONTROL for channel, _ in task.writes):
+            task.writes.append((lg.NO_WRITES, None))
+        self._put_writes(task.id, list(task.writes))
+        self._finished_late.add(task.id)
+
+    def on_left_unfinished(self, task: PregelExecutableTask) -> None:
+        self._listener.on_node_returned(task.id)
+
+    # Writes go to the saver
+
+    def _put_checkpoint(self, metadata: CheckpointMetadata) -> None:
+        self._original_put_checkpoint(metadata)
+        self._settle_checkpoint_id()  # under durability="exit", `_submit` has not seen it
 
     def _settle_checkpoint_id(self) -> str:
         checkpoint = self._loop.raw.checkpoint
         if checkpoint["id"] != self._checkpoint_id:
-            self._checkpoint_id = checkpoint["id"] = self._events.on_checkpoint_id(checkpoint["id"])
+            self._checkpoint_id = self._listener.on_checkpoint_id(checkpoint["id"])
+            checkpoint["id"] = self._checkpoint_id
         return self._checkpoint_id
 
-    def _submit(self, fn: Callable[..., object], *args: Any, **kwargs: object) -> object:
-        if fn == self.save_writes:
-            write: Any = self._events.on_store(Batch(fn, args[0], args[1], args[2], args[3:]))
-            self._background.storing(args[2], write)
+    def _submit(self, function: Callable[..., object], *args: Any, **kwargs: object) -> object:
+        # `==` and not `is`, because some releases bind these methods anew for each call.
+        if function == self.save_writes:
+            config, writes, task = args[:3]
+            write: Any = self._listener.on_store(Batch(function, config, writes, task, args[3:]))
+            self._background.storing(task, write)
             return write
-        if fn == self._save_checkpoint:  # not `is`: some releases bind it anew each time
+        if function == self._save_checkpoint:
             checkpoint = args[-3]
             if checkpoint["id"] == self._loop.raw.checkpoint["id"]:
                 checkpoint["id"] = self._settle_checkpoint_id()
-            return self._events.on_store(NewCheckpoint(fn, args[:-3], checkpoint, args[-2:]))
-        future = self.submit(fn, *args, **kwargs)
+            return self._listener.on_store(
+                NewCheckpoint(function, args[:-3], checkpoint, args[-2:])
+            )
+        future = self.submit(function, *args, **kwargs)
         if args and isinstance(args[0], PregelExecutableTask):
             self._background.submitted(args[0], future)
         return future
 
+    # The end. These callbacks are the last on the exit stack, so they run before LangGraph's own.
+
     def _exit(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if error is not None:
             io.run(self._background.wait())
-        self._end(error)
+        self._listener.on_end(self._how_it_ended(error))
 
     async def _aexit(
         self, kind: object, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        message = error.args[:1] if isinstance(error, asyncio.CancelledError) else ()
         if error is not None:
+            message = error.args[:1] if isinstance(error, asyncio.CancelledError) else ()
             await io.arun(self._background.cancel_and_wait(*message))
         if self._subgraph_exits:
             await asyncio.wait(self._subgraph_exits)
-        self._end(error)
+        self._listener.on_end(self._how_it_ended(error))
+
+    def _how_it_ended(self, error: BaseException | None) -> GraphEnd:
+        status = self._loop.raw.status
+        if status == "out_of_steps":
+            return "out of steps"
+        if status == "draining" or type(error).__name__ == "GraphDrained":  # both from 1.2
+            return "drained"
+        if not isinstance(error, GraphInterrupt):
+            return "finished" if error is None else "failed"
+        if self._skipped:
+            self._skipped.add_questions_to(error)
+        return "paused" if error.args and error.args[0] else "breakpoint"
 
     def _protect_exit(self, parent: Hooks) -> None:
-        """Have an async subgraph's exit run to its end, although the subgraph's task is cancelled.
+        """Make an async subgraph's exit run to its end, even if the subgraph's task is cancelled.
 
         When a sibling of that task fails, LangGraph cancels the task twice. The second time would
         cut the exit short, and with it the writes of the nodes that the subgraph has finished.
@@ -298,15 +345,3 @@ class Hooks:
             return io.shielded(exiting)
 
         stack.__aexit__ = aexit
-
-    def _end(self, error: BaseException | None) -> None:
-        status = self._loop.raw.status
-        if status == "out_of_steps":
-            return self._events.on_end("out of steps")
-        if status == "draining" or type(error).__name__ == "GraphDrained":
-            return self._events.on_end("drained")
-        if not isinstance(error, GraphInterrupt):
-            return self._events.on_end("finished" if error is None else "failed")
-        if self._sleepers:
-            self._sleepers.report(error)
-        self._events.on_end("paused" if error.args and error.args[0] else "breakpoint")

@@ -1,4 +1,9 @@
-"""One running graph, a top-level one or a subgraph, as plain facts and a few actions."""
+"""One running graph, top-level or subgraph, as plain facts and a few actions.
+
+LangGraph makes a `PregelLoop` for each graph of each run. The loop loads a checkpoint, applies the
+input, and runs one step after another. `Loop` wraps that private object, so that the rest of the
+package needs none of its attribute names.
+"""
 
 from __future__ import annotations
 
@@ -12,36 +17,61 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, PendingWrite
 from langgraph.constants import START
 from langgraph.errors import GraphInterrupt
-from langgraph.types import Command, Interrupt, Send
+from langgraph.types import Command, Interrupt, PregelExecutableTask, Send
 
-from .._core.edits import Node
+from .. import _names as lg
+from .._store.paused_step import NodeFacts
+from .._store.put_writes import how_task_ended
 from . import graphs
-from . import names as lg
 
 if TYPE_CHECKING:
     from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
 
-_RESUME: Command[str] = Command(resume={})
+_EMPTY_RESUME: Command[str] = Command(resume={})
+_LISTENER = "_status_saver"  # the attribute of a PregelLoop that shows it is ours
 
 
 class NextTask(NamedTuple):
     node: str
-    send: int | None  # the index of its Send
+    send_index: int | None
 
 
 class Loop:
-    __slots__ = ("_next", "is_async", "is_nested", "raw", "streams", "updated")
+    __slots__ = ("_next_tasks", "is_async", "is_nested", "raw", "streams", "updated_channels")
 
     def __init__(
         self, raw: SyncPregelLoop | AsyncPregelLoop, *, is_async: bool, streams: bool
     ) -> None:
-        self.raw = raw  # for this package alone
-        self.is_async, self.is_nested = is_async, raw.is_nested
-        self.streams = streams  # its caller gets control back before the run has ended
-        self.updated: set[str] | None = None  # the channels that trigger its first step
-        self._next: dict[str, NextTask] | None = None
+        self.raw = raw  # only this package may use it
+        self.is_async = is_async
+        self.is_nested = raw.is_nested
+        self.streams = streams  # the caller gets control back before the run has ended
+        self.updated_channels: set[str] | None = None  # the channels that trigger the first step
+        self._next_tasks: dict[str, NextTask] | None = None
 
-    # What it was asked to do
+    # Attaching to the loop
+
+    def claim(self) -> bool:
+        """True the first time only. A loop may read twice, or through two `StatusSaver`s."""
+        is_new = _LISTENER not in vars(self.raw)
+        vars(self.raw).setdefault(_LISTENER, None)
+        return is_new
+
+    @property
+    def listener(self) -> object:
+        """The `GraphRun` attached to this loop, or None if there is none yet."""
+        return vars(self.raw).get(_LISTENER)
+
+    @listener.setter
+    def listener(self, listener: object) -> None:
+        vars(self.raw)[_LISTENER] = listener
+
+    @property
+    def parent_listener(self) -> object:
+        """For a subgraph: the `GraphRun` of the graph that contains it."""
+        return self.raw.config[lg.CONF].get(lg.CONFIG_KEY_RUN) if self.is_nested else None
+
+    # What the caller asked for
 
     @property
     def input(self) -> Any:
@@ -49,7 +79,7 @@ class Loop:
 
     @property
     def update(self) -> dict[str, Any]:
-        """The `update` of its Command, by key."""
+        """The `update` of the caller's Command, by key."""
         input = self.raw.input
         has_update = isinstance(input, Command) and input.update
         return dict(cast("Command[str]", input)._update_as_tuples()) if has_update else {}
@@ -68,7 +98,7 @@ class Loop:
 
     @property
     def pinned(self) -> bool:
-        """Before it has loaded: whether the caller chose its checkpoint."""
+        """Whether the config names a checkpoint. Only valid before the loop has loaded one."""
         return bool(self.raw.checkpoint_config[lg.CONF].get("checkpoint_id"))
 
     @property
@@ -76,22 +106,12 @@ class Loop:
         """Whether a top-level run was given the config of a subgraph's checkpoint."""
         return any(self.raw.config[lg.CONF].get("checkpoint_map") or ())
 
-    @property
-    def listener(self) -> object:
-        """What takes its events. None until it is hooked."""
-        return getattr(self.raw, "_status_saver", None)
-
-    @property
-    def parent(self) -> object:
-        """What takes the events of the graph that it is a subgraph of."""
-        return self.raw.config[lg.CONF].get(lg.CONFIG_KEY_RUN) if self.is_nested else None
-
     def reenters(self, metadata: CheckpointMetadata) -> bool:
-        """Whether LangGraph will take its input for a resume, as it is that of the same run."""
+        """Whether the run has the checkpoint's `run_id`, so that LangGraph ignores its input."""
         run_id = self.raw.config.get("metadata", {}).get("run_id")
         return run_id is not None and run_id == metadata.get("run_id")
 
-    # Its graph
+    # The graph
 
     def runs_same_graph(self, other: Loop) -> bool:
         return self.raw.nodes is other.raw.nodes
@@ -101,7 +121,12 @@ class Loop:
         return self.raw.nodes.keys()
 
     @property
+    def node_facts(self) -> dict[str, NodeFacts]:
+        return graphs.node_facts(self.raw.nodes)
+
+    @property
     def is_state_graph(self) -> bool:
+        """False in the functional API."""
         return START in self.raw.nodes
 
     @property
@@ -117,14 +142,10 @@ class Loop:
         return set(graphs.untracked_below(self.raw.nodes))
 
     @property
-    def overwriting_keys(self) -> list[str]:
-        return graphs.overwriting_keys(self.raw.specs)
+    def keys_without_reducer(self) -> list[str]:
+        return graphs.keys_without_reducer(self.raw.specs)
 
-    @property
-    def node_facts(self) -> dict[str, Node]:
-        return graphs.node_facts(self.raw.nodes)
-
-    # Where it stands, once it has loaded
+    # The current step. These are valid once the loop has loaded its checkpoint.
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -132,20 +153,20 @@ class Loop:
 
     @property
     def took_input(self) -> bool:
-        """Whether its current checkpoint was made from new input."""
+        """Whether the current checkpoint was made from new input."""
         return self.raw.checkpoint_metadata.get("source") == "input"
 
     @property
-    def rows(self) -> list[PendingWrite]:
-        """The writes of its current step, stored or not."""
+    def pending_writes(self) -> list[PendingWrite]:
+        """The writes of the current step, whether they are stored yet or not."""
         return self.raw.checkpoint_pending_writes
 
     @property
     def write_config(self) -> RunnableConfig:
-        """The config under which it stores the writes of its current step."""
+        """The config under which the writes of the current step are stored."""
         keys = {
             **self.raw.checkpoint_config[lg.CONF],
-            "checkpoint_ns": self.raw.config[lg.CONF].get("checkpoint_ns", ""),
+            "checkpoint_ns": self._ns,
             "checkpoint_id": self.raw.checkpoint["id"],
         }
         return {**self.raw.checkpoint_config, "configurable": keys}
@@ -158,36 +179,15 @@ class Loop:
         self.raw.channels[key].update(values)
 
     def next_tasks(self) -> dict[str, NextTask]:
-        """The tasks of its first step, by id, without preparing them to run."""
-        if self._next is None:
-            raw, channels = self.raw, dict(self.raw.channels)
-            self._next = {}
-            if raw.checkpoint["v"] > 1 and (sends := self.read(lg.TASKS)):
-                # There may be thousands, and LangGraph takes ten times as long over each.
-                del channels[lg.TASKS]
-                place = raw.checkpoint["id"], raw.step
-                ns = raw.config[lg.CONF].get("checkpoint_ns", "")
-                for n, send in enumerate(sends):
-                    if isinstance(send, Send) and send.node in raw.nodes:
-                        id = lg.task_id(*place, send.node, lg.PUSH, str(n), ns=ns)
-                        self._next[id] = NextTask(send.node, n)
-            others = sys.modules["langgraph.pregel._algo"].prepare_next_tasks(
-                *(raw.checkpoint, [], raw.nodes, channels, raw.managed),
-                *(raw.config, raw.step, raw.stop),
-                for_execution=False,
-                trigger_to_nodes=raw.trigger_to_nodes,
-                updated_channels=self.updated,
-            )
-            for id, task in others.items():
-                self._next[id] = NextTask(
-                    task.name, task.path[1] if task.path[0] == lg.PUSH else None
-                )
-        return self._next
+        """The tasks of the first step, by id, before the loop has prepared them."""
+        if self._next_tasks is None:
+            self._next_tasks = self._find_next_tasks()
+        return self._next_tasks
 
     def writes_of(self, task: str) -> Sequence[tuple[str, Any]]:
-        """What a task of the current step has written, with nothing left out for the store."""
+        """What a task has written, before LangGraph removes untracked values for the store."""
         if task == lg.NULL_TASK_ID:
-            return [row[1:] for row in self.rows if row[0] == task]
+            return [write[1:] for write in self.pending_writes if write[0] == task]
         running = getattr(self.raw, "tasks", {}).get(task)
         return running.writes if running else ()
 
@@ -195,34 +195,42 @@ class Loop:
         return self.raw.tasks[task].config
 
     def is_call(self, task: str) -> bool:
-        """Whether it is a `@task`, whose question pauses the step only if its caller lets it."""
-        return self.raw.tasks[task].path[-1] is True
+        """Whether the task is a `@task`, whose caller may catch its pause or its failure."""
+        return _is_call(self.raw.tasks[task])
 
     @property
     def task_ids(self) -> set[str]:
-        return set(list(self.raw.tasks))  # noqa: C414  (a list first, as other threads add to it)
+        return {task.id for task in self._tasks}
 
     @property
     def node_task_ids(self) -> set[str]:
-        """The tasks of the current step that are not `@task`s."""
-        return {task.id for task in list(self.raw.tasks.values()) if task.path[-1] is not True}
+        """The ids of the step's tasks that are not `@task`s."""
+        return {task.id for task in self._tasks if not _is_call(task)}
 
     @property
     def awaits_handler(self) -> bool:
-        """Whether a task has failed whose error handler is not yet among the tasks."""
-        tasks = list(self.raw.tasks.values())
-        handled = sum(bool(t.writes) and t.writes[-1][0] == lg.ERROR_SOURCE_NODE for t in tasks)
-        return handled > sum(lg.HANDLER in task.path for task in tasks)
+        """Whether a task has failed, and its error handler is not yet among the step's tasks."""
+        tasks = self._tasks
+        failed = sum(how_task_ended(task.writes) == "handled" for task in tasks)
+        return failed > sum(lg.HANDLER in task.path for task in tasks)
 
     @property
     def reruns_finished_tasks(self) -> bool:
-        skips = getattr(self.raw, "skip_done_tasks", None)  # it became is_replaying in 1.1
-        return self.raw.is_replaying if skips is None else not skips
+        skip_done_tasks = getattr(self.raw, "skip_done_tasks", None)  # is_replaying from 1.1
+        return self.raw.is_replaying if skip_done_tasks is None else not skip_done_tasks
+
+    def step_is_only(self, subgraph: Loop) -> bool:
+        """Whether the step's one task is a node that is this subgraph, with no router after it."""
+        tasks = self._tasks
+        node = self.raw.nodes.get(tasks[0].name) if len(tasks) == 1 else None
+        if node is None or len(node.flat_writers) > 1:
+            return False
+        return getattr(node.bound, "nodes", None) is subgraph.raw.nodes
 
     # Actions
 
     def keep_finished_tasks(self) -> None:
-        """Until 1.2.16, any config with a `checkpoint_id` key means a replay, even a subgraph's."""
+        """Before 1.2.16, any config with a `checkpoint_id` key meant a replay, even a subgraph's."""
         if hasattr(self.raw, "skip_done_tasks"):
             self.raw.skip_done_tasks = True
         else:
@@ -230,10 +238,10 @@ class Loop:
 
     def keep_finished_handlers(self) -> None:
         """LangGraph gives stored output back to a resumed step's tasks, but not to its handlers."""
-        for task in self.raw.tasks.values():
+        for task in self._tasks:
             if lg.HANDLER in task.path and not task.writes:
-                own = (row[1:] for row in self.rows if row[0] == task.id)
-                task.writes.extend(write for write in own if write[0] not in lg.CONTROL)
+                stored = (write[1:] for write in self.pending_writes if write[0] == task.id)
+                task.writes.extend(write for write in stored if write[0] not in lg.CONTROL)
 
     def pass_breakpoint(self) -> None:
         """Mark every channel as seen by the breakpoint that a resume is passing.
@@ -243,61 +251,105 @@ class Loop:
         run again (langgraph issue 9001).
         """
         checkpoint = self.raw.checkpoint
-        if (seen := checkpoint["versions_seen"].get(lg.INTERRUPT)) is not None:
+        seen = checkpoint["versions_seen"].get(lg.INTERRUPT)
+        if seen is not None:
             seen.update(checkpoint["channel_versions"])
 
-    def take_answer_away(self) -> None:
-        """Before it begins: leave the delivery of its Command's answer to us."""
-        if not self.raw.config[lg.CONF].get(lg.CONFIG_KEY_STRICT_RESUME):
-            # An empty map still tells LangGraph that this is a resume, and not time travel. Where
-            # it was told to check the answer itself, it keeps it and raises its own errors.
-            command = self.input
-            only_answers = not (command.update or command.goto or command.graph)
-            self.raw.input = _RESUME if only_answers else dataclasses.replace(command, resume={})
+    def remove_answers_from_input(self) -> None:
+        """Before the input is applied: leave the delivery of the Command's answers to us."""
+        if self.raw.config[lg.CONF].get(lg.CONFIG_KEY_STRICT_RESUME):
+            return  # the caller asked LangGraph to check the answers, and expects its errors
+        # An empty map still tells LangGraph that this run is a resume, and not time travel.
+        command = self.input
+        has_more = command.update or command.goto or command.graph
+        self.raw.input = dataclasses.replace(command, resume={}) if has_more else _EMPTY_RESUME
 
     def forget_stored_answer(self) -> None:
-        """A bare saver keeps an answer without an id, and hands it to the next question too."""
-        kept = [row for row in self.rows if row[:2] != (lg.NULL_TASK_ID, lg.RESUME)]
-        self.raw.checkpoint_pending_writes = kept
+        """Unwrapped, an answer without an id stays in the store, and goes to later questions too."""
+        stale = (lg.NULL_TASK_ID, lg.RESUME)
+        self.raw.checkpoint_pending_writes = [w for w in self.pending_writes if w[:2] != stale]
 
     def snapshot_deltas(self) -> None:
-        """Have the next checkpoint hold each DeltaChannel whole, not rest on this step's rows."""
-        cast("dict[str, Any]", self.raw.checkpoint_metadata).update(
-            graphs.snapshots_due(self.raw.specs)
-        )
+        """Make the next checkpoint hold each DeltaChannel's whole value, and not only writes."""
+        metadata = cast("dict[str, Any]", self.raw.checkpoint_metadata)
+        metadata.update(graphs.metadata_forcing_snapshots(self.raw.specs))
 
     def count_deltas_once(self) -> None:
-        """Under `durability="exit"`, old releases store again the delta rows that they load."""
-        if not (self.stores_every_step or hasattr(self.raw, "_stored_delta_writes")):
-            deltas = graphs.delta_keys(self.raw.specs)
-            if any(row[1] in deltas for row in self.rows):
-                self.snapshot_deltas()
+        """Under `durability="exit"`, old releases store the loaded delta writes a second time."""
+        if self.stores_every_step or hasattr(self.raw, "_stored_delta_writes"):
+            return
+        deltas = graphs.delta_keys(self.raw.specs)
+        if any(write[1] in deltas for write in self.pending_writes):
+            self.snapshot_deltas()
 
-    def follow_defer(self, checkpoint: Checkpoint) -> None:
-        graphs.follow_defer(checkpoint, self.raw.specs)
+    def convert_joins(self, checkpoint: Checkpoint) -> None:
+        graphs.convert_joins(checkpoint, self.raw.specs)
 
     def store_now(self) -> None:
-        """Under `durability="exit"`, store what it would store as it exits, and nothing then."""
+        """Under `durability="exit"`: store the checkpoint and its writes now, and not on exit."""
         if not self.stores_every_step:
             self.raw._suppress_interrupt(Exception, Exception(), None)
             self.raw.durability = "async"
 
     def pause(self, questions: Sequence[Interrupt]) -> NoReturn:
-        """Have it run no further. A subgraph hands these questions to its parent."""
+        """Stop the graph. A subgraph passes these questions to its parent."""
         raise GraphInterrupt(tuple(questions))
 
     def report(self, task: str, questions: Sequence[Interrupt]) -> None:
-        """Put a task's questions into the stream and the result, as if it had asked them."""
+        """Put questions into the stream and the result, as if the task had just asked them."""
         self.raw.output_writes(task, [(lg.INTERRUPT, tuple(questions))])
 
+    @property
+    def _ns(self) -> str:
+        return str(self.raw.config[lg.CONF].get("checkpoint_ns", ""))
 
-def calling_graph() -> object:
-    """What takes the events of the graph whose node is making this call."""
-    return (var_child_runnable_config.get() or {}).get(lg.CONF, {}).get(lg.CONFIG_KEY_RUN)
+    @property
+    def _tasks(self) -> list[PregelExecutableTask]:
+        return list(self.raw.tasks.values())  # a copy, because other threads add `@task`s
+
+    def _find_next_tasks(self) -> dict[str, NextTask]:
+        raw = self.raw
+        channels = dict(raw.channels)
+        tasks = {}
+        if raw.checkpoint["v"] > 1 and (sends := self.read(lg.TASKS)):
+            # There may be thousands of Sends, and LangGraph takes ten times as long over each.
+            del channels[lg.TASKS]
+            checkpoint_id = raw.checkpoint["id"]
+            ns = self._ns
+            for index, send in enumerate(sends):
+                if isinstance(send, Send) and send.node in raw.nodes:
+                    id = lg.task_id(checkpoint_id, raw.step, send.node, lg.PUSH, str(index), ns=ns)
+                    tasks[id] = NextTask(send.node, index)
+        others = sys.modules["langgraph.pregel._algo"].prepare_next_tasks(
+            raw.checkpoint,
+            [],
+            raw.nodes,
+            channels,
+            raw.managed,
+            raw.config,
+            raw.step,
+            raw.stop,
+            for_execution=False,
+            trigger_to_nodes=raw.trigger_to_nodes,
+            updated_channels=self.updated_channels,
+        )
+        for id, task in others.items():
+            tasks[id] = NextTask(task.name, task.path[1] if task.path[0] == lg.PUSH else None)
+        return tasks
 
 
-def call_stack(above: tuple[str, ...], config: RunnableConfig) -> tuple[str, ...]:
-    """The ids of the task that `config` belongs to and of its callers, given those of its graph."""
-    # Its `checkpoint_ns` would do, but `checkpointer=True` takes the ids out of that.
+def calling_listener() -> object:
+    """The `GraphRun` of the graph whose node is making the current call, or None."""
+    config = var_child_runnable_config.get() or {}
+    return config.get(lg.CONF, {}).get(lg.CONFIG_KEY_RUN)
+
+
+def ancestry_of(config: RunnableConfig, above: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """The ids of the task that has `config` and of its callers. `above` is its graph's ancestry."""
+    # `checkpoint_ns` has the ids too, except in a subgraph with `checkpointer=True`.
     ns = config.get("metadata", {}).get("langgraph_checkpoint_ns", "")
     return tuple(dict.fromkeys((*above, *lg.task_ids_in(ns))))
+
+
+def _is_call(task: PregelExecutableTask) -> bool:
+    return task.path[-1] is True

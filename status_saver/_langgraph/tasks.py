@@ -1,9 +1,17 @@
-"""A task of a loop, and the event for each of its calls of `interrupt()`.
+"""One task of a loop, and how its calls of `interrupt()` become events.
 
-`interrupt()` first tests its task's `scratchpad.resume` for truth, and then looks in it. So a list
-of ours in that place sees each question in time to put the answer there. A subgraph without
-checkpoints never reads from the saver, so its tasks cannot be hooked; their calls fall through to
-the `get_null_resume` of the top-level task.
+`interrupt()` begins like this:
+
+    idx = scratchpad.interrupt_counter()
+    if scratchpad.resume:
+        if idx < len(scratchpad.resume):
+            return scratchpad.resume[idx]
+
+So we replace the task's `scratchpad.resume` with a list whose `__bool__` reads the question from
+the calling frame, and puts the right answer at `idx` just in time.
+
+A subgraph with `checkpointer=False` never calls the saver, so we never see its tasks. Their calls
+of `interrupt()` fall back on `get_null_resume` of the top-level task, which we replace as well.
 """
 
 from __future__ import annotations
@@ -20,18 +28,18 @@ from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
 
 from .. import _io as io
-from . import names as lg
+from .. import _names as lg
 from .attempts import CallCounters, before_each_attempt
 
 
-class Asking(Protocol):
-    """Takes one task's calls of `interrupt()`. Each attempt of a retry counts from 0 again."""
+class QuestionListener(Protocol):
+    """Receives one task's calls of `interrupt()`. Positions start at 0 in each attempt."""
 
     def on_ask(self, position: int, question: Any) -> tuple[Any, ...]:
-        """The answer, as the only item, or nothing if the task is to pause."""
+        """Returns `(answer,)`, or `()` if the task is to pause."""
 
     def on_answer(self, position: int) -> None:
-        """The call has validated its answer, and returns it."""
+        """The call has validated its answer against any `response_schema`, and returns it."""
 
     def on_retry(self) -> None: ...
 
@@ -40,8 +48,10 @@ class UnhookedCall(NamedTuple):
     """A call of `interrupt()` in a subgraph without checkpoints."""
 
     config: RunnableConfig
-    graph: object  # what takes the events of the nearest graph above it that has them
-    place: tuple[object, ...]  # where its task stands, as its id is new on every run
+    listener: object
+    """The `GraphRun` of the nearest enclosing graph that has checkpoints."""
+    location: tuple[object, ...]
+    """Identifies the task across runs, which its id does not."""
     position: int
     question: Any
 
@@ -50,11 +60,13 @@ class RunningTask:
     __slots__ = ("_task", "config", "id")
 
     def __init__(self, task: PregelExecutableTask) -> None:
-        self._task, self.id, self.config = task, task.id, task.config
+        self._task = task
+        self.id = task.id
+        self.config = task.config
 
     @property
     def will_run(self) -> bool:
-        """False if it has its output from the store or the cache."""
+        """False if the task already has its output, from the store or the cache."""
         return not self._task.writes
 
     @property
@@ -62,9 +74,9 @@ class RunningTask:
         return str(self.config[lg.CONF]["checkpoint_ns"])
 
     @property
-    def given(self) -> list[Any]:
-        """The answers that LangGraph has for it, from earlier runs."""
-        return list(self.config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD].resume)
+    def resume_values(self) -> list[Any]:
+        """The answers in the task's stored RESUME write."""
+        return list(self._scratchpad.resume)
 
     @property
     def has_retry_policy(self) -> bool:
@@ -73,24 +85,33 @@ class RunningTask:
     def take_over_counters(self) -> CallCounters:
         return CallCounters(self._task)
 
-    def before_each_retry(self, callback: Callable[[], io.Steps[None]]) -> None:
+    def before_each_retry(self, callback: Callable[[], io.Op[None]]) -> None:
         attempts = itertools.count()
 
-        def prepare() -> io.Steps[None]:
-            if next(attempts):
+        def prepare() -> io.Op[None]:
+            if next(attempts) > 0:
                 yield from callback()
 
         before_each_attempt(self._task, prepare)
 
-    def follow_questions(self, asking: Asking, count: int) -> None:
-        """`count` is the number of its answers that go by position."""
+    def listen_to_questions(self, listener: QuestionListener, certain_calls: int) -> None:
+        """`certain_calls` is the number of calls that will get an answer by position."""
         keys = self.config[lg.CONF]
-        resume = _Resume(count, asking, self._task.writes, keys[lg.CONFIG_KEY_SEND])
+        resume = _ResumeList(certain_calls, listener, self._task.writes, keys[lg.CONFIG_KEY_SEND])
         keys[lg.CONFIG_KEY_SEND] = resume.send
-        object.__setattr__(keys[lg.CONFIG_KEY_SCRATCHPAD], "resume", resume)
+        object.__setattr__(self._scratchpad, "resume", resume)
 
-    def sleep(self, questions: Sequence[Interrupt]) -> None:
-        """Have a `@task` pause at these questions again, without entering it."""
+    def listen_to_unhooked_calls(self, on_ask: Callable[[UnhookedCall], Any]) -> None:
+        """`on_ask` returns the answer. On this path, `interrupt()` takes None for "no answer"."""
+
+        def get_null_resume(consume: bool = False) -> Any:
+            call = _unhooked_call() if consume else None
+            return on_ask(call) if call else None
+
+        object.__setattr__(self._scratchpad, "get_null_resume", get_null_resume)
+
+    def skip(self, questions: Sequence[Interrupt]) -> None:
+        """Make a `@task` pause at these questions again, without running its function."""
 
         def pause(input: object) -> None:
             raise GraphInterrupt(tuple(questions))
@@ -100,79 +121,86 @@ class RunningTask:
 
         object.__setattr__(self._task, "proc", RunnableLambda(pause, apause, self._task.name))
 
-    def follow_unhooked(self, on_ask: Callable[[UnhookedCall], Any]) -> None:
-        """`on_ask` returns the answer. Here `interrupt()` takes None for "no answer"."""
-
-        def get_null_resume(consume: bool = False) -> Any:
-            call = _unhooked_call() if consume else None
-            return call and on_ask(call)
-
-        scratchpad = self.config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD]
-        object.__setattr__(scratchpad, "get_null_resume", get_null_resume)
+    @property
+    def _scratchpad(self) -> Any:
+        return self.config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD]
 
 
-class _Resume(list[Any]):
-    __slots__ = ("_asking", "_calls", "_first", "_send", "_sent", "_taken", "_writes")
+class _ResumeList(list[Any]):
+    """Stands in for `scratchpad.resume`. LangGraph numbers the next question's id by its length."""
+
+    __slots__ = ("_consumed", "_first_index", "_listener", "_offered", "_send", "_sent", "_writes")
 
     def __init__(
         self,
-        count: int,
-        asking: Asking,
+        length: int,
+        listener: QuestionListener,
         writes: Sequence[object],
         send: Callable[[Sequence[tuple[str, Any]]], None],
     ) -> None:
-        super().__init__([None] * count)  # its length numbers the id of the next question
-        self._asking, self._writes, self._send = asking, writes, send
-        self._sent = 0
-        self._first: int | None = 0  # the index of this attempt's first call
-        self._taken: list[Any] = []
-        self._calls: dict[int, tuple[int, Any]] = {}  # those that have an answer, by OS thread
+        super().__init__([None] * length)
+        self._listener = listener
+        self._writes = writes
+        self._send = send
+        self._sent = 0  # the length of `writes` after the last send
+        self._first_index: int | None = 0  # `idx` of this attempt's first call
+        self._consumed: list[Any] = []
+        # The position and answer of each call that is validating its answer, by OS thread. The
+        # parallel calls of a `ToolNode` share one task.
+        self._offered: dict[int, tuple[int, Any]] = {}
 
     def __bool__(self) -> bool:
         call = sys._getframe(1).f_locals
         index = call["idx"]
         self._notice_retry()
-        if self._first is None:
-            self._first = index  # before 1.2.20 the count runs on through a retry
-        position = max(index - self._first, 0)
-        if not (found := self._asking.on_ask(position, call["value"])):
+        if self._first_index is None:
+            self._first_index = index  # before 1.2.20, `idx` keeps counting through a retry
+        position = max(index - self._first_index, 0)
+        found = self._listener.on_ask(position, call["value"])
+        if not found:
             return False
-        if index >= len(self):
-            self.extend([None] * (index + 1 - len(self)))
-        self[index] = found[0]
-        self._calls[threading.get_ident()] = position, found[0]
+        (answer,) = found
+        self.extend([None] * (index + 1 - len(self)))
+        self[index] = answer
+        self._offered[threading.get_ident()] = (position, answer)
         return True
 
     def send(self, writes: Sequence[tuple[str, Any]]) -> None:
-        """`interrupt()` writes RESUME once for each answer, after it has validated it."""
+        """Receives all of the task's writes.
+
+        `interrupt()` writes RESUME as it returns an answer.
+        """
         self._notice_retry()
         if writes and writes[0][0] == lg.RESUME:
-            if call := self._calls.pop(threading.get_ident(), None):
-                self._taken.append(call[1])
-                self._asking.on_answer(call[0])
-            else:  # LangGraph delivered it: a node has resumed its own subgraph
-                self._taken.append(self[-1])
-            writes = [(lg.RESUME, self._taken[:])]
+            if offered := self._offered.pop(threading.get_ident(), None):
+                position, answer = offered
+                self._consumed.append(answer)
+                self._listener.on_answer(position)
+            else:  # LangGraph delivered this answer: a node has resumed its own subgraph
+                self._consumed.append(self[-1])
+            writes = [(lg.RESUME, list(self._consumed))]
         self._send(writes)
         self._sent = len(self._writes)
 
     def _notice_retry(self) -> None:
-        if len(self._writes) < self._sent:  # a retry policy has cleared the task's writes
-            self._sent, self._first, self._taken = 0, None, []
-            self._asking.on_retry()
+        """LangGraph clears a task's writes before each attempt."""
+        if len(self._writes) < self._sent:
+            self._sent = 0
+            self._first_index = None
+            self._consumed = []
+            self._listener.on_retry()
 
 
 def _unhooked_call() -> UnhookedCall | None:
     config = get_config()
-    keys, metadata = config[lg.CONF], config["metadata"]
+    keys = config[lg.CONF]
     resume = keys[lg.CONFIG_KEY_SCRATCHPAD].resume
-    if isinstance(resume, _Resume):
-        return None
+    if isinstance(resume, _ResumeList):
+        return None  # a task that we have hooked, and for which there was no answer
     frame = sys._getframe(1)
     while frame.f_code.co_name != "interrupt" and frame.f_back:
         frame = frame.f_back
-    nodes = [part.partition(":")[0] for part in keys["checkpoint_ns"].split("|")]
-    place = (*nodes, metadata["langgraph_step"], metadata["langgraph_path"])
-    return UnhookedCall(
-        config, keys[lg.CONFIG_KEY_RUN], place, len(resume), frame.f_locals.get("value")
-    )
+    nodes = lg.without_task_ids(keys["checkpoint_ns"]).split("|")
+    location = (*nodes, config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"])
+    question = frame.f_locals.get("value")
+    return UnhookedCall(config, keys[lg.CONFIG_KEY_RUN], location, len(resume), question)

@@ -1,11 +1,30 @@
-"""Runs of one thread take turns: first within the process, then by a lock that other workers see.
+"""One run at a time for each thread.
 
-turns      one run's turn: the table of this process, and the thread that looks after it
-choose     which lock a saver's runs take
-lock       what a lock is, and a user's own
-file       SQLite's
-postgres   which of Postgres's: `on_connection`, or `beside_pool`
-by_uri     `PostgresLock`
-session    the connection of our own that the last two use, driven through a `link`
-worker     the thread on which a lock's I/O is done
+Without a lock, a double click that reaches two workers makes both read the paused checkpoint, and
+both pay. So a run takes its thread's lock before its first read, and keeps the lock until after its
+last write. The lock has two layers:
+
+1. A table inside the process (`lease.py`). It is asked first, because a Postgres session or a file
+   descriptor would grant the same lock twice to its own process.
+2. A `Lock` that other processes see: a Postgres advisory lock, a byte of a file beside a SQLite
+   database, or the user's own lock. Each of these ends when its process dies.
+
+For example, two workers get the same click for thread "order-7" on Postgres:
+
+    worker A                                  worker B
+    lease.take(): advisory lock granted       lease.take(): refused
+    stores the answer's record                reads the thread, and finds its own answer there
+    runs `pay`, stores the checkpoint         raises StaleResumeError("repeat"), without waiting
+    lease.release()
+
+Had B brought an answer to another question, it would have kept trying (`waiting.py`) until A was
+done, and then read the thread as A left it.
+
+base        what a lock is; the locks for a store in memory and for the user's own
+choose      which lock a saver's runs take
+lease       one run's claim on a thread
+waiting     the wait loop, and work other than runs that needs the lock
+worker      the background thread on which a lock's I/O is done
+sqlite      the file lock
+postgres    advisory locks
 """

@@ -8,67 +8,69 @@ from types import EllipsisType
 from langgraph.checkpoint.memory import InMemorySaver
 
 from .. import _io as io
-from .._databases import Database
 from .._options import ThreadLock
-from .by_uri import PostgresLock
-from .file import FileLock
-from .lock import Lock, MemoryLock, UsersLock
-from .turns import Turn, is_held_here
+from .._sql import Database
+from .base import Lock, MemoryLock, UsersLock
+from .lease import LockLease, is_held_here
+from .postgres.by_uri import PostgresLock
+from .sqlite import FileLock
 
-# A saver object may be made for each request. Where we cannot tell which store it is on, a needless
-# wait is better than a second payment.
 ANY_STORE = "any store"
+"""The `Lock.store` of savers whose stores we cannot tell apart.
+
+An app may make a new saver object for each request, so the object does not identify the store. All
+such savers share one table of threads, because a needless wait is better than a second payment.
+"""
 
 
 class Locks:
+    """The locks of one `StatusSaver`. `chosen` is its `lock` option, where `...` is the default."""
+
     def __init__(self, saver: io.Saver, chosen: ThreadLock | EllipsisType) -> None:
-        self._saver, self._chosen, self._database = saver, chosen, Database.of(saver)
-        self._file: str | None = None
+        self._saver = saver
+        self._chosen = chosen
+        database = Database.of(saver)
+        self._postgres = database if database and database.kind == "postgres" else None
+        self._sqlite = database if database and database.kind == "sqlite" else None
+        self._sqlite_path: str | None = None  # empty for a database in memory
 
-    def turn(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Turn]:
-        """A turn that is yet to be taken. `resumes`: what its run does rests on what it reads."""
+    def lease(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Op[LockLease]:
+        """A lease that has yet to be taken.
+
+        `resumes` says that the work depends on what it reads under the lock. Such work is refused
+        inside a transaction that would hide other workers' writes.
+        """
         lock = yield from self._lock(thread_id, is_async=is_async, resumes=resumes)
-        return Turn(lock, thread_id, self, is_async=is_async)
+        return LockLease(lock, thread_id, self, is_async=is_async)
 
-    def is_held(self, thread_id: str) -> io.Steps[bool | None]:
-        """Whether a run has the thread, without taking it. None if another worker might."""
-        if self._chosen is ... and self._database and self._database.kind == "postgres":
-            from . import postgres
+    def is_held(self, thread_id: str) -> io.Op[bool | None]:
+        """Whether a run has the thread, without taking the lock. None if we cannot see that."""
+        if self._chosen is ... and self._postgres:
+            from .postgres import choose as postgres
 
-            return (yield from postgres.is_held(self._database, thread_id))
+            return (yield from postgres.is_held(self._postgres, thread_id))
         lock = yield from self._other_lock(thread_id, is_async=False)
         return is_held_here(lock.store, thread_id) or (yield from lock.is_held())
 
-    def is_on_another_store_than(self, other: Locks) -> io.Steps[bool]:
+    def is_on_another_store_than(self, other: Locks) -> io.Op[bool]:
         """True only where that is certain: for stores in memory and SQLite files."""
         ours = yield from self._local_store()
         theirs = yield from other._local_store()
         return ours is not None and theirs is not None and ours != theirs
 
-    def _local_store(self) -> io.Steps[int | str | None]:
-        """What identifies a store in memory, or the path of a SQLite file."""
-        if isinstance(self._saver, InMemorySaver):
-            return id(self._saver.storage)
-        if self._database and self._database.kind == "sqlite" and self._file is None:
-            sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
-            ((path,),) = yield from self._database.rows(sql)
-            self._file = path and os.path.realpath(path)
-        return self._file or None
+    def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Op[Lock]:
+        if self._postgres:
+            from .postgres import choose as postgres  # which imports psycopg
 
-    def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Steps[Lock]:
-        chosen, database = self._chosen, self._database
-        if database and database.kind == "postgres":
-            from . import postgres  # which imports psycopg
-
-            database.check_side(is_async=is_async)
-            if chosen is ...:
-                return (yield from postgres.lock_for(database, thread_id, resumes=resumes))
-            yield from postgres.check_transaction(database, thread_id, resumes=resumes)
+            self._postgres.check_side(is_async=is_async)
+            if self._chosen is ...:
+                return (yield from postgres.lock_for(self._postgres, thread_id, resumes=resumes))
+            yield from postgres.check_transaction(self._postgres, thread_id, resumes=resumes)
         return (yield from self._other_lock(thread_id, is_async=is_async))
 
-    def _other_lock(self, thread_id: str, *, is_async: bool) -> io.Steps[Lock]:
-        """Any but that of a Postgres saver's own server."""
-        chosen, database = self._chosen, self._database
+    def _other_lock(self, thread_id: str, *, is_async: bool) -> io.Op[Lock]:
+        """Any lock but the default lock of a Postgres saver."""
+        chosen = self._chosen
         if type(chosen) is PostgresLock:
             return chosen._lock_on(thread_id)
         if not isinstance(chosen, EllipsisType):
@@ -78,4 +80,14 @@ class Locks:
             return FileLock(store, thread_id)
         if store:
             return MemoryLock(store)
-        return MemoryLock(ANY_STORE) if database else Lock(ANY_STORE)
+        return MemoryLock(ANY_STORE) if self._sqlite else Lock(ANY_STORE)
+
+    def _local_store(self) -> io.Op[int | str | None]:
+        """The identity of an `InMemorySaver`'s storage, or the path of a SQLite file."""
+        if isinstance(self._saver, InMemorySaver):
+            return id(self._saver.storage)
+        if self._sqlite and self._sqlite_path is None:
+            sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
+            ((path,),) = yield from self._sqlite.rows(sql)
+            self._sqlite_path = os.path.realpath(path) if path else ""
+        return self._sqlite_path or None

@@ -1,7 +1,8 @@
-"""Does a lock's I/O on another thread, where nothing that befalls a run can cut it in half.
+"""Does a lock's I/O on a background thread, where it cannot be interrupted halfway.
 
-Ctrl-C, a cancelled task and a closing event loop then end only the wait for it. The garbage
-collector may end a run at any allocation, so handing over a job takes no mutex.
+Ctrl-C, a cancelled task or a closing event loop then ends only the wait for a query. The query
+itself completes, and the release that follows runs after it. `submit` takes no mutex, because the
+garbage collector may close a stream, and so release a lock, in the middle of any other code.
 """
 
 from __future__ import annotations
@@ -22,11 +23,16 @@ T = TypeVar("T")
 
 
 class Worker:
-    """Runs jobs in order. Its thread starts with a job, and ends once `tick` returns None."""
+    """Runs jobs in order. The thread starts with the first job, and ends when it is idle."""
 
     def __init__(self, tick: Callable[[], float | None] = lambda: None, linger: float = 0) -> None:
-        """`tick` is called between jobs, and returns the seconds until it is due again."""
-        self._tick, self._linger = tick, linger
+        """
+        Args:
+            tick: Called between jobs. Returns the seconds until its next call, or None if idle.
+            linger: Seconds for which an idle thread waits for another job.
+        """
+        self._tick = tick
+        self._linger = linger
         self._reset()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
@@ -47,15 +53,17 @@ class Worker:
         return future
 
     def wake(self, *, at_once: bool = True) -> None:
-        """Have `tick` called, now or at least when the thread next looks up."""
+        """Make sure that the thread is running. With `at_once`, also call `tick` right away."""
         if at_once or self._pid != os.getpid() or not self._running.locked():
             self.submit(lambda: None)
 
     def _reset(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._running, self._pid = threading.Lock(), os.getpid()
+        self._running = threading.Lock()
+        self._pid = os.getpid()
 
     def _serve(self) -> None:
+        """After giving up `_running`, look once more: a job may have arrived just before."""
         while True:
             pause = self._tick()
             try:
@@ -67,8 +75,8 @@ class Worker:
                         return
 
 
-def wait(future: Future[T], seconds: float) -> io.Steps[None]:
-    """Wait until it is done, or the time is up. It goes on in either case."""
+def wait(future: Future[T], seconds: float) -> io.Op[None]:
+    """Wait until the future is done or the time is up. This never cancels the future."""
     return io.call(_wait, _await, future, min(seconds, threading.TIMEOUT_MAX))
 
 
@@ -80,7 +88,8 @@ def _wait(future: Future[T], seconds: float) -> None:
 
 
 async def _await(future: Future[T], seconds: float) -> None:
-    loop, thread = asyncio.get_running_loop(), threading.get_ident()
+    loop = asyncio.get_running_loop()
+    thread = threading.get_ident()
     over = loop.create_future()
 
     def end() -> None:
@@ -89,7 +98,10 @@ async def _await(future: Future[T], seconds: float) -> None:
 
     def done(_: object) -> None:
         with contextlib.suppress(RuntimeError):  # the event loop has closed
-            end() if threading.get_ident() == thread else loop.call_soon_threadsafe(end)
+            if threading.get_ident() == thread:
+                end()
+            else:
+                loop.call_soon_threadsafe(end)
 
     future.add_done_callback(done)
     timer = loop.call_later(seconds, end)

@@ -1,178 +1,282 @@
-"""A run's answers: hands them to its tasks, on whichever thread, and stores their records."""
+"""The one owner of a run's answers.
+
+The pure classes `Delivery` and `AnswerStates` make the decisions. `RunAnswers` puts a mutex around
+them, because a run's tasks start and end on many threads, and turns changed records into writes.
+"""
 
 from __future__ import annotations
 
 import itertools
 import logging
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt
 
-from .._core.codec import Note, dump_record
-from .._core.delivery import Delivery, Task
-from .._core.replies import Entry, Replies, Reply, Stack
-from .._core.step import Step, as_questions, id_of
-from .._langgraph import names as lg
 from .._langgraph.hooks import Writes
-from .queue import Around, Put
+from .._langgraph.tasks import RunningTask
+from .._resume.acceptance import Accepted
+from .._resume.answer_states import AnswerStates
+from .._resume.delivery import Delivery, Task
+from .._resume.matching import QuestionMatcher
+from .._resume.task_answers import Reply, TaskAncestry, TaskAnswers, TrackedAnswer
+from .._store.pending_writes import NO_WRITES_YET, PendingWrites, as_questions, id_of
+from .._store.put_writes import how_task_ended
+from .._store.records import Marker
+from .write_queue import ExtraWrites, RecordWrite, record_write
 
 logger = logging.getLogger("status_saver")
 
+_KEYS_SHOWN = 10
 
-class Answers:
-    """A `Delivery` that the graphs and threads of one run share."""
 
-    def __init__(self, delivery: Delivery, config: RunnableConfig) -> None:
-        self.delivery, self._words = delivery, delivery.words
+class RunAnswers:
+    """Answers belong to the top-level step that the run resumes.
+
+    `open` is called as that step starts, and `close` when it has ended. Outside that time, and in a
+    run that has no answers, the methods do nothing.
+    """
+
+    def __init__(self, matcher: QuestionMatcher, thread_id: str) -> None:
+        self._matcher = matcher
+        self._thread_id = thread_id
         self._mutex = threading.Lock()
-        self._config = config  # of the top-level checkpoint, whose records are the ones that count
-        self._notes: dict[str, Note] = {}  # to store before a task's new question, by the task
+        self._is_open = False
+        self._states = AnswerStates(NO_WRITES_YET)
+        self._delivery = Delivery(self._states, matcher)
+        self._config: RunnableConfig = {}  # of the top-level checkpoint, whose records count
+        self._markers: dict[str, Marker] = {}  # to store before a task's new question, by task id
 
-    def enter_subgraph(self, step: Step) -> list[str]:
-        with self._mutex:
-            return self.delivery.enter_subgraph(step)
+    def open(self, step: PendingWrites, accepted: Accepted, config: RunnableConfig) -> None:
+        self._states = AnswerStates(step, accepted.answers, accepted.resent)
+        self._delivery = Delivery(self._states, self._matcher)
+        self._config = config
+        self._is_open = True
 
-    def start(self, task: Task, given: Sequence[Any], *, replay: bool) -> Replies | None:
+    def close(self) -> None:
+        self.log_unconsumed()
+        self._is_open = False
+
+    def log_unconsumed(self) -> None:
+        for id in self._states.not_consumed() if self._is_open else ():
+            logger.warning(
+                "Thread %r: the answer to %s was not used, because its task did not ask that "
+                "question again.",
+                self._thread_id,
+                id,
+            )
+
+    # Facts
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
+    def has(self, question_id: str) -> bool:
+        return question_id in self._states.by_id
+
+    def concerns(self, ancestry: TaskAncestry) -> bool:
+        """Whether the task at `ancestry` could receive an answer, or settle one."""
+        return self._is_open and self._states.concerns(ancestry)
+
+    def has_answers_under(self, task: str) -> bool:
+        return self._is_open and self._states.has_answers_under(task)
+
+    def any_never_consumed(self, ancestry: TaskAncestry) -> bool:
+        return self._is_open and bool(self._states.never_consumed(ancestry))
+
+    def resume_no_under(self, question_id: str) -> int:
+        """If a task has got an answer under this id: the answer's `resume_no`. Otherwise 0."""
+        reused = self._states.asked_again([Interrupt(None, question_id)]) if self._is_open else []
+        return reused[0].record.resume_no if reused else 0
+
+    @property
+    def last_resume(self) -> int:
+        return self._states.last_resume
+
+    # Tasks start and ask
+
+    def enter_subgraph(self, step: PendingWrites) -> list[str]:
         with self._mutex:
-            return self.delivery.start(task, given, replay=replay)
+            return self._delivery.enter_subgraph(step) if self._is_open else []
+
+    def give_to(
+        self, running: RunningTask, task: Task, *, replay: bool
+    ) -> list[TrackedAnswer] | None:
+        """Prepare a task that is about to start.
+
+        Returns its answers, or None if one is ambiguous.
+        """
+        with self._mutex:
+            answers = self._delivery.start(task, running.resume_values, replay=replay)
+        if answers is None:
+            return None
+        running.listen_to_questions(_QuestionListener(self, task, answers), answers.certain_calls)
+        return answers.tracked
 
     def ask(self, task: Task, position: int, question: Any) -> Reply | None:
         with self._mutex:
-            reply = self.delivery.ask(task, position, question)
-        record = reply.entry.record if reply and reply.entry and not reply.shown else None
-        if record and record.question and record.id:
-            shown = Interrupt(record.question[0], record.id)
-            if not self._words.reads_as(shown, question):
-                self._warn(
-                    shown,
-                    question,
-                    "and has been given the answer all the same. Pass match_questions=True to have "
-                    "such a question asked again",
-                )
+            reply = self._delivery.ask(task, position, question)
+        if reply and reply.tracked and not reply.shown:
+            self._warn_if_changed(reply.tracked, question)
         return reply
 
-    def rename(self, task: Task, question: Interrupt) -> None:
-        """Give a question that a task has just paused at the id that its words are to have."""
+    def consumed(self, answer: TrackedAnswer) -> None:
         with self._mutex:
-            question.id, old = self.delivery.name(task, question)
-            passed_over = self.delivery.passed_over(task)
-        if old:
-            self._notes[task.id] = Note("reworded", {old.id: task.id})
-        if shown := old or passed_over:
-            self._warn(
+            self._states.consumed(answer)
+
+    def most_answers(self, task: Task) -> int:
+        return self._delivery.most_answers(task) if self._is_open else 0
+
+    def set_id(self, task: Task, question: Interrupt) -> None:
+        """Give the question at which a task has just paused the id that suits its value."""
+        if not self._is_open:
+            question.id = self._matcher.id_for(question, task.ns)
+            return
+        with self._mutex:
+            question.id, replaced = self._delivery.id_for(task, question)
+            passed_over = self._delivery.passed_over(task)
+        if replaced:
+            self._markers[task.id] = Marker("reworded", {replaced.id: task.id})
+        if shown := replaced or passed_over:
+            self._warn_of_change(
                 shown,
                 question.value,
                 "and is asked anew. If that part is fresh each time, as a uuid or a time is, pass "
                 "match_questions a function that leaves it out",
             )
 
-    def task_ended(self, stack: Stack, writes: Writes) -> None:
+    # Tasks and the run end
+
+    def task_ended(self, ancestry: TaskAncestry, writes: Writes) -> None:
+        how = how_task_ended(writes)
         with self._mutex:
-            if writes[0][0] == lg.INTERRUPT:
-                self.delivery.paused(stack, list(map(id_of, as_questions(writes[0][1]))))
-            elif writes[-1][0] in (lg.ERROR, lg.ERROR_SOURCE_NODE):
-                self.delivery.failed(stack)
+            if how == "paused":
+                self._delivery.paused(ancestry, list(map(id_of, as_questions(writes[0][1]))))
+            elif how == "finished":
+                self._delivery.finished(ancestry)
             else:
-                self.delivery.finished(stack)
+                self._delivery.failed(ancestry)
 
-    def took(self, entry: Entry) -> None:
-        with self._mutex:
-            self.delivery.took(entry)
+    def node_returned(self, ancestry: TaskAncestry) -> None:
+        """The node's side effects have happened, though its output is lost.
 
-    def node_returned(self, stack: Stack) -> None:
+        Its answers are final.
+        """
         with self._mutex:
-            self.delivery.stores(stack)
+            self._states.work_stored(ancestry)
 
     def step_ended(self) -> None:
-        with self._mutex:
-            self.delivery.step_ended()
+        """Under `match_questions`, an answer that no task has asked for by now is lost."""
+        if self._is_open and self._matcher.is_on:
+            with self._mutex:
+                self._states.step_ended()
 
-    def around_writes(self, stack: Stack, asked: Collection[Interrupt]) -> Around | None:
-        before, note = self.due(stack), self._notes.pop(stack[-1], None) if stack else None
-        spent = self.delivery.asked_again(asked) if len(stack) == 1 else []
-        if not (before or spent or note):
+    def reached_breakpoint(self) -> None:
+        if self._is_open:
+            with self._mutex:
+                self._states.reached_breakpoint()
+
+    def run_failed(self) -> list[TrackedAnswer]:
+        with self._mutex:
+            return self._states.run_failed() if self._is_open else []
+
+    # Storing records
+
+    def around_writes(
+        self, ancestry: TaskAncestry, asked: Collection[Interrupt]
+    ) -> ExtraWrites | None:
+        """The records to store around the writes of a task, which has just `asked` or has not."""
+        before = self.unsaved(ancestry)
+        marker = self._markers.pop(ancestry[-1], None) if ancestry else None
+        spent = self._states.asked_again(asked) if len(ancestry) == 1 else []
+        if not (before or marker or spent):
             return None
-        notes = [(self._config, *dump_record(note))] if note else []
-        return Around(itertools.chain(notes, self.puts(before)), self._spending(spent))
+        markers = [record_write(self._config, marker)] if marker else []
+        return ExtraWrites(itertools.chain(markers, self.writes_for(before)), self._spend(spent))
 
-    def around_checkpoint(self, stack: Stack) -> Around | None:
+    def around_checkpoint(self, ancestry: TaskAncestry) -> ExtraWrites | None:
+        """The records to store before a checkpoint of the graph that runs at `ancestry`."""
+        if not self._is_open:
+            return None
         with self._mutex:
-            self.delivery.stores(stack)
-        before = self.due(stack)
-        return Around(self.puts(before)) if before else None
+            self._states.work_stored(ancestry)
+        before = self.unsaved(ancestry)
+        return ExtraWrites(self.writes_for(before)) if before else None
 
-    def stopped(self) -> Iterator[Put]:
+    def unsaved(self, ancestry: TaskAncestry = ()) -> list[TrackedAnswer]:
+        """The answers to store before a write at `ancestry`. By default, all that have changed."""
+        if not self._states.unsaved:
+            return []  # the usual case; a thousand threads should not queue for the mutex
         with self._mutex:
-            self.delivery.stopped()
-        return self.puts(self.due(()))
+            return self._states.must_save_before(ancestry)
 
-    def run_failed(self) -> list[Entry]:
-        with self._mutex:
-            return self.delivery.run_failed()
+    def writes_for(self, answers: Iterable[TrackedAnswer]) -> Iterator[RecordWrite]:
+        """The writes that store `answers`. Make each write before asking for the next.
 
-    def due(self, stack: Stack) -> list[Entry]:
-        if not self.delivery.unsaved:
-            return []  # most writes find none, and a thousand threads would queue for the mutex
-        with self._mutex:
-            return self.delivery.due(stack)
-
-    def puts(self, entries: Iterable[Entry]) -> Iterator[Put]:
-        """The writes that store `entries`. Make each before you take the next.
-
-        Two graphs may store one entry at once, and the older state may land last. So whoever finds
-        that the entry has changed under its write stores it again.
+        Two graphs may store the same answer at once, and the older state may arrive last. So
+        whoever finds that the answer has changed during its write stores the answer again.
         """
-        for entry in entries:
-            while entry in self.delivery.unsaved:
-                record, entry.was_written = entry.record, True
-                for config in (self._config, *entry.copies):
-                    yield config, *dump_record(record)
+        for answer in answers:
+            while answer in self._states.unsaved:
+                record = answer.record
+                answer.was_written = True
+                for config in (self._config, *answer.copies):
+                    yield record_write(config, record)
                 with self._mutex:
-                    self.delivery.saved(entry, record)
+                    self._states.saved(answer, record)
 
-    def report_untaken(self) -> None:
-        for id in self.delivery.untaken():
-            logger.warning(
-                "Thread %r: the answer to %s was not used, because its task did not ask that "
-                "question again.",
-                self._config[lg.CONF]["thread_id"],
-                id,
+    def _spend(self, answers: Iterable[TrackedAnswer]) -> Iterator[RecordWrite]:
+        for answer in answers:
+            with self._mutex:
+                self._states.spend(answer)
+            yield from self.writes_for([answer])
+
+    def _warn_if_changed(self, answer: TrackedAnswer, question: Any) -> None:
+        record = answer.record
+        if not (record.question and record.id):
+            return
+        shown = Interrupt(record.question[0], record.id)
+        if not self._matcher.matches(shown, question):
+            self._warn_of_change(
+                shown,
+                question,
+                "and has been given the answer all the same. Pass match_questions=True to have "
+                "such a question asked again",
             )
 
-    def _warn(self, shown: Interrupt, question: Any, then: str) -> None:
-        keys = self._words.changes(shown, question)
+    def _warn_of_change(self, shown: Interrupt, question: Any, consequence: str) -> None:
+        keys = self._matcher.changed_keys(shown, question)
         logger.warning(
             "Thread %r: question %s has changed since it was shown%s, %s.",
-            self._config[lg.CONF]["thread_id"],
+            self._thread_id,
             shown.id,
-            f" (under {', '.join(keys[:10])})" if keys else "",
-            then,
+            f" (under {', '.join(keys[:_KEYS_SHOWN])})" if keys else "",
+            consequence,
         )
 
-    def _spending(self, entries: Iterable[Entry]) -> Iterator[Put]:
-        for entry in entries:
-            with self._mutex:
-                self.delivery.spend(entry)
-            yield from self.puts([entry])
 
+class _QuestionListener:
+    """Receives one task's calls of `interrupt()`."""
 
-class TaskAnswers:
-    """Takes the `on_ask` events of one task."""
-
-    def __init__(self, answers: Answers, task: Task, replies: Replies) -> None:
-        self._answers, self._task, self._replies = answers, task, replies
-        self.on_retry = replies.retry
+    def __init__(self, owner: RunAnswers, task: Task, answers: TaskAnswers) -> None:
+        self._owner = owner
+        self._task = task
+        self._answers = answers
 
     def on_ask(self, position: int, question: Any) -> tuple[Any, ...]:
-        replies = self._replies
-        reply = None if replies.by_words else replies.by_position.get(position)
-        if reply is None or reply.entry:  # else it is an old one, and a loop may have hundreds
-            reply = self._answers.ask(self._task, position, question)
-        return reply[:1] if reply else ()
+        reply = None if self._answers.by_value else self._answers.by_position.get(position)
+        # An old answer with no record needs no bookkeeping, and a loop may replay hundreds of them.
+        if reply is None or reply.tracked:
+            reply = self._owner.ask(self._task, position, question)
+        return (reply.value,) if reply else ()
 
     def on_answer(self, position: int) -> None:
-        if (reply := self._replies.calls.get(position)) and reply.entry:
-            self._answers.took(reply.entry)
+        reply = self._answers.calls.get(position)
+        if reply and reply.tracked:
+            self._owner.consumed(reply.tracked)
+
+    def on_retry(self) -> None:
+        self._answers.start_attempt()

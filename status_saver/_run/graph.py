@@ -1,334 +1,416 @@
-"""One graph of a run, the top-level one or a subgraph: it takes the events of that graph's loop."""
+"""One graph of a run, top-level or subgraph. It listens to the events of `_langgraph/hooks.py`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Command, Interrupt
 
-from .._core.checkpoint_ids import id_after
-from .._core.codec import Breakpoint, Note, dump_record
-from .._core.delivery import Task
-from .._core.refusals import UNCLEAR_BARE
-from .._core.replies import Entry, Stack
-from .._core.step import NO_STEP, Step, as_questions, id_of
-from .._core.values import Reload
-from .._core.words import is_asked_in
-from .._core.writes import amend
-from .._langgraph import names as lg
-from .._langgraph.hooks import Batch, End, Hooks, NewCheckpoint, Prepare, Writes
-from .._langgraph.loop import Loop, call_stack
-from .._langgraph.release import unsupported
+from .. import _names as lg
+from .._langgraph.hooks import Batch, GraphEnd, Hooks, NewCheckpoint, Prepare, Writes
+from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.tasks import RunningTask, UnhookedCall
+from .._langgraph.versions import unsupported
 from .._options import Options
-from .answers import Answers, TaskAnswers
-from .queue import Around, WriteQueue
+from .._resume.context import RunFindings
+from .._resume.delivery import Task
+from .._resume.skipping import tasks_to_skip
+from .._resume.task_answers import TaskAncestry, TrackedAnswer
+from .._store.paused_step import is_asked_in
+from .._store.pending_writes import NO_WRITES_YET, PendingWrites, as_questions, id_of
+from .._store.put_writes import amend, how_task_ended
+from .._store.records import Breakpoint, Marker, Record
+from .._untracked.restore import UntrackedValues
 from .retries import Retries
 from .run import Run
-from .untracked import Untracked
+from .write_queue import ExtraWrites, WriteQueue, record_write
 
 
 class GraphRun:
-    def __init__(self, loop: Loop, options: Options, reload: Reload) -> None:
-        parent = cast("GraphRun | None", loop.parent)
-        self.run: Run = parent.run if parent else Run(loop, options, reload)
-        self._loop, self._parent, self._pinned = loop, parent, loop.pinned
-        self._stack: Stack = call_stack(parent._stack, loop.config) if parent else ()
-        self._untracked: Untracked = Untracked(loop, options, parent._untracked if parent else None)
-        # A subgraph that a node resumes with a Command of its own is left to LangGraph.
-        resumed = isinstance(loop.input, Command) and loop.input.resume is not None
-        self._ours: bool = not loop.is_nested or bool(parent and parent._ours and not resumed)
-        self._replay: bool = parent._replay if parent else True  # stored answers go to their tasks
-        self._loaded = ""  # the id of the checkpoint that it loaded, and `_step` its writes
-        self._step = NO_STEP
-        self._unwritten: set[str] = set()  # the tasks whose loaded writes are still their last
-        self._tasks: dict[str, Task] = {}  # those of the current step that answers may concern
-        self._asleep: Mapping[str, Sequence[Interrupt]] = {}
-        self._saw_checkpoint = self._stepped = False
-        self._failed: set[str] = set()  # the tasks whose error this run has stored
-        self._past_answers: Answers | None = None
-        self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
-        self._retries: Retries = Retries(
-            loop, self._hooks, parent._retries if parent else None, self.run.has_answers_under
+    def __init__(
+        self, loop: Loop, run: Run, parent: GraphRun | None, options: Options | None = None
+    ) -> None:
+        """`options` are those of the graph's own saver, if that may differ from the run's."""
+        self.run = run
+        self.lock = run.lock
+        self._loop = loop
+        self._parent = parent
+        self._answers = run.answers
+        self._pinned = loop.pinned
+        self._ancestry: TaskAncestry = ancestry_of(loop.config, parent._ancestry) if parent else ()
+        # A subgraph that a node resumes with a Command of its own gets that answer from LangGraph.
+        has_own_answer = isinstance(loop.input, Command) and loop.input.resume is not None
+        self._we_deliver: bool = not loop.is_nested or bool(
+            parent and parent._we_deliver and not has_own_answer
         )
+        # False in time travel, which asks answered questions again.
+        self._replays_answers: bool = parent._replays_answers if parent else True
+
+        # What the loop loaded. `on_start` fills these in.
+        self._loaded_id = ""
+        self._loaded_step = NO_WRITES_YET
+        self._was_stored = False
+        self._unchanged_tasks: set[str] = set()  # their loaded writes are still their latest
+        self._skipped: Mapping[str, Sequence[Interrupt]] = {}
+
+        self._tasks: dict[str, Task] = {}  # the tasks of the current step that concern an answer
+        self._failed_tasks: set[str] = set()
+        self._has_started_a_step = False
+        self._has_stored_a_checkpoint = False
+
+        self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
+        self._queue = WriteQueue(loop, self._hooks, run.lock)
+        self._untracked: UntrackedValues = UntrackedValues(
+            loop, options or run.options, parent._untracked if parent else None
+        )
+        self._retries: Retries = Retries(
+            loop, self._hooks, parent._retries if parent else None, run.answers.has_answers_under
+        )
+
+    # The graph starts
+
+    def on_start(self, apply_input: Callable[[], None]) -> None:
+        loop = self._loop
+        self.lock.graph_started(loop, self._hooks.submit)
+        self._note_what_was_loaded()
+
+        def apply_and_check() -> None:
+            had_answers = _has_resume_writes(loop)
+            apply_input()
+            if had_answers and not _has_resume_writes(loop):
+                self._replays_answers = False
+            if self._has_moved_on and loop.stores_every_step and not self._has_stored_a_checkpoint:
+                raise unsupported("stores checkpoints in a way that status_saver does not know")
+
+        may_be_refused = self._was_stored or isinstance(loop.input, Command)
+        with self._queue.held_back() if may_be_refused else contextlib.nullcontext():
+            if loop.is_nested:
+                apply_and_check()
+                if not self._has_moved_on:
+                    self.run.enter_subgraph(loop, self._loaded_step)
+            elif not self.run.start(apply_and_check):
+                self._run_nothing()
+                return
+            if not (self._has_moved_on and loop.took_input):
+                self._prepare_to_resume()
+
+    def _note_what_was_loaded(self) -> None:
+        loop = self._loop
+        self._loaded_id = loop.checkpoint["id"]
+        self._was_stored = bool(loop.checkpoint["channel_versions"])
+        self._unchanged_tasks = {write[0] for write in loop.pending_writes}
+        if loop.is_nested:
+            self._loaded_step = PendingWrites(loop.pending_writes)
+        else:
+            self._loaded_step = self.run.first.history.step
+        if self._was_stored:
+            self.run.saw_checkpoint(self._loaded_id)
+        if self._we_deliver and self._loaded_step.command_writes:
+            loop.forget_stored_answer()
+
+    def _run_nothing(self) -> None:
+        """Under `strict=False`, a refused run returns the state and its questions."""
+        step = self._loaded_step
+        self._queue.discard_all()
+        self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
+
+    def _prepare_to_resume(self) -> None:
+        loop = self._loop
+        if not (self._has_moved_on or self._pinned):
+            loop.keep_finished_tasks()
+        loop.pass_breakpoint()
+        loop.count_deltas_once()
+        answered_ids = self.run.admitted.answered_ids
+        if answered_ids is not None and not (self._has_moved_on or loop.reruns_finished_tasks):
+            self._skipped = tasks_to_skip(self._loaded_step, answered_ids, loop.next_tasks())
+            self._hooks.skip(self._skipped)
+        self._untracked.restore(self._loaded_step, self._skipped)
+
+    # Tasks start
+
+    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> Prepare | None:
+        is_top_level = not self._loop.is_nested
+        if new_step:
+            self._start_step()
+        if is_top_level and self.lock.releases_early:
+            self.lock.tasks_added(tasks)
+        stored = self._stored_step
+        for task in tasks:
+            self._retries.prepare(task, stored)
+        if not self._answers.is_open:
+            return None
+        to_store = self._answers.unsaved() if new_step and is_top_level else []
+        copies = self._subgraph_configs()
+        for task in tasks:
+            if task.id in self._skipped:
+                task.skip(self._skipped[task.id])
+            elif task.will_run:
+                to_store += self._give_answers(task, copies)
+        if not to_store:
+            return None
+        return lambda: self._queue.store_now(self._answers.writes_for(to_store))
+
+    def _start_step(self) -> None:
+        loop = self._loop
+        resumed_step_has_ended = self._has_started_a_step and not loop.is_nested
+        self._has_started_a_step = True
+        self._tasks = {}
+        if resumed_step_has_ended and self._answers.is_open:
+            self._answers.step_ended()
+            self._stop_if_an_answer_is_lost(())
+            self._answers.close()
+        if self._stored_step.handled and not loop.reruns_finished_tasks:
+            loop.keep_finished_handlers()
+        if not loop.stores_every_step:
+            self._untracked.remember_sends()
+            if losable := self.lock.losable:
+                losable.check()  # the next write, which would check too, may be far off
+
+    def _give_answers(
+        self, running: RunningTask, copies: tuple[RunnableConfig, ...]
+    ) -> list[TrackedAnswer]:
+        """Returns the task's answers, whose records must be stored before the task starts."""
+        ancestry = ancestry_of(running.config, self._ancestry)
+        if not self._answers.concerns(ancestry):
+            return []
+        self._stop_if_an_answer_is_lost(self._ancestry or ancestry[:1])
+        task = Task(
+            running.id,
+            running.ns,
+            ancestry,
+            self._stored_step,
+            copies,
+            self._pinned,
+            self._we_deliver,
+        )
+        self._tasks[task.id] = task
+        answers = self._answers.give_to(running, task, replay=self._replays_answers)
+        if error := self.run.error_for(RunFindings(answer_is_ambiguous=answers is None)):
+            raise error
+        if len(ancestry) == 1:
+            running.listen_to_unhooked_calls(self._answer_unhooked_call)
+        return answers or []
+
+    def _answer_unhooked_call(self, call: UnhookedCall) -> Any:
+        ancestry = ancestry_of(call.config, cast(GraphRun, call.listener)._ancestry)
+        id = "|".join(map(str, (ancestry[0], *call.location)))
+        task = Task(id, call.config[lg.CONF]["checkpoint_ns"], ancestry, NO_WRITES_YET)
+        reply = self._answers.ask(task, call.position, call.question)
+        if reply is None or reply.tracked is None or reply.value is None:
+            return None
+        self._answers.consumed(reply.tracked)
+        return reply.value
+
+    # Tasks end
 
     @property
     def a_task_has_failed(self) -> bool:
         return self.run.a_task_has_failed
 
-    def on_start(self, begin: Callable[[], None]) -> None:
-        loop, hold = self._loop, self.run.hold
-        if hold:
-            hold.ending.include(loop, self._hooks.submit)
-        self._queue = WriteQueue(
-            self._hooks, hold, is_async=loop.is_async, is_root=not loop.is_nested
-        )
-        self._existed = bool(loop.checkpoint["channel_versions"])
-        if self._existed:
-            self.run.saw_checkpoint(loop.checkpoint["id"])
-        may_be_refused = self._existed or isinstance(loop.input, Command)
-        with self._queue if may_be_refused else contextlib.nullcontext():
-            self._start(begin)
-
-    def on_read(self, saved: CheckpointTuple | None) -> CheckpointTuple | None:
-        """A fork must sort after the latest checkpoint, which newer releases read as they start."""
-        if saved:
-            self.run.saw_checkpoint(saved.checkpoint["id"])
-        return saved
-
-    def on_checkpoint_id(self, id: str) -> str:
-        id = id_after(self.run.newest_checkpoint, id)
-        self.run.saw_checkpoint(id)
-        return id
-
     def on_node_returned(self, task: str) -> None:
-        if self.run.answers and task in self._tasks:
-            self.run.answers.node_returned(self._tasks[task].stack)
-
-    def _start(self, begin: Callable[[], None]) -> None:
-        loop, run = self._loop, self.run
-        self._loaded, self._unwritten = loop.checkpoint["id"], {row[0] for row in loop.rows}
-        self._step = step = Step(loop.rows) if loop.is_nested else run.history.step
-        if self._ours and step.input:
-            loop.forget_stored_answer()
-        if not loop.is_nested:
-            run.before_input()
-        had_answers = _has_answers(loop)
-        begin()
-        # Time travel drops the step's answers, so that its questions are asked again.
-        self._replay &= not had_answers or _has_answers(loop)
-        moved = loop.checkpoint["id"] != self._loaded
-        if moved and loop.stores_every_step and not self._saw_checkpoint:
-            raise unsupported("stores checkpoints by a way that it does not know")
-
-        fresh = moved and loop.took_input
-        if loop.is_nested and not moved:
-            run.admit_subgraph(loop, step)
-        if not (loop.is_nested or run.admit(moved=moved)):
-            self._queue.cancelled = True
-            self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
-        elif not fresh:
-            if not (moved or self._pinned):
-                loop.keep_finished_tasks()
-            loop.pass_breakpoint()
-            loop.count_deltas_once()
-            if run.answered is not None and not (moved or loop.reruns_finished_tasks):
-                self._asleep = step.asleep(run.answered, loop.next_tasks())
-                self._hooks.leave_asleep(self._asleep)
-            self._untracked.restore(step, self._asleep)
-
-    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> Prepare | None:
-        loop, run = self._loop, self.run
-        if new_step:
-            self._start_step()
-        stored = self._stored()
-        if new_step and stored.handled and not loop.reruns_finished_tasks:
-            loop.keep_finished_handlers()
-        if run.hold and run.hold.streams and not loop.is_nested:
-            run.hold.tasks_added(tasks)
-        for task in tasks:
-            self._retries.prepare(task, stored)
-        if not (answers := run.answers):
-            return None
-        due = answers.due(()) if new_step and not loop.is_nested else []
-        copies = self._copies()
-        for task in tasks:
-            if task.id in self._asleep:
-                task.sleep(self._asleep[task.id])
-            elif task.will_run:
-                due += self._hand_answers(answers, task, copies)
-        return (lambda: self._queue.put(answers.puts(due))) if due else None
+        if task in self._tasks:
+            self._answers.node_returned(self._tasks[task].ancestry)
 
     def on_task_end(self, task: str, writes: Writes, keep: Callable[[str, Writes], None]) -> None:
-        run = self.run
-        if task == lg.NULL_TASK_ID and self._ours:
+        if task == lg.NULL_TASK_ID and self._we_deliver:
             writes = [write for write in writes if write[0] != lg.RESUME]
         if not writes:
             return
-        self._unwritten.discard(task)
-        if writes[0][0] == lg.INTERRUPT and task not in self._asleep:
-            writes = self._asked(task, writes)
-            stack = call_stack(self._stack, self._loop.task_config(task))
-            if attempts := self._retries.question_asked(stack):
-                self._queue.add(None, Around(attempts))
-        elif writes[-1][0] == lg.ERROR:
-            self._failed.add(task)
-            cancelled = isinstance(writes[-1][1], asyncio.CancelledError)
-            run.a_task_has_failed |= not (cancelled or self._loop.is_call(task))
-        if run.answers and task in self._tasks:
-            run.answers.task_ended(self._tasks[task].stack, writes)
-        if not (run.hold and run.hold.streams):
-            return keep(task, writes)
-        if asks := writes[0][0] == lg.INTERRUPT:
-            run.announce(as_questions(writes[0][1]))  # a stream may show them before the store does
+        self._unchanged_tasks.discard(task)
+        how = how_task_ended(writes)
+        if how == "paused" and task not in self._skipped:
+            writes = self._task_asked(task, writes)
+        elif how == "failed":
+            self._task_failed(task, error=writes[-1][1])
+        if task in self._tasks:
+            self._answers.task_ended(self._tasks[task].ancestry, writes)
+        if not self.lock.releases_early:
+            keep(task, writes)
+            return
+        if how == "paused":  # before `keep`, which puts the questions into the stream
+            ids = map(id_of, as_questions(writes[0][1]))
+            self.lock.questions_streamed(map(self.run.version_of_new_question, ids))
         keep(task, writes)
         if not self._loop.is_nested:
-            run.hold.task_ended(task, pauses=asks and not self._loop.is_call(task))
+            self.lock.task_ended(task, pauses=how == "paused" and not self._loop.is_call(task))
 
-    def on_store(self, write: Batch | NewCheckpoint) -> object:
-        if isinstance(write, NewCheckpoint):
-            self._saw_checkpoint = True
-            if not self._untracked.idle:
-                write = write._replace(checkpoint=self._untracked.checkpoint(write.checkpoint))
-            answers = self.run.answers
-            around = answers.around_checkpoint(self._stack) if answers else None
-            return self._queue.add(write, around)
+    def _task_failed(self, task: str, error: object) -> None:
+        self._failed_tasks.add(task)
+        if not (isinstance(error, asyncio.CancelledError) or self._loop.is_call(task)):
+            self.run.task_failed()
 
-        writes, task, now = write.writes, write.task, self._loop.checkpoint["id"]
-        if task in self._unwritten and write.config[lg.CONF]["checkpoint_id"] == now:
-            return None  # before 1.2.16, durability="exit" stores again all that it loaded
-        around, awaits_correction = None, False
-        if answers := self.run.answers:
-            asked = as_questions(writes[0][1]) if writes and writes[0][0] == lg.INTERRUPT else ()
-            # One that awaits a correction is listed again, but has not been asked again.
-            anew = [question for question in asked if id_of(question) not in self.run.awaiting]
-            known, awaits_correction = self._tasks.get(task), len(anew) < len(asked)
-            around = answers.around_writes(
-                known.stack if known else self._stack, anew if known else ()
-            )
-        if not self._untracked.idle:
-            writes = self._untracked.batch(writes, task)
-        if now == self._loaded or answers or self._failed:
-            writes = amend(
-                writes,
-                task,
-                self._stored(),
-                self.run.words.reload,
-                recorded=self._ours,
-                awaits_correction=awaits_correction,
-                failed_before=task in self._failed,
-            )
-        if writes is not write.writes:
-            write = write._replace(writes=writes)
-        if not (writes or around):
-            return None
-        return self._queue.add(write if writes else None, around)
-
-    def on_end(self, how: End) -> None:
-        loop, answers = self._loop, self.run.answers
-        moved = loop.checkpoint["id"] != self._loaded
-        if loop.is_nested:
-            if how in ("finished", "breakpoint"):
-                self._stop_if_lost(self._stack)
-            self.run.subgraph_at_breakpoint |= how == "breakpoint"
-            if how == "finished" and self._existed:
-                # Otherwise its caller, if that runs again, would find the subgraph still paused.
-                loop.store_now()
-            return
-        if how == "drained" and answers and not moved:
-            self._queue.add(None, Around(answers.puts(answers.due(()))))
-            return
-        if self._past_answers and (due := self._past_answers.due(())):
-            # Under durability="exit", no write has followed the end of the step that they were for.
-            self._queue.add(None, Around(self._past_answers.puts(due)))
-        if how == "failed" and answers and (missed := answers.run_failed()):
-            self._queue.add(None, Around(answers.puts(missed)))
-        if how == "out of steps":
-            note = Note("out_of_steps", {})
-            self._queue.add(None, Around([(loop.write_config, *dump_record(note))]))
-        if answers and moved and self.run.words.match:
-            answers.step_ended()
-        lost = self.run.has_lost(())
-        at_breakpoint = how == "breakpoint" or (how == "paused" and self.run.subgraph_at_breakpoint)
-        if at_breakpoint or (lost and how != "paused"):
-            last_resume = 0 if moved else self._step.last_resume
-            if answers:
-                self._queue.add(None, Around(answers.stopped()))
-                last_resume = 0 if moved else answers.delivery.last_resume
-            put = (
-                loop.write_config,
-                *dump_record(Breakpoint(last_resume, lost and how != "paused")),
-            )
-            self._queue.add(None, Around([put]))
-        if lost and how != "failed":
-            self.run.report_lost()
-        elif answers and how != "failed":
-            answers.report_untaken()
-
-    def _stop_if_lost(self, stack: Stack) -> None:
-        """Let nothing follow on a task under `stack` that finished without its answer."""
-        run = self.run
-        if run.answers and run.words.match and not stack:
-            run.answers.step_ended()
-        if run.has_lost(stack):
-            run.report_lost()
-            self._loop.pause(())
-
-    def _asked(self, id: str, writes: Writes) -> Writes:
-        """A task has paused. If its answers go by words, its question's id has to follow them."""
-        run, step = self.run, self._stored()
-        if not (run.words.match or step.carried):
-            return writes
+    def _task_asked(self, id: str, writes: Writes) -> Writes:
         config = self._loop.task_config(id)
-        task = self._tasks.get(id) or Task(
-            id, config[lg.CONF]["checkpoint_ns"], call_stack(self._stack, config), step
-        )
-        known = run.answers.delivery.count(task) if run.answers else 0
+        ancestry = ancestry_of(config, self._ancestry)
+        if attempts := self._retries.question_asked(ancestry):
+            self._queue.add_records(attempts)
+        step = self._stored_step
+        if not (self.run.matcher.is_on or step.carried):
+            return writes
+
+        # Answers go by the question's value, so a changed question needs a new id.
+        task = self._tasks.get(id) or Task(id, config[lg.CONF]["checkpoint_ns"], ancestry, step)
+        most_answers = self._answers.most_answers(task)
         for question in as_questions(writes[0][1]):
-            if is_asked_in(task.ns, id_of(question), known):
-                if run.answers:
-                    run.answers.rename(task, question)
+            if is_asked_in(task.ns, id_of(question), most_answers):
+                self._answers.set_id(task, question)
+                if self._answers.is_open:
                     self._tasks[id] = task
-                else:
-                    question.id = run.words.id_for(question, task.ns)
-        if len(writes) == 1 and step.given.get(id):  # a bare saver would hand those to new words
+        consumed_nothing = len(writes) == 1
+        if consumed_nothing and step.resume_values.get(id):
+            # Clear the old answers. An unwrapped worker would give them to the new question.
             return [*writes, (lg.RESUME, [])]
         return writes
 
-    def _start_step(self) -> None:
-        loop, run = self._loop, self.run
-        later, self._stepped, self._tasks = self._stepped, True, {}
-        if later and run.answers and not loop.is_nested:
-            self._stop_if_lost(())
-            run.answers.report_untaken()
-            self._past_answers = run.answers
-            run.answers = None  # they are for the step that the run resumed
-        if not self._untracked.idle:
-            self._untracked.step_starts()
-        if not loop.stores_every_step and run.hold and run.hold.can_be_lost:
-            run.hold.turn.lock.check()  # the next write may be far off
+    # Writes go to the saver
 
-    def _hand_answers(
-        self, answers: Answers, running: RunningTask, copies: tuple[RunnableConfig, ...]
-    ) -> list[Entry]:
-        """Returns the entries to store before the task begins."""
-        stack = call_stack(self._stack, running.config)
-        if not answers.delivery.concerns(stack):
-            return []
-        self._stop_if_lost(self._stack or stack[:1])
-        task = Task(running.id, running.ns, stack, self._stored(), copies, self._pinned, self._ours)
-        self._tasks[task.id] = task
-        if (replies := answers.start(task, running.given, replay=self._replay)) is None:
-            raise self.run.error(UNCLEAR_BARE)
-        running.follow_questions(TaskAnswers(answers, task, replies), replies.in_a_row)
-        if len(stack) == 1:
-            running.follow_unhooked(functools.partial(_answer_unhooked, answers))
-        return replies.entries
+    def on_checkpoint_id(self, id: str) -> str:
+        return self.run.id_for_new_checkpoint(id)
 
-    def _copies(self) -> tuple[RunnableConfig, ...]:
-        """The checkpoints that this subgraph and those above it are at."""
-        return (*self._parent._copies(), self._loop.write_config) if self._parent else ()
+    def on_store(self, write: Batch | NewCheckpoint) -> object:
+        if isinstance(write, Batch):
+            return self._store_batch(write)
+        self._has_stored_a_checkpoint = True
+        if not self._untracked.is_idle:
+            write = write._replace(checkpoint=self._untracked.for_checkpoint(write.checkpoint))
+        return self._queue.add(write, self._answers.around_checkpoint(self._ancestry))
 
-    def _stored(self) -> Step:
-        """What the store held for the loop's current step when the loop began."""
-        return self._step if self._loop.checkpoint["id"] == self._loaded else NO_STEP
+    def _store_batch(self, batch: Batch) -> object:
+        task = batch.task
+        is_for_current_step = batch.config[lg.CONF]["checkpoint_id"] == self._loop.checkpoint["id"]
+        if task in self._unchanged_tasks and is_for_current_step:
+            return None  # before 1.2.16, durability="exit" stores again all that it loaded
+        extra, awaits_correction = self._records_around(batch)
+        writes = batch.writes
+        if not self._untracked.is_idle:
+            writes = self._untracked.for_batch(writes, task)
+        if not self._has_moved_on or self._answers.is_open or self._failed_tasks:
+            writes = amend(
+                writes,
+                task,
+                self._stored_step,
+                self.run.matcher.reload,
+                recorded=self._we_deliver,
+                awaits_correction=awaits_correction,
+                failed_before=task in self._failed_tasks,
+            )
+        if not writes:
+            return self._queue.add(None, extra) if extra else None
+        if writes is not batch.writes:
+            batch = batch._replace(writes=writes)
+        return self._queue.add(batch, extra)
+
+    def _records_around(self, batch: Batch) -> tuple[ExtraWrites | None, bool]:
+        """The records to store with a batch, and whether its task still awaits a correction."""
+        if not self._answers.is_open:
+            return None, False
+        is_paused = how_task_ended(batch.writes) == "paused"
+        listed = as_questions(batch.writes[0][1]) if is_paused else ()
+        # A skipped question that awaits a correction is listed again, but was not asked again.
+        asked = [q for q in listed if id_of(q) not in self.run.admitted.awaiting_correction]
+        if task := self._tasks.get(batch.task):
+            extra = self._answers.around_writes(task.ancestry, asked)
+        else:
+            extra = self._answers.around_writes(self._ancestry, ())
+        return extra, len(asked) < len(listed)
+
+    # The graph ends
+
+    def on_end(self, how: GraphEnd) -> None:
+        if self._loop.is_nested:
+            self._subgraph_ended(how)
+        else:
+            self._run_ended(how)
+
+    def _subgraph_ended(self, how: GraphEnd) -> None:
+        if how in ("finished", "breakpoint"):
+            self._stop_if_an_answer_is_lost(self._ancestry)
+        if how == "breakpoint":
+            self.run.subgraph_reached_breakpoint()
+        elif how == "finished" and self._was_stored and self._caller_may_not_finish():
+            # Under durability="exit", LangGraph does not store a subgraph that finishes. A caller
+            # that runs again would find the subgraph still paused, and repeat the approved work.
+            self._loop.store_now()
+
+    def _caller_may_not_finish(self) -> bool:
+        """False if nothing can pause, fail or cancel the calling task once this graph returns."""
+        parent = self._parent
+        if parent is None:
+            return self._loop.is_nested
+        return not parent._loop.step_is_only(self._loop) or parent._caller_may_not_finish()
+
+    def _run_ended(self, how: GraphEnd) -> None:
+        answers = self._answers
+        if how == "drained" and not self._has_moved_on:
+            self._store_answers(answers.unsaved())  # no task has started, so none is stored yet
+            return
+        if not answers.is_open:
+            # Under durability="exit", no write has followed the end of the resumed step.
+            self._store_answers(answers.unsaved())
+        if how == "failed":
+            self._store_answers(answers.run_failed())
+        if how == "out of steps":
+            self._store_record(Marker("out_of_steps", {}))
+        if self._has_moved_on:
+            answers.step_ended()
+
+        lost_answer = self.run.has_lost_an_answer(())
+        if how == "paused":
+            if self.run.a_subgraph_is_at_a_breakpoint:
+                self._store_breakpoint(lost_answer=False)
+        elif how == "breakpoint" or lost_answer:
+            self._store_breakpoint(lost_answer=lost_answer)
+        if how == "failed":
+            return
+        if lost_answer:
+            self.run.report_lost_answer()
+        else:
+            answers.log_unconsumed()
+
+    def _store_breakpoint(self, *, lost_answer: bool) -> None:
+        answers = self._answers
+        last_resume = self._loaded_step.last_resume
+        if answers.is_open:
+            answers.reached_breakpoint()
+            self._store_answers(answers.unsaved())
+            last_resume = answers.last_resume
+        self._store_record(Breakpoint(0 if self._has_moved_on else last_resume, lost_answer))
+
+    def _store_answers(self, answers: list[TrackedAnswer]) -> None:
+        if answers:
+            self._queue.add_records(self._answers.writes_for(answers))
+
+    def _store_record(self, record: Record) -> None:
+        self._queue.add_records([record_write(self._loop.write_config, record)])
+
+    def _stop_if_an_answer_is_lost(self, ancestry: TaskAncestry) -> None:
+        """Let nothing follow a task under `ancestry` that finished without asking for its answer."""
+        if self.run.has_lost_an_answer(ancestry):
+            self.run.report_lost_answer()
+            self._loop.pause(())
+
+    # Facts
+
+    @property
+    def _has_moved_on(self) -> bool:
+        """Whether the loop has made a checkpoint since the one that it loaded."""
+        return self._loop.checkpoint["id"] != self._loaded_id
+
+    @property
+    def _stored_step(self) -> PendingWrites:
+        """What earlier runs stored for the current step."""
+        return NO_WRITES_YET if self._has_moved_on else self._loaded_step
+
+    def _subgraph_configs(self) -> tuple[RunnableConfig, ...]:
+        """The current checkpoints of this subgraph and of the subgraphs that contain it."""
+        if self._parent is None:
+            return ()
+        return *self._parent._subgraph_configs(), self._loop.write_config
 
 
-def _answer_unhooked(answers: Answers, call: UnhookedCall) -> Any:
-    stack = call_stack(cast(GraphRun, call.graph)._stack, call.config)
-    id, ns = "|".join(map(str, (stack[0], *call.place))), call.config[lg.CONF]["checkpoint_ns"]
-    reply = answers.ask(Task(id, ns, stack, NO_STEP), call.position, call.question)
-    if reply is None or reply.entry is None or reply.value is None:
-        return None
-    answers.took(reply.entry)
-    return reply.value
-
-
-def _has_answers(loop: Loop) -> bool:
-    return any(row[1] == lg.RESUME for row in loop.rows)
+def _has_resume_writes(loop: Loop) -> bool:
+    return any(write[1] == lg.RESUME for write in loop.pending_writes)

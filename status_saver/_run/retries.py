@@ -16,14 +16,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .. import _io as io
-from .._core.codec import Attempt, dump_record
-from .._core.replies import Stack
-from .._core.step import Step
 from .._langgraph.attempts import CallCounters
 from .._langgraph.hooks import Hooks
 from .._langgraph.loop import Loop
 from .._langgraph.tasks import RunningTask
-from .queue import Put
+from .._resume.task_answers import TaskAncestry
+from .._store.pending_writes import PendingWrites
+from .._store.records import Attempt
+from .write_queue import RecordWrite, record_write
 
 
 class Retries:
@@ -45,7 +45,7 @@ class Retries:
         self._unsaved: set[str] = set()
         self._asked: set[str] = set()  # tasks that have asked in this run, and their callers
 
-    def prepare(self, task: RunningTask, stored: Step) -> None:
+    def prepare(self, task: RunningTask, stored: PendingWrites) -> None:
         """A task is about to start. `stored` is what earlier runs wrote for its step."""
         attempt = self._attempts.get(task.id) or stored.attempts.get(task.id)
         if not (attempt or task.has_retry_policy):
@@ -55,16 +55,21 @@ class Retries:
         self._rewind(task.id, counters)
         task.before_each_retry(lambda: self._before_retry(task.id, counters, stored))
 
-    def question_asked(self, stack: Stack) -> list[Put]:
-        """The task at the end of `stack` has asked. Returns the records that a resume will need."""
-        self._asked.update(stack)
-        puts = self._parent.question_asked(stack) if self._parent else []
-        for task_id in self._unsaved.intersection(stack):
-            self._unsaved.discard(task_id)
-            puts.append((self._loop.write_config, *dump_record(self._attempts[task_id])))
-        return puts
+    def question_asked(self, ancestry: TaskAncestry) -> list[RecordWrite]:
+        """The task at the end of `ancestry` has asked.
 
-    def _before_retry(self, task_id: str, counters: CallCounters, stored: Step) -> io.Steps[None]:
+        Returns the records that a resume will need.
+        """
+        self._asked.update(ancestry)
+        records = self._parent.question_asked(ancestry) if self._parent else []
+        for task_id in self._unsaved.intersection(ancestry):
+            self._unsaved.discard(task_id)
+            records.append(record_write(self._loop.write_config, self._attempts[task_id]))
+        return records
+
+    def _before_retry(
+        self, task_id: str, counters: CallCounters, stored: PendingWrites
+    ) -> io.Op[None]:
         # A `@task` of the failed attempt may be about to ask, or be in the middle of a payment.
         yield from self._hooks.wait_for_calls_of(task_id)
         if self._involves_a_question(task_id, stored):
@@ -76,7 +81,7 @@ class Retries:
             self._attempts[task_id] = attempt
             self._unsaved.add(task_id)
 
-    def _involves_a_question(self, task_id: str, stored: Step) -> bool:
+    def _involves_a_question(self, task_id: str, stored: PendingWrites) -> bool:
         if task_id in self._asked or task_id in stored.asked or task_id in stored.attempts:
             return True
         if self._has_answers(task_id):

@@ -2,11 +2,13 @@
 
 from langgraph.types import Command
 
-from status_saver._core.admission import Case, Rules, admit, decide
-from status_saver._core.history import History
-from status_saver._core.questions import Thread
-from status_saver._core.refusals import Refuse
-from status_saver._core.request import Request
+from status_saver._resume.acceptance import accept
+from status_saver._resume.context import NO_CONFLICTS, Guards, ResumeContext
+from status_saver._resume.history import History
+from status_saver._resume.messages import Refuse
+from status_saver._resume.questions import ThreadFacts
+from status_saver._resume.request import Request
+from status_saver._resume.rules import decide
 
 from .rows import linked, saved, task
 
@@ -32,28 +34,33 @@ def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **mo
     """`resume` may be the whole input. `nodes` are those that are deployed, and `tasks` next."""
     update = {"amount": 1} if changes else None
     input = more.pop("input", Command(resume=resume, update=update, goto=goto))
-    rules, edit = Rules(**dict.fromkeys(more.pop("on", ()), True)), more.pop("edit", None)
+    rules, edit = Guards(**dict.fromkeys(more.pop("on", ()), True)), more.pop("edit", NO_CONFLICTS)
     nodes, tasks = more.pop("nodes", "tu"), more.pop("tasks", None)
     pinned_inside, is_running = more.pop("pinned_inside", False), more.pop("repeat", False)
     request, history, _ = read(thread, input, superseded=moved, waited=seen is not None, **more)
     if tasks is None:
         triggers = thread[0].checkpoint["channel_values"] if thread else ()
         tasks = [task(channel[-1]) for channel in triggers if channel[-1] in nodes]
-    found = Thread(
+    found = ThreadFacts(
         history, tasks, nodes, seen=seen, pinned_inside=pinned_inside, redirected=bool(goto)
     )
-    return Case(
-        request, found, rules, edit=edit, changes=changes or bool(goto), is_running=is_running
+    return ResumeContext(
+        request,
+        found,
+        rules,
+        conflicts=edit,
+        changes_thread=changes or bool(goto),
+        is_running=is_running,
     )
 
 
 def admitted(*args, **kwargs):
     c = case(*args, **kwargs)
-    return admit(c, decide(c).then, at=NOW, by="ann")
+    return accept(c, decide(c), at=NOW, by="ann")
 
 
 def outcome(*args, **kwargs):
     """The answers that are delivered, by id, or the reason for the refusal."""
-    if isinstance(then := decide(case(*args, **kwargs)).then, Refuse):
+    if isinstance(then := decide(case(*args, **kwargs)), Refuse):
         return then.reason
-    return {answer.id: answer.value for answer in admitted(*args, **kwargs).accepted}
+    return {answer.id: answer.value for answer in admitted(*args, **kwargs).answers}

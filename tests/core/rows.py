@@ -3,7 +3,7 @@
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Interrupt
 
-from status_saver._langgraph.names import question_id, task_id
+from status_saver._names import question_id, task_id
 
 ASK, GIVEN, ERROR, NONE = "__interrupt__", "__resume__", "__error__", "__no_writes__"
 HANDLED, SENDS = "__error_source_node__", "__pregel_tasks"

@@ -2,9 +2,9 @@
 
 from langgraph.checkpoint.base import CheckpointTuple
 
-from status_saver._core.audit import Trail
-from status_saver._core.codec import Answer, dump_record
-from status_saver._core.cursor import Position
+from status_saver._store.answer_log import AnswerLog
+from status_saver._store.cursor import Position
+from status_saver._store.records import Answer, dump_record
 
 
 def at(second):
@@ -18,7 +18,7 @@ def answer(id, value, resume_no=1, second=None, **fields):
 
 def trail(*steps, ns=""):
     """Each step is the second of its checkpoint, and its records. Savers list the newest first."""
-    found = Trail()
+    found = AnswerLog()
     for second, *records in reversed(steps):
         rows = [(task, *write) for (write,), task in map(dump_record, records)]
         checkpoint = {"id": f"{second:02}", "ts": at(second)}
@@ -40,7 +40,7 @@ def test_an_answer_to_an_old_checkpoint_comes_when_it_was_given():
 
 def test_the_copy_that_an_edit_carried_has_the_last_word():
     typo = answer("a", "typo", 1, 2)
-    mended = answer("a", "yes", 2, 6).after(typo, "replaced")
+    mended = answer("a", "yes", 2, 6).replacing(typo, "replaced")
     assert trail((1, typo), (5, mended)) == [("typo", "replaced"), ("yes", "used")]
 
 

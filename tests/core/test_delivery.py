@@ -5,11 +5,12 @@ import threading
 import pytest
 from langgraph.types import Interrupt
 
-from status_saver._core.codec import Answer
-from status_saver._core.delivery import Delivery, Task
-from status_saver._core.step import Step
-from status_saver._core.words import Words
-from status_saver._langgraph.names import question_id
+from status_saver._names import question_id
+from status_saver._resume.answer_states import AnswerStates
+from status_saver._resume.delivery import Delivery, Task
+from status_saver._resume.matching import QuestionMatcher
+from status_saver._store.pending_writes import PendingWrites
+from status_saver._store.records import Answer
 
 from .rows import A2, GIVEN, A, B, T, U, answered, asks, done, raised
 
@@ -26,35 +27,35 @@ def new(question, value="new", root=T, **fields):
 
 def task(*stack, rows=(), **fields):
     ns = "|".join(f"{NAMES.get(id, 'n')}:{id}" for id in stack)
-    return Task(stack[-1], ns, stack, Step(rows), **fields)
+    return Task(stack[-1], ns, stack, PendingWrites(rows), **fields)
 
 
 class Run:
     def __init__(self, rows, *accepted, repeated=None, match=False):
-        words = Words(match, lambda value: value)
-        self.rows, self.delivery = rows, Delivery(Step(rows), words, accepted, repeated)
+        self.rows, self.states = rows, AnswerStates(PendingWrites(rows), accepted, repeated)
+        self.delivery = Delivery(self.states, QuestionMatcher(match, lambda value: value))
 
     def start(self, *stack, given=(), takes=True, replay=True, **fields):
         """The values that the task gets, in order."""
         fields.setdefault("rows", self.rows if len(stack) == 1 else ())
         if (replies := self.delivery.start(task(*stack, **fields), given, replay=replay)) is None:
             return None
-        for entry in replies.entries:
-            entry.taken = takes
-        return [replies.by_position[n].value for n in range(replies.in_a_row)]
+        for entry in replies.tracked:
+            entry.consumed = takes
+        return [replies.by_position[n].value for n in range(replies.certain_calls)]
 
     def ask(self, words, *stack, position=0, **fields):
         reply = self.delivery.ask(task(*stack, **fields), position, words)
-        if reply and reply.entry:
-            reply.entry.taken = True
+        if reply and reply.tracked:
+            reply.tracked.consumed = True
         return reply and reply.value
 
     def record(self, question=A):
-        return self.delivery.entries[question.id].record
+        return self.states.by_id[question.id].record
 
     def save(self):
-        for entry in list(self.delivery.unsaved):
-            self.delivery.saved(entry, entry.record)
+        for entry in list(self.states.unsaved):
+            self.states.saved(entry, entry.record)
         return self
 
 
@@ -69,7 +70,7 @@ def test_an_answer_goes_to_the_task_that_asked_and_to_no_other():
     run = Run([asks(T, A), asks(U, B)], new(A))
     assert (run.start(U), run.start(T), run.ask("a", U)) == ([], ["new"], None)
     assert run.record() == new(A, task=T)
-    assert run.delivery.concerns((T, "inner")) and not run.delivery.concerns((U,))
+    assert run.states.concerns((T, "inner")) and not run.states.concerns((U,))
 
 
 @pytest.mark.parametrize("second", [A2, Interrupt("a2", A.id)], ids=["numbered", "shared id"])
@@ -84,7 +85,7 @@ def test_a_tasks_new_answer_takes_over_the_row_of_its_last():
     run = Run(rows, new(A2))
     assert run.start(T, given=["yes"]) == ["yes", "new"]
     record = run.record(A2)
-    assert (record.key, [(e.value, e.outcome) for e in record.predecessors]) == (
+    assert (record.key, [(e.value, e.outcome) for e in record.previous]) == (
         A.id,
         [("yes", "used")],
     )
@@ -130,14 +131,14 @@ def test_after_a_bare_failure_an_answer_under_the_old_id_is_unclear():
 
 def test_an_answer_for_the_first_question_goes_to_one_and_records_it():
     run = Run([], new(None, root=None, any_id=True))
-    assert run.delivery.concerns((U,)) and run.start(T) == run.start(U) == []
+    assert run.states.concerns((U,)) and run.start(T) == run.start(U) == []
     assert (run.ask("b", U), run.ask("a", T)) == ("new", None)
     assert run.record(B) == new(B, root=U, task=U, any_id=True)._replace(key="any")
 
 
 def test_an_answer_that_may_change_its_id_keeps_its_words_and_its_place():
     def run():
-        return Run([asks(T, A)], new(A, any_id=True, same_words=True))
+        return Run([asks(T, A)], new(A, any_id=True, must_match=True))
 
     assert run().ask("other words", T, "fresh") is None
     assert run().ask("a", U, "fresh") is None
@@ -150,10 +151,10 @@ def test_an_answer_that_may_change_its_id_keeps_its_words_and_its_place():
 
 def test_in_a_subgraph_only_what_lies_under_the_asking_task_may_take_it():
     run = Run([asks(T, INNER), asks(U, B), answered(B, by=U)], new(INNER, any_id=True))
-    assert run.delivery.enter_subgraph(Step([asks("inner", INNER, B, A)])) == [INNER.id]
+    assert run.delivery.enter_subgraph(PendingWrites([asks("inner", INNER, B, A)])) == [INNER.id]
     assert run.ask("inner", T, "sibling") is None
     assert run.ask("inner", T, "inner", "below") == "new"
-    finished = Step([asks("inner", INNER), done("inner")])
+    finished = PendingWrites([asks("inner", INNER), done("inner")])
     assert Run([asks(T, INNER)], new(INNER)).delivery.enter_subgraph(finished) == []
 
 
@@ -173,7 +174,7 @@ def test_an_answer_that_its_task_never_got_to_is_taken_back(end, takes):
         "live" if takes else "unused" if end == "finished" else "unseen",
         "live",
     )
-    assert run.delivery.untaken() == [A.id, B.id][takes:]
+    assert run.states.not_consumed() == [A.id, B.id][takes:]
 
 
 def test_an_answer_from_an_earlier_run_is_taken_back_only_if_it_has_no_task():
@@ -183,16 +184,16 @@ def test_an_answer_from_an_earlier_run_is_taken_back_only_if_it_has_no_task():
     assert run.record(INNER).state == "live"
     run.delivery.failed((T,))
     assert [run.record(q).state for q in (A, INNER)] == ["live", "unseen"]
-    assert run.delivery.untaken() == []
+    assert run.states.not_consumed() == []
 
 
 def test_at_a_breakpoint_no_answer_waits_for_a_task():
     run = Run([asks(T, A), asks(U, B)], new(A), new(B, root=U))
     run.start(T, takes=False)
-    run.delivery.stopped()
+    run.states.reached_breakpoint()
     assert [run.record(q).state for q in (A, B)] == ["live", "unseen"]
-    assert run.delivery.last_resume == 5
-    assert Run([answered(A, state="spent", round=2)], new(B)).delivery.last_resume == 2
+    assert run.states.last_resume == 5
+    assert Run([answered(A, state="spent", round=2)], new(B)).states.last_resume == 2
 
 
 @pytest.mark.parametrize(
@@ -201,24 +202,24 @@ def test_at_a_breakpoint_no_answer_waits_for_a_task():
         ("finished", (T, "inner"), "settled"),
         ("paused", (T, "inner"), "settled"),
         ("finished", (T, "inner", "its @task"), "settled"),
-        ("stores", (T, "inner"), "settled"),
+        ("work_stored", (T, "inner"), "settled"),
         ("failed", (T, "inner"), "live"),
         ("finished", (T, "sibling"), "live"),
-        ("stores", (T,), "live"),
-        ("stores", (), "live"),
+        ("work_stored", (T,), "live"),
+        ("work_stored", (), "live"),
         ("finished", (T,), "live"),  # its own output says as much
     ],
 )
 def test_an_answer_is_settled_by_work_that_may_rest_on_it(event, stack, state):
     run = in_subgraph()
-    getattr(run.delivery, event)(stack)
+    getattr(run.states if event == "work_stored" else run.delivery, event)(stack)
     assert run.record(INNER).state == state
-    assert bool(run.delivery.unsaved) == (state == "settled")
+    assert bool(run.states.unsaved) == (state == "settled")
 
 
 def test_work_from_before_the_answer_was_taken_settles_nothing():
     run = in_subgraph(takes=False)
-    run.delivery.stores((T, "inner"))
+    run.states.work_stored((T, "inner"))
     assert run.record(INNER).state == "live"
 
 
@@ -245,34 +246,37 @@ def test_a_caller_that_finishes_settles_the_answers_under_it():
 def test_an_answer_is_spent_when_its_id_is_asked_again():
     run = Run([asks(T, A), asks(U, B)], new(A), new(B, root=U))
     run.start(T)
-    (entry,) = run.delivery.asked_again([A, B, A2])
-    run.delivery.spend(entry)
+    (entry,) = run.states.asked_again([A, B, A2])
+    run.states.spend(entry)
     assert run.record().state == "spent"
 
 
 def test_a_record_is_due_before_the_writes_of_its_own_stack():
     run = Run([asks(T, INNER)], new(INNER))
-    (entry,) = run.delivery.due((U,))  # it has no task yet
+    (entry,) = run.states.must_save_before((U,))  # it has no task yet
     run.start(T, "inner", rows=[asks("inner", INNER)], copies=["subgraph"])
-    due = [run.delivery.due(stack) for stack in ((), (T,), (T, "inner", "x"), (T, "other"), (U,))]
+    due = [
+        run.states.must_save_before(stack)
+        for stack in ((), (T,), (T, "inner", "x"), (T, "other"), (U,))
+    ]
     assert (due, entry.copies) == ([[entry]] * 3 + [[]] * 2, ["subgraph"])
     run.delivery.failed((T, "inner"))
-    assert run.delivery.due((U,)) == [entry]
+    assert run.states.must_save_before((U,)) == [entry]
 
 
 def test_a_record_that_changed_while_it_was_being_stored_is_stored_again():
     run = in_subgraph()
-    entry, old = run.delivery.entries[INNER.id], run.record(INNER)
+    entry, old = run.states.by_id[INNER.id], run.record(INNER)
     run.delivery.finished((T, "inner"))
-    run.save().delivery.saved(entry, old)
-    assert list(run.delivery.unsaved) == [entry]
+    run.save().states.saved(entry, old)
+    assert list(run.states.unsaved) == [entry]
 
 
 @pytest.mark.parametrize("copies", [(), ["subgraph"]])
 def test_a_subgraphs_copy_of_a_record_is_stored_anew_on_a_retry(copies):
     run = Run([answered(INNER, asker="inner")])
     assert run.start(T, "inner", copies=copies) == ["yes"]
-    assert len(run.delivery.unsaved) == len(copies)
+    assert len(run.states.unsaved) == len(copies)
 
 
 def test_a_retry_settles_and_takes_back_as_the_first_try_would():
@@ -281,7 +285,7 @@ def test_a_retry_settles_and_takes_back_as_the_first_try_would():
     run.delivery.paused((T, "other", "inner"))
     assert run.record(INNER).state == "settled"
     run.delivery.paused((U, "has no answer"))
-    run.delivery.stores((U, "has no answer"))
+    run.states.work_stored((U, "has no answer"))
 
 
 def test_an_answer_that_was_taken_back_stands_again_if_a_task_asks_for_it():
@@ -293,13 +297,13 @@ def test_an_answer_that_was_taken_back_stands_again_if_a_task_asks_for_it():
 
 def test_each_graph_on_the_way_down_narrows_who_may_take_an_answer():
     run = Run([asks(T, INNER, A), asks("@task", INNER)], new(INNER, any_id=True), new(A))
-    assert run.delivery.enter_subgraph(Step([asks("inner", INNER, A)])) == [INNER.id, A.id]
+    assert run.delivery.enter_subgraph(PendingWrites([asks("inner", INNER, A)])) == [INNER.id, A.id]
     assert run.ask("inner", T, "inner", "below") is None
     assert run.ask("inner", T, "@task", "inner", "below") == "new"
 
 
 def test_a_replay_inside_a_subgraph_matches_the_words_that_were_stored():
-    rows, answer = [asks("old", B), done("old")], new(A, any_id=True, same_words=True)
+    rows, answer = [asks("old", B), done("old")], new(A, any_id=True, must_match=True)
     for words, got in (("a", "yes"), ("b", "new")):
         run = Run([], answer._replace(question=(words,)))
         assert run.start(T, "old", rows=rows, given=["yes"], pinned=True) == [got]

@@ -3,13 +3,21 @@
 import pytest
 from langgraph.types import Command, Send
 
-from status_saver._core import refusals
-from status_saver._core.admission import Case, Rules, decide
-from status_saver._core.codec import CANCELLED
-from status_saver._core.edits import Edit, Node, PausedStep, cancelled, with_values
-from status_saver._core.request import Request
-from status_saver._core.step import Step
-from status_saver._langgraph.names import task_id
+from status_saver._edit.cancel import cancelled
+from status_saver._edit.carry import carry
+from status_saver._edit.checkpoints import with_values
+from status_saver._edit.conflicts import Change, changed_values, find_conflicts, part_digests
+from status_saver._names import task_id
+from status_saver._resume import messages
+from status_saver._resume.context import Guards, ResumeContext
+from status_saver._resume.history import ClosedQuestion
+from status_saver._resume.request import Request
+from status_saver._resume.rules import decide
+from status_saver._resume.skipping import tasks_to_skip
+from status_saver._store.digest import UnserializedValue
+from status_saver._store.marks import CANCELLED
+from status_saver._store.paused_step import NodeFacts, PausedStep
+from status_saver._store.pending_writes import PendingWrites
 
 from .admitting import case, outcome
 from .rows import (
@@ -32,21 +40,22 @@ from .rows import (
     raised,
     saved,
 )
-from .test_admission import FINISHED, GO_ON, ONE, ONE_LEFT, RAISED, START, TWO, a, b
-from .test_words import note
+from .test_matching import note
+from .test_rules import FINISHED, GO_ON, ONE, ONE_LEFT, RAISED, START, TWO, a, b
 
 PROTECT, NEW = ["protect_pauses"], "1f000000-0000-6000-8000-000000000100"
-NODES = {"t": Node(["branch:to:t"]), "u": Node(["branch:to:u"], ["shared"])}
+NODES = {"t": NodeFacts(["branch:to:t"]), "u": NodeFacts(["branch:to:u"], ["shared"])}
 SENT = task_id(HEAD, 1, "w", "__pregel_push", "0")
 
 
 def paused(*rows, **fields):
     head = saved(*rows, **fields)
-    return PausedStep(head, Step(rows), NODES)
+    return PausedStep(head, PendingWrites(rows), NODES)
 
 
 def edit(step, old=None, subgraphs=None, removed=(), **fields):
-    return Edit(step, old or {"amount": 5}, removed, ["amount"], subgraphs or {}, **fields)
+    change = Change(old or {"amount": 5}, removed)
+    return find_conflicts(step, change, subgraphs or {}, ["amount"], **fields)
 
 
 def test_require_ids():
@@ -74,7 +83,7 @@ def test_protect_pauses_refuses_what_would_drop_a_question():
     assert outcome(FINISHED, None, input={}, on=PROTECT) == GO_ON
     assert outcome(TWO, {b: 1}, on=PROTECT, nodes="u") == "question_changed"
     assert outcome(TWO, {b: 1}, on=PROTECT, nodes="u", goto="u") == {b: 1}
-    assert decide(case(TWO, {a: 1}, on=PROTECT, nodes="u")).then is refusals.REMOVED
+    assert decide(case(TWO, {a: 1}, on=PROTECT, nodes="u")) is messages.NODE_REMOVED
     beside = [saved(*RAISED[0].pending_writes, asks(U, B), nodes="tu"), START]
     assert outcome(beside, 1, on=PROTECT) == "several_open"
     assert outcome(ONE_LEFT, 1, on=PROTECT) == {b: 1}
@@ -96,7 +105,7 @@ def test_protect_pauses_refuses_what_would_drop_a_question():
     ],
 )
 def test_which_tasks_stay_asleep(rows, answers, asleep):
-    assert Step(rows).asleep(answers, {T, U}) == asleep
+    assert tasks_to_skip(PendingWrites(rows), answers, {T, U}) == asleep
 
 
 @pytest.mark.parametrize(
@@ -135,19 +144,22 @@ def test_a_subgraph_has_its_own_copy_by_its_schema_its_keys_or_its_values():
 
 def test_subgraphs_are_looked_for_only_under_tasks_that_may_have_one():
     def tasks(*rows):
-        return [task for task, _ in paused(*rows, nodes="tu").subgraph_places()]
+        return [task for task, _ in paused(*rows, nodes="tu").subgraph_namespaces()]
 
     assert tasks(asks(T, A), done(U)) == [] and tasks(asks(T, A)) == [U, U]
     assert tasks(raised(T), done(U)) == [T, T]
-    assert list(paused(asks(T, B)).subgraph_places()) == [(T, f"t:{T}"), (T, "t")]
-    assert paused().is_below(saved(parents={"": HEAD})) and not paused().is_below(saved())
+    assert list(paused(asks(T, B)).subgraph_namespaces()) == [(T, f"t:{T}"), (T, "t")]
+    assert paused().is_parent_of(saved(parents={"": HEAD})) and not paused().is_parent_of(saved())
 
 
 def test_a_write_of_the_step_hides_an_update_of_a_key_without_a_reducer():
-    assert edit(paused((T, "amount", 1))).is_hidden and edit(paused((NULL, "amount", 1))).is_hidden
-    assert not edit(paused((NULL, "amount", 1)), follows_input=True).is_hidden
-    assert not edit(paused((T, "log", 1)), {"log": []}).is_hidden
-    assert not edit(paused((T, "amount", 1)), {"log": []}).is_hidden
+    assert (
+        edit(paused((T, "amount", 1))).is_overwritten
+        and edit(paused((NULL, "amount", 1))).is_overwritten
+    )
+    assert not edit(paused((NULL, "amount", 1)), is_update_state=True).is_overwritten
+    assert not edit(paused((T, "log", 1)), {"log": []}).is_overwritten
+    assert not edit(paused((T, "amount", 1)), {"log": []}).is_overwritten
 
 
 @pytest.mark.parametrize(
@@ -166,40 +178,53 @@ def test_a_write_of_the_step_hides_an_update_of_a_key_without_a_reducer():
 )
 def test_what_an_edit_can_carry(rows, can):
     step = paused(*rows, nodes="tu")
-    assert edit(step).can_be_carried is can
-    assert not edit(step, subgraphs={U: saved(nodes="")}).can_be_carried
+    assert edit(step, is_update_state=True).cannot_carry is not can
+    assert edit(step, subgraphs={U: saved(nodes="")}, is_update_state=True).cannot_carry
 
 
 @pytest.mark.parametrize(
     ("step", "subgraphs", "refusal"),
     [
-        (paused(), {T: saved(values={"amount": 1})}, refusals.IN_SUBGRAPH),
-        (paused(values={SENDS: [Send("w", 5)]}), {}, refusals.IN_SEND),
-        (paused((T, "amount", 1)), {}, refusals.HIDDEN),
-        (paused(done("@task")), {}, refusals.CANNOT_CARRY),
+        (paused(), {T: saved(values={"amount": 1})}, messages.EDIT_MISSES_SUBGRAPH),
+        (paused(values={SENDS: [Send("w", 5)]}), {}, messages.EDIT_MISSES_SEND),
+        (paused((T, "amount", 1)), {}, messages.EDIT_IS_OVERWRITTEN),
+        (paused(done("@task")), {}, messages.CANNOT_CARRY),
     ],
 )
 def test_an_update_that_would_be_missed_is_refused(step, subgraphs, refusal):
-    found = edit(step, subgraphs=subgraphs)
+    found = edit(step, subgraphs=subgraphs, is_update_state=True)
     thread = case(ONE, None).thread
     assert (
-        decide(Case(Request("edit", {}), thread, Rules(protect_pauses=True), edit=found)).then
+        decide(
+            ResumeContext(Request("edit", {}), thread, Guards(protect_pauses=True), conflicts=found)
+        )
         is refusal
     )
-    expected = {a: 1} if refusal is refusals.CANNOT_CARRY else "edit"
+    expected = {a: 1} if refusal is messages.CANNOT_CARRY else "edit"
     assert outcome(ONE, {a: 1}, changes=True, on=PROTECT, edit=found) == expected
 
 
 def test_an_edit_carries_each_row_to_its_tasks_new_id():
     rows = [asks(T, A2), (T, GIVEN, ["yes"]), answered(A), (SENT, "log", 1), at_breakpoint(1)]
     rows += [(NULL, "branch:to:u", 1), (NULL, "log", 2), note("reworded", **{b: T})]
-    batches = paused(*rows, values={SENDS: [Send("w", 1)]}).carry(NEW, 2)
-    after = Step([(task, *write) for writes, task, _ in batches for write in writes])
+    batches = carry(paused(*rows, values={SENDS: [Send("w", 1)]}), NEW, 2)
+    after = PendingWrites([(task, *write) for writes, task, _ in batches for write in writes])
     t = task_id(NEW, 2, "t", "__pregel_pull", "branch:to:t")
     w = task_id(NEW, 2, "w", "__pregel_push", "0")
-    assert (after.pending, after.given, after.output[w]) == ({t: (A2,)}, {t: ["yes"]}, [("log", 1)])
-    assert (after.carried, after.reworded, after.breakpoint) == ({a: t, A2.id: t}, {b: T}, 1)
-    assert (after.input, after.is_past(after.answers[a])) == ([("branch:to:u", 1)], True)
+    assert (after.unanswered, after.resume_values, after.output[w]) == (
+        {t: (A2,)},
+        {t: ["yes"]},
+        [("log", 1)],
+    )
+    assert (after.carried, after.reworded, after.breakpoint) == (
+        {a: t, A2.id: t},
+        {b: T},
+        (1, False),
+    )
+    assert (after.command_writes, after.top_level_task_is_past(after.answers[a])) == (
+        [("branch:to:u", 1)],
+        True,
+    )
     paths = {task: path for _, task, path in batches if path}
     assert paths == {t: "~__pregel_pull, t", w: "~__pregel_push, 0000000000, 0000000000"}
 
@@ -227,7 +252,7 @@ def test_an_edit_changes_only_its_keys():
 def test_a_cancel_keeps_the_state_and_nothing_to_run(rows, updates, beside):
     scheduling = {"__start__": 1, SENDS: [], "join:a+b:c": {"a"}}
     head = saved(*rows, values={"amount": 5, **scheduling})
-    made = cancelled(head, Step(rows), {"id": NEW, "ts": "now"}, lambda last: last + 1)
+    made = cancelled(head, NEW, "now", lambda last: last + 1)
     assert made[1:] == (updates, beside)
     assert [made.checkpoint[k] for k in ("id", "ts", "channel_values")] == [
         NEW,
@@ -268,4 +293,31 @@ def test_an_answer_to_a_cancelled_question_is_refused_whatever_comes_with_it():
     ],
 )
 def test_why_a_cancel_is_refused(fates, reason):
-    assert refusals.not_cancelled(fates).reason == reason
+    thread = case(ONE, None).thread
+    closed = {str(fate): ClosedQuestion(str(fate), fate) for fate in fates if fate}
+    thread.history.find = closed.get
+    request = Request("cancel", {str(fate): UnserializedValue(None) for fate in fates})
+    assert decide(ResumeContext(request, thread, Guards())).reason == reason
+
+
+def test_a_send_misses_an_edit_that_replaces_a_part_of_its_input():
+    call = {"name": "pay", "args": {"amount": 5}}
+    old = [{"calls": [call]}]
+    step = paused(values={SENDS: [Send("w", [call])]})
+    changed = [{"calls": [{**call, "args": {"amount": 900}}]}]
+    for new, misses in ((changed, True), ([*old, {"text": "thanks"}], False)):
+        removed = part_digests(old) - part_digests(new)
+        assert edit(step, {"messages": old}, removed=removed).in_send is misses
+
+
+def test_setting_a_key_to_its_present_value_is_no_change():
+    update = {"same": 1, "other": 2, "new": 3, "log": [], "db": 4, "rewritten": 5}
+    current = {"same": 1, "other": 1, "log": [], "rewritten": 5}
+    found = changed_values(
+        update,
+        current,
+        without_reducer=update.keys() - {"log"},
+        untracked=["db"],
+        written_in_step=["rewritten"],
+    )
+    assert found == {"other": 1, "new": None, "log": [], "rewritten": 5}

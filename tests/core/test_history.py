@@ -1,11 +1,14 @@
 """How far back a thread is read, and the pace of a resume that has to wait."""
 
+import itertools
+
 import pytest
 from langgraph.types import Command
 
-from status_saver._core.history import Closed, closed_in
-from status_saver._core.step import Step
-from status_saver._core.waiting import Wait
+from status_saver._locks.waiting import pauses
+from status_saver._resume.history import ClosedQuestion, closed_in
+from status_saver._resume.waiting import WaitingResume
+from status_saver._store.pending_writes import PendingWrites
 
 from .admitting import read
 from .rows import (
@@ -99,34 +102,40 @@ def test_subgraphs_are_read_only_if_one_may_hide_the_question(head, resume, want
 def test_a_saver_that_has_no_parent_to_give_has_forgotten(parent):
     history = read([saved(raised(T)), START], None)[1]
     history.add(parent and history.head)
-    assert history.forgotten and history.wanted() is None
+    assert history.may_be_pruned and history.wanted() is None
 
 
 def test_a_thread_that_was_written_bare_shows_the_answers_that_it_may_have_had():
     rows = (asks(T, A2), (T, GIVEN, ["one", "two"]), (NULL, GIVEN, "three"), (NULL, "log", 1))
-    (closed,) = read([saved(), saved(*rows), START], Command(resume="x"))[1].last
+    (closed,) = read([saved(), saved(*rows), START], Command(resume="x"))[1].last_answers
     assert (closed.id, closed.values, closed.by_id) == (A2.id, ("two", "three"), False)
 
 
 def test_closed_questions_come_newest_first_with_all_that_their_records_hold():
     used = ["used", A.id, "one", "digest", False, 1, 0, ["a"], None, None]
     rows = [answered(B, "two", round=2, earlier=[used]), answered(A2, "three", round=3)]
-    assert closed_in(Step(rows), None) == [
-        Closed(A2.id, "answered", ("three",), None, True, 3),
-        Closed(B.id, "answered", ("two",), None, True, 2),
-        Closed(A.id, "answered", ("one",), "digest", False, 1),
+    assert closed_in(PendingWrites(rows), None) == [
+        ClosedQuestion(A2.id, "answered", ("three",), None, True, 3),
+        ClosedQuestion(B.id, "answered", ("two",), None, True, 2),
+        ClosedQuestion(A.id, "answered", ("one",), "digest", False, 1),
     ]
-    assert closed_in(Step([asks(T, A)]), "dropped") == [(A.id, "dropped", (), None, True, 0, True)]
+    assert closed_in(PendingWrites([asks(T, A)]), "dropped") == [
+        (A.id, "dropped", (), None, True, 0, True)
+    ]
 
 
 def test_new_input_drops_an_open_question_and_ends_what_counts_as_the_last_answer():
     history = read([saved(), START, saved(asks(T, A), answered(B))], TYPO)[1]
-    assert (history.find(A.id).fate, history.last, history.forgotten) == ("dropped", [], False)
+    assert (history.find(A.id).reason, history.last_answers, history.may_be_pruned) == (
+        "dropped",
+        [],
+        False,
+    )
     assert read([saved(source="fork"), saved(asks(T, A)), START], TYPO)[1].before_edit
 
 
-def wait(resume, asked=(), timeout=1):
-    return Wait(read([], Command(resume=resume))[0], asked, timeout)
+def wait(resume, asked=()):
+    return WaitingResume(read([], Command(resume=resume))[0], asked)
 
 
 def look(wait, *thread, at=0.0):
@@ -134,33 +143,31 @@ def look(wait, *thread, at=0.0):
     return wait
 
 
-def test_pauses_double_up_to_a_limit_and_end_with_the_time():
-    waiting = wait("yes")
-    assert [waiting.pause(0) for _ in range(8)] == [0.001 * 2**n for n in range(6)] + [0.05] * 2
-    assert (waiting.pause(0.99), waiting.pause(1)) == (pytest.approx(0.01), None)
+def test_pauses_double_up_to_a_limit():
+    assert [*itertools.islice(pauses(), 8)] == [0.001 * 2**n for n in range(6)] + [0.05] * 2
 
 
 def test_it_looks_at_the_thread_ever_less_often_and_only_for_an_answer():
     waiting = wait("yes")
-    assert waiting.should_look(0) and waiting.may_try is waiting.repeat is False
+    assert waiting.should_look(0) and waiting.may_take_lock is waiting.is_repeat is False
     assert [look(waiting, saved()).should_look(at) for at in (0.04, 0.05)] == [False, True]
     assert [look(waiting, saved(), at=1).should_look(at) for at in (1.9, 2)] == [False, True]
-    assert wait(None).may_try and not wait(None).should_look(9)
+    assert wait(None).may_take_lock and not wait(None).should_look(9)
 
 
 def test_it_has_seen_what_was_open_or_streamed_when_it_came():
     waiting = look(wait("yes", [(B.id, 0)]), saved(asks(T, A)))
-    assert waiting.may_try
+    assert waiting.may_take_lock
     assert look(waiting, saved(asks(T, A2)), at=1).seen == {(A.id, 0), (B.id, 0)}
 
 
 def test_a_question_from_another_process_is_given_a_moment_to_be_stored():
     waiting = look(wait("yes", None), saved())
-    assert not waiting.may_try
+    assert not waiting.may_take_lock
     assert look(waiting, saved(asks(T, A)), at=0.05).seen == {(A.id, 0)}
-    assert look(look(wait("yes", None), saved()), saved(), at=0.05).may_try
+    assert look(look(wait("yes", None), saved()), saved(), at=0.05).may_take_lock
     for head in (saved(asks(T, A)), saved(answered(A))):
-        assert look(wait("yes", None), head).may_try
+        assert look(wait("yes", None), head).may_take_lock
 
 
 @pytest.mark.parametrize(
@@ -179,4 +186,4 @@ def test_a_question_from_another_process_is_given_a_moment_to_be_stored():
     ],
 )
 def test_it_need_not_wait_for_a_run_that_has_its_answer(resume, asked, thread, repeat):
-    assert look(wait(resume, asked), *thread).repeat == repeat
+    assert look(wait(resume, asked), *thread).is_repeat == repeat

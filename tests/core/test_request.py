@@ -3,7 +3,7 @@
 import pytest
 from langgraph.types import Command
 
-from status_saver._core.request import Request
+from status_saver._resume.request import Request
 
 from .rows import A
 

@@ -5,9 +5,10 @@ from datetime import datetime, timezone
 import pytest
 from langgraph.types import Send
 
-from status_saver._core.step import TaskStatus
-from status_saver._core.threads import scheduled, thread_status
-from status_saver._langgraph.names import handler_ids, task_id
+from status_saver._names import handler_ids, task_id
+from status_saver._store.next_tasks import scheduled
+from status_saver._store.pending_writes import TaskStatus
+from status_saver._store.thread_status import thread_status
 
 from .rows import HANDLED, HEAD, NULL, SENDS, A, B, T, U, answered, asks, done, raised, saved
 

@@ -14,7 +14,7 @@ import uuid
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from status_saver._core.values import Live, digest, same
+from status_saver._store.digest import UnserializedValue, digest, same
 
 Approve = dataclasses.make_dataclass("Approve", ["by"])
 Reject = dataclasses.make_dataclass("Reject", ["by"])
@@ -109,12 +109,14 @@ def test_digests_stay_as_they_were_stored():
 
 def test_with_a_digest_a_lossy_load_proves_nothing():
     stored = {"by": "ann"}
-    assert Live(Approve("ann"), vars).equals(stored, digest(Approve("ann")))
-    assert not Live(Reject("ann"), vars).equals(stored, digest(Approve("ann")))
+    assert UnserializedValue(Approve("ann"), vars).equals(stored, digest(Approve("ann")))
+    assert not UnserializedValue(Reject("ann"), vars).equals(stored, digest(Approve("ann")))
 
 
 def test_without_a_digest_both_sides_are_as_the_store_gives_them():
-    assert Live(Approve("ann"), vars).equals({"by": "ann"})
-    assert not Live(Approve("bob"), vars).equals({"by": "ann"})
-    assert Live(1, vars).equals(1) and not Live(1, vars).equals(2)  # it cannot be stored
-    assert Live(1).as_stored == (1,)
+    assert UnserializedValue(Approve("ann"), vars).equals({"by": "ann"})
+    assert not UnserializedValue(Approve("bob"), vars).equals({"by": "ann"})
+    assert UnserializedValue(1, vars).equals(1) and not UnserializedValue(1, vars).equals(
+        2
+    )  # it cannot be stored
+    assert UnserializedValue(1).as_stored == (1,)

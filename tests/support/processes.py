@@ -8,7 +8,15 @@ from .app import App
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    [__name__, "langgraph.checkpoint.postgres", "langgraph.checkpoint.postgres.aio"]
+    [
+        __name__,
+        "langgraph.checkpoint.postgres",
+        "langgraph.checkpoint.postgres.aio",
+        "tests.support.payments",
+        "tests.test_crashes",
+        "tests.test_recover",
+        "tests.test_workers",
+    ]
 )
 
 

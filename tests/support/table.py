@@ -1,15 +1,16 @@
-"""The admission table as docs/promises.md has it. `python -m tests.support.table` prints it."""
+"""The rule table as docs/internals.md has it. `python -m tests.support.table` prints it."""
 
-from status_saver._core.admission import TABLE, Go
+from status_saver._resume.rules import DURING_THE_RUN, RUN_TABLE, TABLE, Allow
 
 
 def as_markdown():
     lines = ["| When | What happens |", "|---|---|"]
-    for part, rows in TABLE.items():
-        lines.append(f"| **{part}** | |")
-        for row in rows:
-            then = row.then.does if isinstance(row.then, Go) else f"Refused: `{row.then.reason}`"
-            lines.append(f"| {row.when} | {then} |")
+    for section, rules in {**TABLE, DURING_THE_RUN: RUN_TABLE}.items():
+        lines.append(f"| **{section}** | |")
+        for rule in rules:
+            is_allowed = isinstance(rule.then, Allow)
+            then = rule.then.description if is_allowed else f"Refused: `{rule.then.reason}`"
+            lines.append(f"| {rule.when} | {then} |")
     return "\n".join(lines) + "\n"
 
 

@@ -1,1 +1,0 @@
-"""The rules. Plain values go in and come out: there is no I/O, clock, logger or mutex here."""

@@ -1,0 +1,98 @@
+"""`cancel`: a new checkpoint with the same state, and nothing left to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
+from langgraph.checkpoint.base.id import uuid6
+
+from .. import _io as io
+from .. import _names as lg
+from .._langgraph.opaque import with_opaque_objects
+from .._locks.base import Lock
+from .._reads import config_at, read_existing, read_history
+from .._resume.acceptance import refusal_error
+from .._resume.context import Guards, ResumeContext
+from .._resume.history import History
+from .._resume.messages import Refuse
+from .._resume.questions import ThreadFacts
+from .._resume.request import Request
+from .._resume.rules import decide
+from .._store.checkpoint_ids import id_after
+from .._store.digest import UnserializedValue
+from .._store.marks import CANCELLED
+from .._store.next_tasks import schedules_tasks, shows_triggers
+from .._store.pending_writes import PendingWrites, next_step_number
+from .._store.records import Write
+from .._store.thread_status import ThreadStatus, thread_status
+from .carry import TaskWrites
+from .checkpoints import state_updates, store, with_values
+
+
+class Cancelled(NamedTuple):
+    checkpoint: Checkpoint
+    updates: list[Write]
+    """Earlier Commands' updates. They stay pending writes, because only a graph can apply them."""
+    is_sibling: bool
+    """The checkpoint must be a sibling of the paused one, not its child. A `DeltaChannel` is
+    rebuilt from the writes of a checkpoint's ancestors, and would bring dropped output back."""
+
+
+def cancel(
+    inner: io.Saver, config: RunnableConfig, ids: Collection[str] | None, lock: Lock
+) -> io.Op[ThreadStatus]:
+    """The caller holds the thread's `lock`."""
+    saved = yield from read_existing(inner, config)
+    if ids is not None:
+        yield from _check_still_open(inner, config, saved, ids)
+    status = thread_status(saved)
+    if status.state == "done":
+        return status
+    if not shows_triggers(saved.checkpoint):
+        raise NotImplementedError(
+            "cancel cannot tell the triggers of a graph built on Pregel itself."
+        )
+
+    step_number = next_step_number(saved)
+    new_id = id_after(saved.checkpoint["id"], str(uuid6(clock_seq=step_number)))
+    intact = yield from read_existing(with_opaque_objects(inner), config)
+    result = cancelled(intact, new_id, io.now(), lambda last: inner.get_next_version(last, None))
+
+    metadata: Any = {"source": "update", "step": step_number, "parents": {}}
+    metadata |= {key: value for key, value in saved.metadata.items() if key == lg.DELTA_COUNTERS}
+    metadata[CANCELLED] = saved.checkpoint["id"]
+    parent = saved.parent_config if result.is_sibling else saved.config
+    parent = config_at(config, parent[lg.CONF].get("checkpoint_id") if parent else None)
+    batches = [TaskWrites(result.updates, lg.NULL_TASK_ID)] if result.updates else []
+    stored = yield from store(inner, lock, saved, parent, result.checkpoint, metadata, batches)
+    return thread_status(stored)
+
+
+def cancelled(
+    saved: CheckpointTuple, new_id: str, now: str, next_version: Callable[[Any], Any]
+) -> Cancelled:
+    """The state of `saved`, with every channel emptied that would schedule a task."""
+    old = saved.checkpoint
+    step = PendingWrites(saved.pending_writes)
+    emptied = [channel for channel in old["channel_values"] if schedules_tasks(channel)]
+    version = next_version(max(old["channel_versions"].values()))
+    new: Checkpoint = {**old, "id": new_id, "ts": now, "channel_values": {}}
+    new["channel_versions"] = dict.fromkeys(emptied, version)
+    updates = state_updates(step)
+    has_writes = bool(updates or any(step.output.values()))
+    return Cancelled(with_values(old, new, emptied), updates, is_sibling=has_writes)
+
+
+def _check_still_open(
+    inner: io.Saver, config: RunnableConfig, saved: CheckpointTuple, ids: Collection[str]
+) -> io.Op[None]:
+    request = Request("cancel", dict.fromkeys(ids, UnserializedValue(object())))
+    history = History(saved, request, every_step=True)
+    yield from read_history(inner, config, history)
+    context = ResumeContext(request, ThreadFacts(history, (), ()), Guards())
+    decision = decide(context)
+    if isinstance(decision, Refuse):
+        raise refusal_error(config[lg.CONF]["thread_id"], decision, context)

@@ -1,0 +1,103 @@
+"""Carrying a paused step over to the checkpoint of an edit. Everything here is pure.
+
+Unwrapped, `update_state` makes a new checkpoint with no pending writes, so the questions, answers
+and finished work of the paused step are gone. To keep them, they are copied to the new checkpoint.
+A task's id depends on its checkpoint, so each write is stored under the task's new id.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from .. import _names as lg
+from .._store.next_tasks import schedules_tasks
+from .._store.paused_step import PausedStep
+from .._store.pending_writes import PendingWrites, id_of
+from .._store.records import Answer, Marker, Record, Write, dump_record, is_record
+
+
+class TaskWrites(NamedTuple):
+    """The arguments of one `put_writes` call, after the config."""
+
+    writes: list[Write]
+    task_id: str
+    task_path: str = ""
+
+
+def can_carry(paused: PausedStep) -> bool:
+    """Whether the whole step can be copied.
+
+    The new ids of `@task`s and error handlers cannot be worked out from the store. And an answer
+    whose question is not on record could later be given to a question that the edit has changed.
+    """
+    step = paused.step
+    unfinished = [id for id in paused.tasks if not step.finished(id)]
+    has_calls = any(id not in paused.tasks for id in step.output)
+    if has_calls or step.handled or not all(map(paused.asks_itself, unfinished)):
+        return False
+    answers: dict[str | None, list[Answer]] = {}
+    for answer in step.answers.values():
+        answers.setdefault(answer.task, []).append(answer)
+    return all(_questions_are_on_record(step, id, answers.get(id, [])) for id in unfinished)
+
+
+def carry(paused: PausedStep, checkpoint_id: str, step_number: int) -> list[TaskWrites]:
+    """The step's writes and records, as the checkpoint with this id must have them."""
+    step = paused.step
+    new_ids = dict(zip(paused.tasks, paused.tasks_at(checkpoint_id, step_number), strict=True))
+    gotos = [write for write in step.command_writes if schedules_tasks(write[0])]
+    batches = [TaskWrites(gotos, lg.NULL_TASK_ID)]
+    control = _control_writes(paused)
+    for id, task in paused.tasks.items():
+        send_index = int(task.path[1]) if task.path[0] == lg.PUSH else None
+        path = lg.task_path(task.name, send_index)
+        batches.append(TaskWrites(step.output.get(id, []), new_ids[id], path))
+        batches.append(TaskWrites(control.get(id, []), new_ids[id], path))
+    batches += [TaskWrites(*dump_record(record)) for record in _records(step, new_ids)]
+    return [batch for batch in batches if batch.writes]
+
+
+def _questions_are_on_record(step: PendingWrites, task: str, answers: list[Answer]) -> bool:
+    count = 0
+    for answer in answers:
+        if answer.is_active and not answer.question and answer.id not in step.correctable:
+            return False
+        if answer.is_delivered and step.task_is_past(answer):
+            count += 1
+        count += sum(1 for old in answer.used_before if old.question)
+    return count >= len(step.resume_values.get(task, ()))
+
+
+def _control_writes(paused: PausedStep) -> dict[str, list[Write]]:
+    """Each task's INTERRUPT, RESUME and ERROR writes, exactly as they were stored."""
+    by_task: dict[str, list[Write]] = {}
+    for task, channel, value in paused.saved.pending_writes or ():
+        if channel in lg.CONTROL and not is_record(channel, value):
+            by_task.setdefault(str(task), []).append((channel, value))
+    return by_task
+
+
+def _records(step: PendingWrites, new_ids: Mapping[str, str]) -> Iterator[Record]:
+    def moved(task: str | None) -> str | None:
+        return new_ids.get(task or "", task)
+
+    for answer in step.answers.values():
+        yield answer._replace(root_task=moved(answer.root_task), task=moved(answer.task))
+    if carried := dict(_question_owners(step, new_ids)):
+        yield Marker("carried", carried)
+    if step.reworded:
+        yield Marker("reworded", step.reworded)
+    if step.breakpoint:
+        yield step.breakpoint
+
+
+def _question_owners(step: PendingWrites, new_ids: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each question id with its task's new id. The question's id no longer shows its task."""
+    for task, new_id in new_ids.items():
+        for question in step.asked.get(task, ()):
+            yield id_of(question), new_id
+    for answer in step.answers.values():
+        if owner := new_ids.get(answer.task or ""):
+            ids = (answer.id, *(old.id for old in answer.previous))
+            yield from ((id, owner) for id in ids if id)

@@ -1,0 +1,82 @@
+"""Building and storing the one checkpoint that an edit or a cancel makes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+
+from .. import _io as io
+from .. import _names as lg
+from .._locks.base import Lock
+from .._reads import config_at
+from .._store.next_tasks import schedules_tasks
+from .._store.pending_writes import PendingWrites
+from .._store.records import Write
+from .._store.thread_status import user_metadata
+from .carry import TaskWrites
+
+
+def with_values(old: Checkpoint, new: Checkpoint, keys: Collection[str]) -> Checkpoint:
+    """`new`, but differing from `old` only in the channels `keys`, so the same tasks run next."""
+    values = {key: value for key, value in old["channel_values"].items() if key not in keys}
+    values |= {key: value for key, value in new["channel_values"].items() if key in keys}
+    versions = {key: version for key, version in new["channel_versions"].items() if key in keys}
+    return {
+        **new,
+        "channel_values": values,
+        "channel_versions": {**old["channel_versions"], **versions},
+        "versions_seen": old["versions_seen"],
+        "updated_channels": None,
+    }
+
+
+def state_updates(step: PendingWrites) -> list[Write]:
+    """What the `update` of earlier Commands wrote to a step.
+
+    The checkpoint does not have it yet.
+    """
+    return [
+        (channel, value)
+        for channel, value in step.command_writes
+        if not (channel in lg.CONTROL or schedules_tasks(channel))
+    ]
+
+
+def store(
+    inner: io.Saver,
+    lock: Lock,
+    old: CheckpointTuple,
+    parent: RunnableConfig,
+    checkpoint: Checkpoint,
+    metadata: CheckpointMetadata,
+    batches: Collection[TaskWrites],
+) -> io.Op[CheckpointTuple]:
+    """Store a checkpoint that follows `old`, with its pending writes, and return it as stored.
+
+    The writes go first. Nobody sees them until the checkpoint exists, so after a crash the thread
+    is either as it was before or completely changed.
+    """
+    old_versions = old.checkpoint["channel_versions"]
+    new_versions = {
+        key: version
+        for key, version in checkpoint["channel_versions"].items()
+        if old_versions.get(key) != version
+    }
+    given_now = {*parent.get("metadata", ()), *parent[lg.CONF]}
+    kept = {key: value for key, value in user_metadata(old).items() if key not in given_now}
+
+    for batch in batches:
+        yield from io.put_writes(inner, config_at(parent, checkpoint["id"]), *batch)
+    yield from lock.confirm()
+    config = yield from io.call(
+        inner.put, inner.aput, parent, checkpoint, {**kept, **metadata}, new_versions
+    )
+    stored = yield from io.get(inner, config)
+    if stored and batches and not stored.pending_writes:
+        # The sync Redis saver hides writes that arrived before their checkpoint.
+        for batch in batches:
+            yield from io.put_writes(inner, config, *batch)
+        stored = yield from io.get(inner, config)
+    return stored or CheckpointTuple(config, checkpoint, metadata, parent, [])

@@ -1,0 +1,167 @@
+"""`update_state` without `as_node`, where LangGraph's own version would do harm.
+
+LangGraph applies such an update as if the last node had written it, and follows that node's edges
+again. On a paused thread, that drops the questions and restarts the step. On a cancelled thread, it
+brings the cancelled work back. In both cases this module changes the values alone.
+
+This is the most fragile part of the package. Fix its faults by refusing more, and do not extend it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
+
+from .. import _io as io
+from .. import _names as lg
+from .._langgraph import graphs
+from .._langgraph.intercept import DryRun, UpdateStateCall
+from .._locks.base import Lock
+from .._reads import config_at, read_existing, read_subgraphs
+from .._resume.acceptance import refusal_error
+from .._resume.context import NO_CONFLICTS, EditConflicts, Guards, ResumeContext
+from .._resume.history import History
+from .._resume.messages import Refuse
+from .._resume.questions import ThreadFacts
+from .._resume.request import Request
+from .._resume.rules import decide
+from .._store.marks import CANCELLED, cancelled_checkpoint_id
+from .._store.paused_step import PausedStep
+from .carry import carry
+from .checkpoints import state_updates, store, with_values
+from .conflicts import Change, changed_values, find_conflicts, part_digests
+
+_REQUEST = Request("edit", {}, has_update=True)
+
+
+def update_state(
+    inner: io.Saver, call: UpdateStateCall, config: RunnableConfig, lock: Lock
+) -> io.Op[CheckpointTuple]:
+    """Make the edit, and return its checkpoint. The caller holds the thread's `lock`."""
+    saved = yield from io.get(inner, config)
+    latest = None
+    if config[lg.CONF].get("checkpoint_id"):
+        latest = yield from io.get(inner, config_at(config, None))
+    history = History(saved, _REQUEST, every_step=True, latest=latest)
+
+    stored = None
+    if saved is None:
+        _check(config, ThreadFacts(history, (), ()))
+    elif not history.superseded:
+        paused = PausedStep(saved, history.step, graphs.node_facts(call.nodes))
+        subgraphs = yield from read_subgraphs(inner, config, paused)
+        deployed = [id for id, task in paused.tasks.items() if task.name in call.nodes]
+        thread = ThreadFacts(history, deployed, call.nodes)
+        if thread.listed or subgraphs or (history.cancelled and call.can_dry_run):
+            edit = _ValuesOnlyEdit(inner, call, config, paused, thread, subgraphs)
+            stored = yield from edit.make(lock)
+    if stored:
+        return stored
+    yield from lock.confirm()
+    return (yield from read_existing(inner, (yield from call.run_unchanged())))
+
+
+class _ValuesOnlyEdit:
+    def __init__(
+        self,
+        inner: io.Saver,
+        call: UpdateStateCall,
+        config: RunnableConfig,
+        paused: PausedStep,
+        thread: ThreadFacts,
+        subgraphs: Mapping[str, CheckpointTuple],
+    ) -> None:
+        self._inner = inner
+        self._call = call
+        self._config = config
+        self._paused = paused
+        self._saved = paused.saved
+        self._thread = thread
+        self._subgraphs = subgraphs
+        self._without_reducer = graphs.keys_without_reducer(call.channels)
+        self._untracked = graphs.untracked_keys(call.channels)
+        self._deltas = graphs.delta_keys(call.channels)
+        self._written_in_step = {channel for _, channel, _ in paused.saved.pending_writes or ()}
+
+    def make(self, lock: Lock) -> io.Op[CheckpointTuple | None]:
+        """Store the edit, or raise. Returns None if LangGraph is to make the edit after all."""
+        saved = self._saved
+        if not self._call.can_dry_run:
+            _check(self._config, self._thread, EditConflicts(cannot_carry=True))
+        result = yield from self._call.dry_run(self._inner, saved)
+        cancelled_id = cancelled_checkpoint_id(saved)
+        if cancelled_id and _has_goto(result):
+            return None  # like `as_node`, a `goto` asks for the thread to continue
+        old_values = changed_values(
+            result.writes,
+            saved.checkpoint["channel_values"],
+            without_reducer=self._without_reducer,
+            untracked=self._untracked,
+            written_in_step=self._written_in_step,
+        )
+        result = yield from self._after_earlier_commands(result)
+        _check(self._config, self._thread, (yield from self._conflicts(old_values, result)))
+
+        keys = {*old_values, *self._deltas, *dict(self._earlier_updates)}
+        checkpoint = with_values(saved.checkpoint, result.checkpoint, keys)
+        metadata = result.metadata
+        if cancelled_id:
+            metadata = cast(CheckpointMetadata, {**metadata, CANCELLED: cancelled_id})
+        batches = carry(self._paused, checkpoint["id"], metadata["step"] + 1)
+        parent_keys = self._config[lg.CONF] | saved.config[lg.CONF]
+        parent: RunnableConfig = {**self._config, "configurable": parent_keys}
+        return (yield from store(self._inner, lock, saved, parent, checkpoint, metadata, batches))
+
+    @property
+    def _earlier_updates(self) -> list[tuple[str, Any]]:
+        updates = state_updates(self._paused.step)
+        return [(key, value) for key, value in updates if key not in self._untracked]
+
+    def _after_earlier_commands(self, result: DryRun) -> io.Op[DryRun]:
+        """Earlier Commands may have left updates on the step. They go into the state first."""
+        if not self._earlier_updates:
+            return result
+        replaced = set(self._without_reducer).intersection(result.writes)
+        kept = [(key, value) for key, value in self._earlier_updates if key not in replaced]
+        writes = [*kept, *result.writes.items()]
+        return (yield from self._call.dry_run(self._inner, self._saved, writes))
+
+    def _conflicts(self, old_values: Mapping[str, Any], result: DryRun) -> io.Op[EditConflicts]:
+        change = Change(old_values, (yield from self._removed_parts(old_values, result)))
+        conflicts = find_conflicts(
+            self._paused, change, self._subgraphs, self._without_reducer, is_update_state=True
+        )
+        # Before 1.2.9 the dry run makes no snapshot, so a carried delta write would count twice.
+        written_deltas = {*result.writes, *self._written_in_step}.intersection(self._deltas)
+        lacks_snapshot = not written_deltas <= result.checkpoint["channel_values"].keys()
+        if lacks_snapshot or _has_goto(result):
+            return conflicts._replace(cannot_carry=True)
+        return conflicts
+
+    def _removed_parts(self, keys: Collection[str], result: DryRun) -> io.Op[set[str]]:
+        if not (self._paused.has_sends or self._subgraphs):
+            return set()
+        # Load again, because a reducer may have changed a value in place. An empty dry run then
+        # gives the old values, including those of DeltaChannels, which the checkpoint lacks.
+        reloaded = yield from read_existing(self._inner, self._saved.config)
+        unchanged = yield from self._call.dry_run(self._inner, reloaded, [])
+        old = unchanged.checkpoint["channel_values"]
+        new = result.checkpoint["channel_values"]
+        return part_digests([*map(old.get, keys)]) - part_digests([*map(new.get, keys)])
+
+
+def _check(
+    config: RunnableConfig, thread: ThreadFacts, conflicts: EditConflicts = NO_CONFLICTS
+) -> None:
+    context = ResumeContext(_REQUEST, thread, Guards(protect_pauses=True), conflicts=conflicts)
+    decision = decide(context)
+    if isinstance(decision, Refuse):
+        raise refusal_error(str(config[lg.CONF]["thread_id"]), decision, context)
+
+
+def _has_goto(result: DryRun) -> bool:
+    """Whether the values of the edit were a Command with a `goto`."""
+    return any(key == lg.TASKS or key.startswith(lg.BRANCH_PREFIX) for key in result.writes)

@@ -1,0 +1,147 @@
+"""Which advisory lock a Postgres saver can take, if any.
+
+Each connection or pool is probed once. A session lock is useless behind a pooler in transaction
+mode, where the next query may run on another server connection. We detect a pooler by its reporting
+a different backend pid than the server does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, cast
+
+import psycopg
+
+from ... import _io as io
+from ..._sql import Database, Row, Statement
+from ..base import Lock, lock_key, warn
+from ..lease import is_held_here
+from ..worker import Worker, wait
+from .lock_connection import LockConnection
+from .own_connection import OwnConnection, OwnConnectionLock, check_isolation, in_transaction
+from .pool_lock import LOCATION, PoolLock
+from .raw_connection import HELD_KEYS, SCHEMA, USE_A_DIRECT_LOCK, RawConnection, copy_of, keep_apart
+
+if TYPE_CHECKING:
+    from .raw_connection import Connection
+
+_PROBE = f"""
+    SELECT {SCHEMA} AS schema, pg_backend_pid() AS pid, coalesce(
+        has_function_privilege(to_regprocedure('pg_try_advisory_lock(bigint)'), 'execute'), false
+    ) AS allowed
+"""
+
+
+class _Source:
+    """What we know about a connection or pool. An app may make many savers around the same one."""
+
+    def __init__(self, source: object, address: tuple[object, ...], schema: str) -> None:
+        self.address = address
+        self.can_lock = True
+        self.locations: dict[Row, Row] = {}  # see `PoolLock.locate`
+        self.own = OwnConnection(address, schema)
+        alive = weakref.ref(source)
+        self.lock_connection = LockConnection(
+            lambda: alive() is None or getattr(alive(), "closed", False)
+        )
+
+
+_sources: weakref.WeakKeyDictionary[object, _Source] = weakref.WeakKeyDictionary()
+_excluding: dict[Hashable, Future[bool]] = {}  # by address
+
+
+def lock_for(database: Database, thread_id: str, *, resumes: bool) -> io.Op[Lock]:
+    source = _sources.get(database.source) or (yield from _probe(database))
+    if not source.can_lock:
+        return Lock(source.address)
+    if not database.is_pool:
+        return OwnConnectionLock(database, source.own, thread_id, resumes=resumes)
+    lock = PoolLock(database, source.lock_connection, thread_id)
+    yield from lock.locate(source.locations)
+    return lock
+
+
+def is_held(database: Database, thread_id: str) -> io.Op[bool | None]:
+    """One query, on the saver's own connection. None if the server would not show a run's lock."""
+    source = _sources.get(database.source)
+    pids = []
+    if source and not source.can_lock:
+        return True if is_held_here(source.address, thread_id) else None
+
+    def statement(connection: Connection) -> Statement:
+        pids.append(connection.info.backend_pid)
+        return f"{_PROBE}, pg_is_in_recovery() AS standby, {HELD_KEYS} AS held", ()
+
+    try:
+        ((schema, pid, allowed, is_standby, held),) = yield from database.rows(statement)
+    except (psycopg.ProgrammingError, psycopg.NotSupportedError):
+        return None
+    if str(lock_key(schema, thread_id)) in (held or "").split():
+        return True
+    return False if allowed and pid == pids[0] and not is_standby else None
+
+
+def check_transaction(database: Database, thread_id: str, *, resumes: bool) -> io.Op[None]:
+    """For a lock that the user chose. That ends with the run, before the app's transaction does."""
+    if not database.is_pool and in_transaction(cast("Connection", database.source)):
+        ((isolation,),) = yield from database.rows(
+            "SELECT current_setting('transaction_isolation')"
+        )
+        if resumes:
+            check_isolation(isolation, thread_id)
+        cause = "This run is inside a transaction, whose writes show only after its lock has ended"
+        warn(cause, "Give the saver a connection with autocommit=True, or leave out lock=.")
+
+
+def _probe(database: Database) -> io.Op[_Source]:
+    seen: list[tuple[int, tuple[object, ...]]] = []
+
+    def statement(connection: Connection) -> Statement:
+        info = connection.info
+        seen.append((info.backend_pid, (info.host, info.port, info.dbname)))
+        return _PROBE, ()
+
+    try:
+        ((schema, pid, allowed),) = yield from database.rows(statement)
+        if database.is_pool:
+            yield from database.rows(LOCATION)
+    except (
+        psycopg.ProgrammingError,
+        psycopg.NotSupportedError,
+    ):  # a server that only resembles Postgres
+        schema = ""
+        pid = None
+        allowed = False
+    source = _Source(database.source, seen[0][1], schema)
+    cause = None
+    if not allowed:
+        cause = "may take no advisory lock"
+    elif pid != seen[0][0]:
+        cause = "is behind a pooler such as PgBouncer"
+    elif not database.is_pool and not (yield from _excludes(database, source)):
+        cause = "is on a server whose advisory locks keep nobody out"
+    source.can_lock = cause is None
+    if _sources.setdefault(database.source, source) is source and cause:
+        warn(f"This Postgres saver {cause}", USE_A_DIRECT_LOCK)
+    return _sources[database.source]
+
+
+def _excludes(database: Database, source: _Source) -> io.Op[bool]:
+    """Whether the server's locks work. Tried once for each server, from two new connections."""
+    connect = copy_of(cast("Connection", database.source))
+
+    def trial() -> bool:
+        with (
+            contextlib.suppress(psycopg.Error),
+            contextlib.closing(RawConnection(connect())) as raw,
+        ):
+            return keep_apart(raw, connect)
+        return True
+
+    if source.address not in _excluding:
+        _excluding[source.address] = Worker().submit(trial)
+        yield from wait(_excluding[source.address], 3)
+    return not _excluding[source.address].done() or _excluding[source.address].result()

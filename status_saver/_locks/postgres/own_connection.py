@@ -1,0 +1,179 @@
+"""The lock of a Postgres saver that has one connection."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, cast
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from ... import _io as io
+from ..._errors import ResumeError
+from ..._sql import Database, Statement
+from ..base import Lock, lock_key
+from ..worker import Worker
+from .lock_connection import lost_lock_error
+from .raw_connection import SCHEMA, TRY_FOR_TRANSACTION, not_for_children
+
+if TYPE_CHECKING:
+    from .raw_connection import Connection
+
+# A lock's key depends on the schema, which a `search_path` can change between runs. We compute the
+# key from the last known schema, and the query tries the lock only if that schema is still right.
+_TRY = f"""
+    SELECT schema, current_setting('transaction_isolation') AS isolation,
+        CASE WHEN schema = %s THEN {{function}}(%s::bigint) END AS won
+    FROM (SELECT {SCHEMA} AS schema OFFSET 0) AS now
+"""
+_UNLOCK = "SELECT pg_advisory_unlock(%s::bigint)"
+
+
+class OwnConnection:
+    """What all runs on one connection share."""
+
+    def __init__(self, address: tuple[object, ...], schema: str) -> None:
+        self.address = address
+        self.schema = schema
+        self.held: set[int | None] = set()
+        self.worker = Worker(linger=10)
+
+
+class OwnConnectionLock(Lock):
+    """A lock on the saver's one connection. If that is lost, the run's next write fails anyway.
+
+    Inside the app's transaction, other workers see the run's writes only at the commit, and an
+    aborted transaction cannot run an unlock. So there we take a lock that ends with the
+    transaction.
+    """
+
+    shared = True
+
+    def __init__(
+        self, database: Database, source: OwnConnection, thread_id: str, *, resumes: bool
+    ) -> None:
+        super().__init__((*source.address, source.schema))
+        self._database = database
+        self._source = source
+        self._thread_id = thread_id
+        self._connection = cast("Connection", database.source)
+        self._resumes = resumes
+        self._event_loop = database.event_loop
+        self._key: int | None = None  # set while the lock is held, or may be
+        self._in_transaction = False
+        self._won = False
+        self._last: Future[Any] | None = None
+
+    @property
+    def can_be_lost(self) -> bool:  # type: ignore[override]
+        return self._in_transaction
+
+    def acquire(self) -> Future[bool]:
+        return self._start(self._acquire)
+
+    def release(self) -> Future[None]:
+        return self._start(self._release)
+
+    def confirm(self) -> io.Op[None]:
+        if self._won:  # a node may have committed, which ends a transaction's lock
+            ((is_ours,),) = yield from self._database.rows((TRY_FOR_TRANSACTION, [self._key]))
+            if not is_ours:
+                raise lost_lock_error(self._thread_id)
+
+    def _acquire(self) -> io.Op[bool]:
+        source = self._source
+        retries = 1
+        while (number := lock_key(source.schema, self._thread_id)) not in source.held:
+            self._key = number  # `held` is needed because the server grants a session's lock twice
+            source.held.add(number)
+            not_for_children.add(self._connection)
+            try:
+                ((source.schema, isolation, won),) = yield from self._database.rows(self._try)
+                if self._resumes and self._in_transaction:
+                    check_isolation(isolation, self._thread_id)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                yield from self._release()  # the query may have been cancelled after the grant
+                retries -= 1
+                cancelled = isinstance(error, psycopg.errors.QueryCanceled)
+                if retries < 0 or self._in_transaction or not cancelled:
+                    raise
+                continue
+            if won:
+                self._won = True
+                return True
+            self._forget()
+            if won is not None:
+                break
+        return False
+
+    def _try(self, connection: Connection) -> Statement:
+        self._in_transaction = in_transaction(connection)
+        function = "pg_try_advisory_xact_lock" if self._in_transaction else "pg_try_advisory_lock"
+        return _TRY.format(function=function), (self._source.schema, self._key)
+
+    def _release(self) -> io.Op[None]:
+        """Keeps trying, because the app may have left the connection in a failed transaction."""
+        try:
+            while self._key is not None and not (self._in_transaction or self._connection.closed):
+                try:
+                    yield from self._database.rows((_UNLOCK, [self._key]))
+                    return
+                except asyncio.CancelledError:  # the event loop is ending, and waits for this task
+                    yield from self._database.rows((_UNLOCK, [self._key]))
+                    raise
+                except psycopg.Error:
+                    yield from io.sleep(0.02)
+        finally:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._source.held.discard(self._key)
+        self._key = None
+        self._won = False
+        if not self._source.held:
+            not_for_children.discard(self._connection)
+
+    def _start(self, op: Callable[[], io.Op[io.T]]) -> Future[io.T]:
+        """Run `op` after this lock's earlier ops, where cancelling the run cannot interrupt it."""
+        if self._event_loop is None:
+            return self._source.worker.submit(lambda: io.run(op()))
+        previous = self._last
+        future = Future[io.T]()
+
+        async def run() -> None:
+            try:
+                if previous and not previous.done():
+                    await asyncio.wait([asyncio.wrap_future(previous)])
+                future.set_result(await io.arun(op()))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._last = future
+        if self._event_loop is io.running_loop():
+            io.detach(run())
+        elif self._event_loop.is_closed():
+            self._forget()
+            future.set_exception(RuntimeError("The saver's event loop has closed."))
+        else:
+            asyncio.run_coroutine_threadsafe(run(), self._event_loop)
+        return future
+
+
+def in_transaction(connection: Connection) -> bool:
+    begun = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+    return not connection.autocommit or connection.pgconn.transaction_status in begun
+
+
+def check_isolation(level: str, thread_id: str) -> None:
+    if level in ("repeatable read", "serializable"):
+        error = ResumeError(
+            thread_id,
+            f"cannot resume inside a {level.upper()} transaction, which would read the thread as "
+            f"it was before the lock. Resume outside the transaction, or use READ COMMITTED.",
+        )
+        error.reason = "isolation_level"
+        raise error

@@ -1,0 +1,176 @@
+"""The lock of a Postgres saver that has a pool.
+
+The lock is held on one extra connection (`lock_connection.py`), which is opened with the pool's own
+settings. The danger is a failover: the pool moves to a new server while the lock stays on the old
+one, where it keeps nobody out. So each run asks the pool which server it is on, and asks again
+before any write that may be sent on a new connection.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import psycopg
+
+from ... import _io as io
+from ..._sql import Database, Query, Row, Statement
+from ..base import Verdict, lock_key, warn
+from .lock_connection import ConnectionLock, LockConnection
+from .raw_connection import (
+    CONNECT,
+    SCHEMA,
+    SERVER,
+    TRY_FOR_TRANSACTION,
+    USE_A_DIRECT_LOCK,
+    RawConnection,
+    copy_of,
+)
+
+if TYPE_CHECKING:
+    from psycopg_pool import ConnectionPool
+
+    from .raw_connection import Connection
+
+logger = logging.getLogger("status_saver")
+
+LOCATION = f"SELECT {SCHEMA} AS schema, {SERVER} AS server"
+# This changes whenever LOCATION does, and takes the server half the time to work out.
+_FINGERPRINT = (
+    "SELECT to_regclass('checkpoints')::oid, pg_postmaster_start_time(), current_database()"
+)
+# Seconds for which the extra connection is not tried again. See `LockConnection.failed_at`.
+_PAUSE_AFTER_FAILURE = 1.0
+_PAUSE_WHEN_HOPELESS = 5.0
+
+
+class PoolLock(ConnectionLock):
+    def __init__(self, database: Database, lock_connection: LockConnection, thread_id: str) -> None:
+        super().__init__(None, lock_connection, thread_id, self._connect)
+        self._database = database
+        self._pool = cast("ConnectionPool[Any]", database.source)
+        self._event_loop = database.event_loop
+        self._is_second_try = False  # a second try ignores `_PAUSE_AFTER_FAILURE`
+
+    def locate(self, locations: dict[Row, Row]) -> io.Op[None]:
+        """Find the pool's server and schema, which a failover or a `search_path` can change.
+
+        `locations` caches the result by fingerprint, across runs.
+        """
+        self._connections_made, _ = self._pool_counts()
+        (fingerprint,) = yield from self._database.rows(_FINGERPRINT)
+        if fingerprint not in locations or None in fingerprint:
+            (locations[fingerprint],) = yield from self._database.rows(LOCATION)
+        schema, self.server = locations[fingerprint]
+        self.store = (self.server, schema)
+        self._key = lock_key(schema, self._thread_id)
+
+    def key_on(self, raw: RawConnection) -> int:
+        return self._key
+
+    def confirm(self) -> io.Op[None]:
+        made, idle = self._pool_counts()
+        if self._raw and (
+            made != self._connections_made or not idle
+        ):  # the write may get a new connection
+            ((_, server),) = yield from self._database.rows(LOCATION)
+            self._connections_made = made
+            self._lost = self._lost or server != self.server
+        self.check()
+
+    def is_futile(self) -> bool:
+        failed_just_now = time.monotonic() < self._lock_connection.failed_at + _PAUSE_AFTER_FAILURE
+        return self._is_hopeless() or (failed_just_now and not self._is_second_try)
+
+    def on_acquire_error(self, error: Exception) -> io.Op[Verdict]:
+        """The server may refuse one more connection while the pool still works.
+
+        Unwrapped, the run would succeed. So after a second try, the run may go without the lock,
+        provided that no other worker holds the lock.
+        """
+        rows = yield from self._database.rows(
+            (f"{LOCATION}, ({TRY_FOR_TRANSACTION}) AS free", [self._key])
+        )
+        ((_, server, is_free),) = rows
+        if server != self.server or not (self._is_second_try or self._is_hopeless()):
+            self.server = server
+            self._is_second_try = True  # the server may have been down until now
+            return "try again"
+        if not self._is_hopeless():
+            self._lock_connection.hopeless_at = time.monotonic()
+        if not is_free:
+            return "wait"
+        logger.warning("Thread %r runs without its lock: %s", self._thread_id, error)
+        warn(
+            "This Postgres saver can hold no lock on a connection beside its pool",
+            USE_A_DIRECT_LOCK,
+        )
+        return "go without"
+
+    def _is_hopeless(self) -> bool:
+        return time.monotonic() < self._lock_connection.hopeless_at + _PAUSE_WHEN_HOPELESS
+
+    def _pool_counts(self) -> tuple[int, int]:
+        """How many connections the pool has ever made, and how many are idle now."""
+        stats: dict[str, int] = getattr(self._pool, "get_stats", dict)()
+        return stats.get("connections_num", 0), stats.get("pool_available", 1)
+
+    def _connect(self) -> RawConnection:
+        raw = RawConnection(self._resolved(self._connect_function()))
+        try:
+            if raw.server != self.server:
+                raise psycopg.OperationalError("A new connection reaches another server.")
+            if not raw.excludes(self._try_from_pool):
+                raise ValueError("The server's advisory locks keep nobody out.")
+        except BaseException:
+            raw.close()
+            raise
+        return raw
+
+    def _connect_function(self) -> Callable[[], object]:
+        """How the pool connects.
+
+        This is read each time, because passwords rotate and hosts move.
+        """
+        pool = self._pool
+        if hasattr(pool, "connection_class"):
+            conninfo = self._resolved(pool.conninfo)
+            kwargs = self._resolved(pool.kwargs)
+            options = {**(kwargs or {}), **CONNECT}
+            return functools.partial(pool.connection_class.connect, conninfo or "", **options)
+        copies = []  # not psycopg's pool, so copy the settings of one of its connections
+
+        def note(connection: Connection) -> Statement:
+            copies.append(copy_of(connection))
+            return "SELECT 1", ()
+
+        self._query(note)
+        return copies[0]
+
+    def _try_from_pool(self, number: int) -> bool:
+        return bool(self._query((TRY_FOR_TRANSACTION, [number]))[0][0])
+
+    def _query(self, query: Query) -> list[Row]:
+        run = self._database.aquery if self._event_loop else self._database.query
+        return cast("list[Row]", self._resolved(lambda: run(query)))
+
+    def _resolved(self, value: Any) -> Any:
+        """A pool's setting may be a function.
+
+        An async pool's function must run on its event loop.
+        """
+
+        async def on_loop() -> Any:
+            result = value()
+            return await result if inspect.isawaitable(result) else result
+
+        if not callable(value):
+            return value
+        if self._event_loop is None:
+            return value()
+        return asyncio.run_coroutine_threadsafe(on_loop(), self._event_loop).result(30)

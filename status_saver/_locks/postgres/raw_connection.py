@@ -1,0 +1,200 @@
+"""A Postgres connection of our own, on which no query can hang.
+
+psycopg has no deadline for a query on a dead network. A run must learn that its lock is gone before
+the server gives the lock to someone else, so this module drives libpq itself and polls the socket.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import selectors
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import psycopg
+from psycopg import pq
+
+if TYPE_CHECKING:
+    Connection = psycopg.BaseConnection[object]
+
+CONNECT = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5}
+IDLE_DEADLINE = 2.0  # seconds for a query while no lock is held, when reconnecting is harmless
+HELD_DEADLINE = 10.0  # and while a lock is held
+
+# These make the server end the session of a host that has vanished, but later than that host would
+# notice by HELD_DEADLINE. The join skips settings that the server does not have.
+_SETUP = """
+    SELECT count(set_config(name, value, false)) FROM pg_settings JOIN (VALUES
+        ('idle_session_timeout', '0'), ('statement_timeout', '5s'), ('tcp_keepalives_idle', '10'),
+        ('tcp_keepalives_interval', '5'), ('tcp_keepalives_count', '3')
+    ) AS wanted(name, value) USING (name)
+"""
+# Locks are per database, so the key includes the schema that holds the checkpoints.
+SCHEMA = """coalesce(
+    (SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass('checkpoints')),
+    current_schema()::text, ''
+)"""
+SERVER = "extract(epoch FROM pg_postmaster_start_time())::text || ' ' || current_database()"
+TRY_FOR_TRANSACTION = "SELECT pg_try_advisory_xact_lock(%s::bigint)"
+# The keys of all advisory locks that are held, separated by spaces.
+HELD_KEYS = """(
+    SELECT string_agg((classid::bigint << 32 | objid::bigint)::text, ' ') FROM pg_locks
+    WHERE locktype = 'advisory' AND granted AND objsubid = 1
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+)"""
+USE_A_DIRECT_LOCK = "Pass lock=PostgresLock(direct_uri)."
+_ABOUT = f"""
+    SELECT {SCHEMA}, {SERVER}, pg_is_in_recovery(), pg_backend_pid(),
+        (SELECT extract(epoch FROM backend_start) FROM pg_stat_get_activity(pg_backend_pid()))
+"""
+
+# A forked child must drop these connections, or their locks would outlive a killed parent.
+not_for_children: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+class RawConnection:
+    """For use by one thread only. The psycopg connection underneath may be sync or async."""
+
+    def __init__(self, connection: Connection) -> None:
+        not_for_children.add(connection)
+        self.held: set[int] = set()
+        self.is_busy = False
+        self.last_reply = 0.0
+        self._connection = connection
+        self._pgconn = connection.pgconn
+        self._socket = connection.pgconn.socket
+        self._closed = False
+        try:
+            self.schema, self.server, standby, pid, began = self.query(_ABOUT)
+            self.is_standby = standby == "t"
+            self.is_direct = int(pid) == self._pgconn.backend_pid
+            self._backend = f"pid = {int(pid)} AND extract(epoch FROM backend_start) = {began or 0}"
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether the server has sent something unasked, as it does to end a session.
+
+        Thread-safe.
+        """
+        try:
+            return not self.is_busy and self._ready(selectors.EVENT_READ, 0)
+        except (OSError, ValueError):
+            return True
+
+    def set_up(self, previous: RawConnection | None) -> None:
+        """Prepare to hold locks.
+
+        End the `previous` session, which the server may think is alive.
+        """
+        self.query(_SETUP)
+        if previous and previous.is_direct:
+            with contextlib.suppress(psycopg.DatabaseError):
+                self.query(
+                    f"SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity "
+                    f"WHERE {previous._backend}"
+                )
+
+    def try_lock(self, key: int) -> bool:
+        return self.query(f"SELECT pg_try_advisory_lock({key}::bigint)") == ["t"]
+
+    def unlock(self, key: int) -> None:
+        self.query(f"SELECT pg_advisory_unlock({key}::bigint)")
+
+    def excludes(self, rival: Callable[[int], bool]) -> bool:
+        """Whether a lock on this connection keeps out `rival`, which tries from another one."""
+        key = secrets.randbits(62)
+        try:
+            return self.try_lock(key) and not rival(key)
+        finally:
+            self.unlock(key)
+
+    def query(self, sql: str) -> list[str]:
+        """The first row, as text.
+
+        If the query fails, the connection stays open unless it is lost.
+        """
+        self.is_busy = True
+        try:
+            result = self._exchange(sql)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self.is_busy = False
+        if result.status != pq.ExecStatus.TUPLES_OK:
+            raise psycopg.errors.error_from_result(result)
+        self.last_reply = time.monotonic()
+        return [(result.get_value(0, n) or b"").decode() for n in range(result.nfields)]
+
+    def close(self) -> None:
+        self._closed = True
+        not_for_children.discard(self._connection)
+        self._pgconn.finish()
+
+    def _exchange(self, sql: str) -> pq.abc.PGresult:
+        pgconn = self._pgconn
+        results = []
+        deadline = time.monotonic() + (HELD_DEADLINE if self.held else IDLE_DEADLINE)
+
+        def wait_until(event: int) -> None:
+            if not self._ready(event, max(deadline - time.monotonic(), 0)):
+                raise psycopg.OperationalError("The lock's connection gave no reply in time.")
+
+        pgconn.send_query(sql.encode())
+        while pgconn.flush():
+            wait_until(selectors.EVENT_WRITE)
+        while True:
+            while pgconn.is_busy():
+                wait_until(selectors.EVENT_READ)
+                pgconn.consume_input()
+            if (result := pgconn.get_result()) is None:
+                break
+            results.append(result)
+        if pgconn.status != pq.ConnStatus.OK:
+            raise psycopg.OperationalError("The lock's connection was lost.")
+        return results[0]
+
+    def _ready(self, event: int, seconds: float) -> bool:
+        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+            selector.register(self._socket, event)
+            return bool(selector.select(seconds))
+
+
+def copy_of(connection: Connection) -> Callable[[], Connection]:
+    """A function that opens another connection with the same settings."""
+    params = {**connection.info.get_parameters(), "password": connection.info.password or None}
+    conninfo = psycopg.conninfo.make_conninfo("", **params | CONNECT)
+    return lambda: psycopg.connect(conninfo)
+
+
+def keep_apart(first: RawConnection, connect: Callable[[], Connection]) -> bool:
+    """Whether the server's locks exclude at all. Some accept the call, and do nothing."""
+    try:
+        second = RawConnection(connect())
+    except psycopg.OperationalError:
+        return True  # we cannot get a second connection, which says nothing about the locks
+    with contextlib.closing(second):
+        return first.excludes(second.try_lock)
+
+
+def _drop_inherited_connections() -> None:
+    """In a forked child. Closing normally would tell the server to end the parent's session."""
+    for connection in list(not_for_children):
+        with contextlib.suppress(psycopg.Error, OSError), open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), connection.pgconn.socket, inheritable=False)
+    not_for_children.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_connections)

@@ -1,0 +1,122 @@
+"""Waiting for a thread's lock, and doing work other than a run under that lock."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from .. import _io as io
+from .._errors import ThreadBusyError
+from .base import Lock
+from .choose import Locks
+from .lease import LOCK_REPLY_TIMEOUT, LockLease
+
+logger = logging.getLogger("status_saver")
+
+Advice = Literal["try", "not yet", "stop waiting"]
+
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.05
+
+
+def pauses() -> Iterator[float]:
+    """Seconds to sleep between attempts."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def wait_for_lock(
+    lease: LockLease, timeout: float, before_retry: Callable[[float], io.Op[Advice]] | None = None
+) -> io.Op[None]:
+    """Poll until the lease is taken, or raise `ThreadBusyError` after `timeout` seconds.
+
+    `before_retry` is called with the seconds elapsed, before every attempt but the first.
+    """
+    began = time.monotonic()
+
+    def elapsed() -> float:
+        return time.monotonic() - began
+
+    def attempt() -> io.Op[bool]:
+        return lease.take_or_do_without(timeout + LOCK_REPLY_TIMEOUT - elapsed())
+
+    if (yield from attempt()):
+        return
+    for pause in pauses():
+        advice = (yield from before_retry(elapsed())) if before_retry else "try"
+        if advice == "stop waiting" or (advice == "try" and (yield from attempt())):
+            return
+        if (time_left := timeout - elapsed()) <= 0:
+            raise ThreadBusyError(lease.thread_id, timeout)
+        yield from io.sleep(min(pause, time_left))
+
+
+def with_thread_lock(
+    locks: Locks | None,
+    thread_id: str,
+    timeout: float,
+    work: Callable[[Lock], io.Op[io.T]],
+    *,
+    callers_lease: LockLease | None = None,
+    resumes: bool = True,
+) -> io.Op[io.T]:
+    """Do `work` under the thread's lock. `work` must `confirm` the lock before it writes.
+
+    Args:
+        callers_lease: The lease of the run whose node is calling. That node need not wait for it.
+        resumes: See `Locks.lease`.
+    """
+    if locks is None:
+        return (yield from work(Lock(None)))
+    lease = yield from locks.lease(thread_id, is_async=(yield from io.is_async()), resumes=resumes)
+    if callers_lease and callers_lease is lease.holder():
+        return (yield from work(callers_lease.lock))
+    try:
+        yield from wait_for_lock(lease, timeout)
+        result = yield from work(lease.lock)
+    except Exception:
+        yield from io.call(lease.release, lease.arelease)
+        raise
+    else:
+        yield from io.call(lease.release, lease.arelease)
+        return result
+    finally:
+        lease.end()  # after Ctrl-C or a cancellation, when we must not wait for the release
+
+
+def after_any_run(
+    locks: Locks | None,
+    thread_id: str,
+    timeout: float,
+    work: Callable[[], io.Op[io.T]],
+    callers_lease: LockLease | None,
+) -> io.Op[io.T]:
+    """Do `work` under the lock if that can be had in time, and otherwise without it.
+
+    This is for `delete_thread`. A run's next write would bring a deleted thread back, but a delete
+    that works unwrapped must not fail for want of a lock.
+    """
+    has_begun = False
+
+    def locked_work(lock: Lock) -> io.Op[io.T]:
+        nonlocal has_begun
+        has_begun = True
+        return work()
+
+    if io.running_loop() and not (yield from io.is_async()):
+        timeout = 0  # waiting would block the event loop, and with it any async run on that loop
+    try:
+        return (
+            yield from with_thread_lock(
+                locks, thread_id, timeout, locked_work, callers_lease=callers_lease, resumes=False
+            )
+        )
+    except Exception as error:
+        if has_begun:
+            raise
+        logger.warning("Thread %r is deleted without its lock: %r", thread_id, error)
+    return (yield from work())

@@ -1,0 +1,1 @@
+"""Reading threads from the store alone: their status, searches, audit trails and recovery."""

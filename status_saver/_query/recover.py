@@ -1,0 +1,145 @@
+"""Continuing a thread whose worker died, and no other thread.
+
+In the store, a crashed run, a live run and a breakpoint can all look alike. The lock rules out a
+live run. A `Breakpoint` record, or failing that the graph's own settings, rules out a breakpoint.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.constants import START
+from langgraph.pregel import Pregel
+from langgraph.types import StateSnapshot
+
+from .. import _io as io
+from .._locks.choose import Locks
+from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease
+from .._names import CONF, CONFIG_KEY_LEASE
+from .._reads import head_config, read_existing
+from .._store.cursor import Position
+from .._store.next_tasks import may_have_run_last
+from .._store.pending_writes import PendingWrites
+from .._store.thread_status import ThreadStatus, thread_status
+
+logger = logging.getLogger("status_saver")
+
+Graph = Pregel[Any, Any, Any, Any]
+
+_OTHER_STORE = "recover was given a graph whose checkpointer is on another store."
+_NO_LOCK = (
+    "recover cannot tell a dead worker from a live one, because no lock keeps other workers out of "
+    "this store. Pass lock=PostgresLock(uri), or a lock of your own, to every worker."
+)
+
+
+def recover(
+    inner: io.Saver,
+    locks: Locks | None,
+    graph: Graph,
+    thread: str | RunnableConfig,
+    kwargs: Mapping[str, Any],
+) -> io.Op[bool]:
+    saver = getattr(graph, "checkpointer", None)
+    if not isinstance(saver, BaseCheckpointSaver) or type(saver) is type(inner):
+        raise TypeError("recover takes a graph that was compiled with this StatusSaver.")
+    head = head_config(thread)
+    lease = yield from _new_lease(locks, getattr(saver, "_locks", None), head[CONF]["thread_id"])
+    if not (yield from _status_if_stopped(inner, head)):
+        return False  # checked before taking the lock, so that a sweep does not hold up live runs
+
+    handover = [lease]  # the run takes the lease out of this list, and then releases it itself
+    try:
+        if not (yield from lease.take(LOCK_REPLY_TIMEOUT)):
+            return False
+        if not lease.lock.keeps_all_out:  # a lock file shows that only once it has been tried
+            raise ValueError(_NO_LOCK)
+        status = yield from _status_if_stopped(inner, head)
+        if not status or not (yield from _may_continue(inner, graph, head, status, kwargs)):
+            return False
+        given: RunnableConfig = thread if isinstance(thread, Mapping) else {}
+        config: RunnableConfig = {
+            **given,
+            "configurable": {**head[CONF], CONFIG_KEY_LEASE: handover},
+            "metadata": {**status.metadata, **(given.get("metadata") or {})},
+        }
+        yield from io.call(
+            lambda: graph.invoke(None, config, **kwargs),
+            lambda: graph.ainvoke(None, config, **kwargs),
+        )
+        return True
+    finally:
+        if handover:
+            yield from io.call(lease.release, lease.arelease)
+
+
+def _new_lease(locks: Locks | None, graphs_locks: Locks | None, thread_id: str) -> io.Op[LockLease]:
+    if locks is None:
+        raise ValueError(_NO_LOCK)
+    lease = yield from locks.lease(thread_id, is_async=(yield from io.is_async()), resumes=True)
+    if not lease.lock.keeps_all_out:
+        raise ValueError(_NO_LOCK)
+    if graphs_locks and (yield from locks.is_on_another_store_than(graphs_locks)):
+        raise ValueError(_OTHER_STORE)
+    return lease
+
+
+def _status_if_stopped(inner: io.Saver, head: RunnableConfig) -> io.Op[ThreadStatus | None]:
+    """The thread's status, if it has work left and no run has recorded a reason for stopping."""
+    saved = yield from read_existing(inner, head)
+    status = thread_status(saved)
+    hit_recursion_limit = PendingWrites(saved.pending_writes).out_of_steps
+    return status if status.reason == "unknown" and not hit_recursion_limit else None
+
+
+def _may_continue(
+    inner: io.Saver,
+    graph: Graph,
+    head: RunnableConfig,
+    status: ThreadStatus,
+    kwargs: Mapping[str, Any],
+) -> io.Op[bool]:
+    state = yield from io.call(
+        lambda: graph.get_state(head, subgraphs=True),
+        lambda: graph.aget_state(head, subgraphs=True),
+    )
+    if state.config[CONF].get("checkpoint_id") != Position.of(status.cursor).checkpoint_id:
+        again = yield from _status_if_stopped(inner, head)
+        if again and again.cursor == status.cursor:
+            raise ValueError(_OTHER_STORE)
+        return False  # new input, which does not wait for the lock, has just moved the thread on
+    if missing := sorted({*status.next} - {START, *graph.nodes}):
+        logger.warning("Thread %r is left: this graph has no %s.", status.thread_id, missing)
+        return False
+    return not (yield from _is_at_breakpoint(inner, graph, state, kwargs))
+
+
+def _is_at_breakpoint(
+    inner: io.Saver, graph: Graph, state: StateSnapshot, kwargs: Mapping[str, Any]
+) -> io.Op[bool]:
+    """Whether the graph would have stopped here, had the worker lived to record the breakpoint."""
+    saved = yield from io.get(inner, state.config)
+    if saved and not PendingWrites(saved.pending_writes).output:  # no task of the step has ended
+        parent = (yield from io.get(inner, saved.parent_config)) if saved.parent_config else None
+        before = (graph.interrupt_before_nodes, kwargs.get("interrupt_before"))
+        after = (graph.interrupt_after_nodes, kwargs.get("interrupt_after"))
+        if _names_any(before, state.next) or _names_any(after, may_have_run_last(saved, parent)):
+            return True
+    subgraphs = dict(graph.get_subgraphs())
+    for task in state.tasks:
+        subgraph = subgraphs.get(task.name)
+        if not (isinstance(subgraph, Pregel) and isinstance(task.state, StateSnapshot)):
+            continue
+        if task.state.next and (yield from _is_at_breakpoint(inner, subgraph, task.state, {})):
+            return True
+    return False
+
+
+def _names_any(settings: Iterable[Any], nodes: Iterable[str]) -> bool:
+    """Whether an `interrupt_before` or `interrupt_after` setting covers any of these nodes."""
+    names = set(nodes) - {START}
+    return bool(names) and any(s == "*" or not names.isdisjoint(s or ()) for s in settings)

@@ -1,0 +1,171 @@
+"""The threads that match a search.
+
+`candidates.py` lists the threads that may match. Each is then loaded and checked by the same rules
+as `status`, just before it is yielded. So no database cursor or saver lock is held between two
+results, and the caller's loop is free to resume the threads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import AsyncIterator, Collection, Iterator
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
+
+from .. import _io as io
+from .._locks.choose import Locks
+from .._reads import head_config
+from .._sql import Database
+from .._store.cursor import Position
+from .._store.records import LaterFormatError
+from .._store.thread_status import STATES, ThreadState, ThreadStatus, last_activity, thread_status
+from .candidates import Wanted, candidates, without_nones
+from .status import with_reason
+
+logger = logging.getLogger("status_saver")
+
+States = ThreadState | Collection[ThreadState] | None
+
+_SPARE = 1000
+"""How many candidates beyond `limit` the first query asks for, because some will not match."""
+
+
+class Search:
+    def __init__(
+        self,
+        inner: io.Saver,
+        state: States,
+        filter: dict[str, Any] | None,
+        older_than: timedelta | None,
+        oldest_first: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> None:
+        check_arguments(filter, older_than, oldest_first, limit)
+        start = None if after is None else Position.of(after)
+        first_batch = None if limit is None or limit > 100 * _SPARE else limit + _SPARE
+        self._inner = inner
+        self._states = _checked_states(state)
+        self._filter = filter or {}
+        self._older_than = older_than
+        self._remaining = limit
+        self._listed: Iterator[Position] = iter(())
+        self._next_query: Wanted | None = Wanted(
+            self._states, filter, oldest_first, start, first_batch
+        )
+
+    def run(self, locks: Locks | None) -> Iterator[ThreadStatus]:
+        while status := io.run(self._next(locks)):
+            yield status
+
+    async def arun(self, locks: Locks | None) -> AsyncIterator[ThreadStatus]:
+        while status := await io.arun(self._next(locks)):
+            yield status
+
+    def count(self) -> io.Op[int]:
+        count = 0
+        while (yield from self._next(None)):
+            count += 1
+        return count
+
+    def _next(self, locks: Locks | None) -> io.Op[ThreadStatus | None]:
+        while self._remaining != 0 and (position := (yield from self._next_candidate())):
+            try:
+                status = yield from self._load_if_it_matches(position, locks)
+            except LaterFormatError as error:
+                logger.warning("Skipped thread %r. %s", position.thread_id, error)
+                continue
+            if status:
+                if self._remaining:
+                    self._remaining -= 1
+                # The thread may have moved since it was listed. The next page continues from here.
+                return dataclasses.replace(status, cursor=position.cursor)
+        return None
+
+    def _next_candidate(self) -> io.Op[Position | None]:
+        while not (position := next(self._listed, None)) and (query := self._next_query):
+            found = yield from candidates(self._inner, query)
+            may_be_more = len(found) == query.most
+            self._next_query = query._replace(after=found[-1], most=None) if may_be_more else None
+            self._listed = iter(found)
+        return position
+
+    def _load_if_it_matches(
+        self, position: Position, locks: Locks | None
+    ) -> io.Op[ThreadStatus | None]:
+        config = head_config(position.thread_id)
+        saved = yield from io.get(self._inner, config)
+        if saved is None:
+            return None  # deleted since it was listed
+        status = thread_status(saved)
+        if status.state not in self._states:
+            return None
+        if not (yield from matches_filter(self._inner, self._filter, saved, position)):
+            return None
+        if not (yield from self._is_old_enough(saved, status)):
+            return None
+        status = yield from with_reason(self._inner, locks, config, status)
+        return status if status.state in self._states else None
+
+    def _is_old_enough(self, saved: CheckpointTuple, status: ThreadStatus) -> io.Op[bool]:
+        if self._older_than is None:
+            return True
+        now = datetime.now(timezone.utc)
+        times = [last_activity(saved)]
+        if status.state != "done" and now - times[0] >= self._older_than:
+            # A subgraph may have been active since. Only the SQL savers list the newest first.
+            limit = 1 if Database.of(self._inner) else None
+            thread: RunnableConfig = {"configurable": {"thread_id": status.thread_id}}
+            yield from io.scan(self._inner, thread, lambda s: times.append(last_activity(s)), limit)
+        return now - max(times) >= self._older_than
+
+
+def matches_filter(
+    inner: io.Saver, filter: dict[str, Any], saved: CheckpointTuple, listed_as: Position
+) -> io.Op[bool]:
+    """The checks on a candidate's metadata that the query for candidates could not make."""
+    must_be_absent = (key for key, value in filter.items() if value is None)
+    if any(saved.metadata.get(key) is not None for key in must_be_absent):
+        return False
+    required = without_nones(filter)
+    if saved.checkpoint["id"] == listed_as.checkpoint_id or not required:
+        return True
+    # The thread has a new checkpoint since it was listed. Only the saver knows how it filters.
+    found: list[CheckpointTuple] = []
+    yield from io.scan(inner, saved.config, found.append, filter=required)
+    return any(each.checkpoint["id"] == saved.checkpoint["id"] for each in found)
+
+
+def check_arguments(
+    filter: object, older_than: object, oldest_first: object, limit: object
+) -> None:
+    if not isinstance(filter, dict | None):
+        raise TypeError("filter must be a dict of metadata keys and values.")
+    check_limit(limit)
+    if not isinstance(older_than, timedelta | None):
+        raise TypeError("older_than must be a timedelta, such as timedelta(days=2).")
+    if older_than is not None and older_than < timedelta(0):
+        raise ValueError("older_than must not be negative.")
+    if not isinstance(oldest_first, bool):
+        raise TypeError("oldest_first must be True or False.")
+
+
+def check_limit(limit: object) -> None:
+    if limit is not None and not (isinstance(limit, int) and limit >= 0):
+        raise ValueError("limit must be a whole number, 0 or more.")
+
+
+def _checked_states(state: States) -> frozenset[ThreadState]:
+    if state is None:
+        return frozenset(STATES)
+    states = [state] if isinstance(state, str) or not isinstance(state, Collection) else state
+    for each in states:
+        if each not in STATES:
+            raise ValueError(f"Unknown state {each!r}. Use one of: {', '.join(STATES)}.")
+    if not states:
+        raise ValueError("state is empty. Give at least one, or None for all.")
+    return frozenset(states)

@@ -1,0 +1,78 @@
+"""The reads from the inner saver that runs, edits and queries share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
+
+from . import _io as io
+from ._names import CONF
+from ._resume.history import History
+from ._store.paused_step import NodeFacts, PausedStep
+from ._store.pending_writes import PendingWrites
+
+
+def head_config(thread: object) -> RunnableConfig:
+    """The config of a thread's latest top-level checkpoint, from its id or any of its configs."""
+    keys = dict(thread.get(CONF) or {}) if isinstance(thread, Mapping) else {"thread_id": thread}
+    if keys.get("thread_id") is None:
+        raise TypeError("Pass a thread id, or a config with config['configurable']['thread_id'].")
+    keys.pop("checkpoint_id", None)
+    return {CONF: {**keys, "thread_id": str(keys["thread_id"]), "checkpoint_ns": ""}}
+
+
+def config_at(config: RunnableConfig, checkpoint_id: str | None) -> RunnableConfig:
+    """`config` at another checkpoint, or at the latest. A saver may need its other keys."""
+    return {**config, "configurable": {**config[CONF], "checkpoint_id": checkpoint_id}}
+
+
+def read_existing(inner: io.Saver, config: RunnableConfig) -> io.Op[CheckpointTuple]:
+    saved = yield from io.get(inner, config)
+    if saved is None:
+        raise unknown_thread(config)
+    return saved
+
+
+def unknown_thread(config: RunnableConfig) -> LookupError:
+    thread_id = config[CONF]["thread_id"]
+    return LookupError(f"Thread {thread_id!r} has no checkpoint. Check the id and the database.")
+
+
+def read_history(inner: io.Saver, config: RunnableConfig, history: History) -> io.Op[None]:
+    """Load the earlier checkpoints that `history` asks for."""
+    while parent := history.wanted():
+        saved = yield from io.get(inner, config_at(config, parent[CONF]["checkpoint_id"]))
+        history.add(saved)
+
+
+def read_subgraphs(
+    inner: io.Saver, config: RunnableConfig, paused: PausedStep
+) -> io.Op[dict[str, CheckpointTuple]]:
+    """The latest checkpoint of each subgraph that a task of the step has started, by task id."""
+    found: dict[str, CheckpointTuple] = {}
+    for task, ns in paused.subgraph_namespaces():
+        if task not in found:
+            keys = {**config[CONF], "checkpoint_ns": ns, "checkpoint_id": None}
+            saved = yield from io.get(inner, {"configurable": keys})
+            if saved and paused.is_parent_of(saved):
+                found[task] = saved
+    return found
+
+
+def read_all_subgraphs(
+    inner: io.Saver, config: RunnableConfig, history: History, nodes: Mapping[str, NodeFacts]
+) -> io.Op[None]:
+    """Give `history` the subgraphs of its step at any depth, to find hidden questions."""
+    keys = {k: v for k, v in config[CONF].items() if k not in ("checkpoint_id", "checkpoint_ns")}
+    yield from io.scan(inner, {"configurable": keys}, history.add_subgraph)
+    if history.subgraphs or not history.head:
+        return
+    # Valkey's saver lists only the top level, so look in the namespaces of the step's tasks.
+    steps = [PausedStep(history.head, history.step, nodes)]
+    while steps:
+        subgraphs = yield from read_subgraphs(inner, config, steps.pop())
+        for saved in subgraphs.values():
+            history.add_subgraph(saved)
+            steps.append(PausedStep(saved, PendingWrites(saved.pending_writes), {}))

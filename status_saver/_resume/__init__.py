@@ -1,0 +1,1 @@
+"""Who gets which answer. Everything here is pure. Start reading at `rules.py`."""

@@ -1,0 +1,163 @@
+"""The facts that the rules in `rules.py` look at."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from .._names import is_question_id
+from .._store.digest import UnserializedValue
+from .history import ClosedReason
+from .questions import Match, QuestionState, ThreadFacts, restarts
+from .request import NO_ID, Request
+
+
+class Guards(NamedTuple):
+    """The options that change the rules."""
+
+    require_ids: bool = False
+    match_questions: bool = False
+    protect_pauses: bool = False
+
+
+class EditConflicts(NamedTuple):
+    """The ways in which a paused step would miss an update. `_edit/conflicts.py` finds them."""
+
+    in_subgraph: bool = False
+    in_send: bool = False
+    is_overwritten: bool = False
+    cannot_carry: bool = False
+
+
+NO_CONFLICTS = EditConflicts()
+
+
+class ResumeContext:
+    """A request, and the thread that the request finds."""
+
+    def __init__(
+        self,
+        request: Request,
+        thread: ThreadFacts,
+        guards: Guards,
+        *,
+        changes_thread: bool = False,
+        is_running: bool = False,
+        conflicts: EditConflicts = NO_CONFLICTS,
+    ) -> None:
+        """
+        Args:
+            changes_thread: The Command has a `goto`, or an `update` that changes a value.
+            is_running: A live run has the same answers, so this request did not wait for the lock.
+        """
+        self.request = request
+        self.thread = thread
+        self.history = thread.history
+        self.guards = guards
+        self.changes_thread = changes_thread
+        self.is_running = is_running
+        self.conflicts = conflicts
+        self.matches: dict[str, Match] = {
+            id: thread.match_without_id(answer) if id == NO_ID else thread.match(id, answer)
+            for id, answer in request.answers.items()
+        }
+        self._states = {match.state for match in self.matches.values()}
+
+    @property
+    def pause_is_protected(self) -> bool:
+        """`protect_pauses` is on, and the request is not a fork from an earlier checkpoint."""
+        is_fork = self.history.superseded and self.history.head is not None
+        return self.guards.protect_pauses and not is_fork
+
+    @property
+    def bypassed_ids(self) -> list[str]:
+        """If the config names a checkpoint that does not exist: the questions of the real one."""
+        return [*self.history.bypassed.open, *self.history.bypassed.correctable]
+
+    def has(self, *states: QuestionState) -> bool:
+        """Whether any of the request's answers is for a question in one of these states."""
+        return not self._states.isdisjoint(states)
+
+    def has_work_left_from(self, *states: QuestionState) -> bool:
+        """Whether the thread still has work to run from an answer in one of these states.
+
+        That is so after a failure or a crash, and in a replay of an old checkpoint.
+        """
+        matches = self.matches.values()
+        found = any(match.since_last_input and match.state in states for match in matches)
+        would_run = self.history.superseded or self.thread.crashed_or_failed
+        return found and would_run and not self.thread.waited
+
+    @property
+    def open_before_edit(self) -> Collection[str]:
+        """The ids of the questions that were open before an `update_state` restarted the step."""
+        before = self.history.before_edit
+        return before.open if before else ()
+
+    @property
+    def edit_restarts_a_task(self) -> bool:
+        before = self.history.before_edit
+        return before is not None and any(restarts(before, q) for q in before.open.values())
+
+    @property
+    def closed_reasons(self) -> set[ClosedReason | None]:
+        """For `cancel`: why the named questions that are not open closed. None for unknown ids."""
+        step = self.history.step
+        closed = (self.history.find(id) for id in self.request.answers if id not in step.open)
+        return {question.reason if question else None for question in closed}
+
+    # For a request whose answer has no id
+
+    @property
+    def answer(self) -> UnserializedValue:
+        return self.request.answers[NO_ID]
+
+    @property
+    def is_empty_dict(self) -> bool:
+        return isinstance(self.answer.value, dict) and not self.answer.value
+
+    @property
+    def mixes_id_with_other_keys(self) -> bool:
+        value = self.answer.value
+        if not isinstance(value, dict):
+            return False
+        return any(is_question_id(id) and id in value for id in self.thread.asking)
+
+    @property
+    def is_resent(self) -> bool:
+        """Whether the answer equals the thread's last answer, which had no id either."""
+        return self.thread.repeats_last(self.answer, by_id=False)
+
+    @property
+    def repeats_an_answer(self) -> bool:
+        """Whether the answer equals the thread's last answer, or one that can be corrected."""
+        correctable = self.thread.correctable
+        repeats = any(self.answer.equals(old.value, old.digest) for old in correctable)
+        return repeats or self.thread.repeats_last(self.answer)
+
+    @property
+    def caller_never_saw_question(self) -> bool:
+        """Whether a sibling raised in the run that asked, so that run returned no question."""
+        askers = [task for question in self.thread.asking.values() for task in question.listed_by]
+        return any(task not in askers for task in self.thread.failed)
+
+    @property
+    def candidates(self) -> list[str]:
+        """The ids that the answer could be meant for, on a thread with no open question."""
+        return [*self.history.hidden, *(answer.id or "" for answer in self.thread.correctable)]
+
+    @property
+    def ambiguous_ids(self) -> list[str]:
+        """The ids to name when the answer is refused because it could be for several questions."""
+        if self.thread.asking:
+            return list({**self.thread.asking, **self.thread.step.correctable})
+        return self.candidates or list(self.open_before_edit)
+
+
+class RunFindings(NamedTuple):
+    """Facts that show only after a run has started, in a subgraph or in a task."""
+
+    answered_node_is_gone: bool = False
+    waiting_node_is_gone: bool = False
+    answer_is_ambiguous: bool = False
+    answer_was_never_consumed: bool = False

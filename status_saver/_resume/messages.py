@@ -1,0 +1,146 @@
+"""The reason and the text of each refusal. The text follows "Thread 'order-7' " in the error."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._errors import Reason
+
+
+class Refuse(NamedTuple):
+    reason: Reason
+    problem: str
+
+
+_CONTINUE = "graph.invoke(None, config)"
+_BY_ID = "Command(resume={id: answer})"
+_FORK = "fork from an earlier checkpoint to be asked again"
+
+# The answer is unclear.
+
+NO_ANSWER = Refuse(
+    "unclear",
+    f"was sent Command(resume=None), which carries no answer. To answer None, send "
+    f"Command(resume={{id: None}}). To continue without an answer, call {_CONTINUE}.",
+)
+EMPTY_DICT = Refuse(
+    "unclear",
+    "was sent Command(resume={}), which could be an empty answer or no answers at all. To answer "
+    "with an empty dict, send Command(resume={id: {}}).",
+)
+MIXED_KEYS = Refuse(
+    "unclear", f"was sent a dict that mixes a question's id with other keys. Send {_BY_ID}."
+)
+# The second sentence is what LangGraph raises in this case. Apps and its own tests look for it.
+SEVERAL_OPEN = Refuse(
+    "several_open",
+    f"was sent an answer without an id. When there are multiple pending interrupts, you must "
+    f"specify the interrupt id when resuming. Send {_BY_ID}.",
+)
+ID_REQUIRED = Refuse("id_required", f"was sent an answer without an id. Send {_BY_ID}.")
+
+# The question has an answer already.
+
+RUNNING = Refuse(
+    "repeat", "is already being run with this answer. There is no need to send it again."
+)
+REPEAT = Refuse("repeat", "was given this answer already. There is no need to send it again.")
+CONFLICT = Refuse("conflict", "was already given a different answer to that question.")
+IN_USE = Refuse(
+    "conflict",
+    f"has accepted a different answer, and stored work may depend on that answer. To continue "
+    f"with the accepted answer, call {_CONTINUE}. Otherwise, {_FORK}.",
+)
+NOT_REPLAYED = Refuse(
+    "conflict",
+    f"has moved past this checkpoint, and a replay would not ask the subgraph's question again. "
+    f"To be asked again, call {_CONTINUE} at the checkpoint before this one, or resume from the "
+    f"subgraph's own checkpoint.",
+)
+AMBIGUOUS_AFTER_UNWRAPPED_FAILURE = Refuse(
+    "conflict",
+    f"failed after an answer while its saver was not wrapped. The store does not show whether the "
+    f"new answer corrects that answer or is for the next question. To continue with the old "
+    f"answer, call {_CONTINUE}. Otherwise, {_FORK}.",
+)
+
+# The question is gone.
+
+NODE_REMOVED = Refuse(
+    "question_changed",
+    "was asked that question by a node that its graph no longer has. Give the node its old name "
+    "again, or send the answer with Command(goto=new_name, resume=...).",
+)
+WOULD_DROP_QUESTION = Refuse(
+    "question_changed",
+    "has a question from a node that its graph no longer has, and continuing would drop that "
+    "question. Give the node its old name again, send Command(goto=new_name), or call "
+    "saver.cancel(thread).",
+)
+RESTARTED = Refuse(
+    "question_changed",
+    f"was edited with update_state, so the task starts again and may ask a different question "
+    f"first. Call {_CONTINUE} to be asked again.",
+)
+CHANGED = Refuse(
+    "question_changed",
+    "no longer asks the question that this answer was for. Read its state again before you answer.",
+)
+NEVER_CONSUMED = Refuse(
+    "question_changed",
+    f"was given an answer, but the task no longer asks that question and finished without the "
+    f"answer. The run was stopped before its next step. To continue without the answer, call "
+    f"{_CONTINUE}. To end the thread, call saver.cancel(thread).",
+)
+CANCELLED = Refuse("cancelled", "was cancelled while that question was open.")
+UNKNOWN_ID = Refuse(
+    "unknown_id",
+    f"has no open question with this id, and has not had one recently. Answer an open id, or call "
+    f"{_CONTINUE} to continue without an answer.",
+)
+NO_QUESTION = Refuse("no_question", "has no question to answer.")
+NO_THREAD = Refuse(
+    "unknown_thread", "does not exist, so it has no question to answer. Check the thread id."
+)
+
+# `protect_pauses` keeps the pause.
+
+NEW_INPUT = Refuse(
+    "new_input",
+    f"is waiting for an answer, and new input would drop its question. Answer with {_BY_ID}, or "
+    f"call saver.cancel(thread) first.",
+)
+_NO_SUCH_CHECKPOINT = (
+    "has no checkpoint with the checkpoint_id in this config, so LangGraph would start the thread "
+    "afresh and drop its question. Leave checkpoint_id out, or take one from get_state_history."
+)
+INPUT_AT_UNKNOWN_CHECKPOINT = Refuse("new_input", _NO_SUCH_CHECKPOINT)
+EDIT_AT_UNKNOWN_CHECKPOINT = Refuse("edit", _NO_SUCH_CHECKPOINT)
+EDIT_MISSES_SUBGRAPH = Refuse(
+    "edit",
+    "has a subgraph with its own copy of a value that this update changes, so the subgraph would "
+    "miss the update. Edit the subgraph with "
+    "update_state(graph.get_state(config).tasks[n].state, values).",
+)
+EDIT_MISSES_SEND = Refuse(
+    "edit",
+    "has a pending Send that holds a value which this update changes, so the Send's task would "
+    "miss the update. Put the change into the answer, or make the Sends again with "
+    "update_state(config, values, as_node=sender).",
+)
+EDIT_IS_OVERWRITTEN = Refuse(
+    "edit",
+    "has a write in its paused step that would overwrite this update. Make the change once the "
+    "step has ended.",
+)
+CANNOT_CARRY = Refuse(
+    "edit",
+    "cannot keep its pause through update_state. That happens if a subgraph, a @task or an error "
+    "handler has started and would run again; if an earlier answer is stored without its question; "
+    "or, before LangGraph 1.2.9, if the step or the update writes to a DeltaChannel. Send the "
+    "change with Command(update=...), or edit a subgraph through its own config.",
+)
+
+
+def not_cancelled(reason: Reason) -> Refuse:
+    return Refuse(reason, "was not cancelled, because one of those questions is not open.")

@@ -1,0 +1,319 @@
+"""The state of each question of a thread, at the moment when an answer arrives for it.
+
+    asked --> open --> answered --> received by its node --> stored work depends on the answer
+               |          |               |
+               |          |               +-- the node raises or crashes: correctable
+               |          +-- the node fails before it reaches the question: open again
+               +-- an edit, new input or a deploy drops the question
+
+This module only establishes facts. The table in `rules.py` decides what is done about them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.constants import START
+
+from .._store.digest import UnserializedValue, same
+from .._store.next_tasks import scheduled
+from .._store.pending_writes import ListedQuestion, PendingWrites, QuestionVersion, error_handlers
+from .._store.records import Answer
+from .history import History
+
+QuestionState = Literal[
+    "open",  # it can take this answer, as its first answer or as a correction
+    "removed",  # the graph no longer has the node that asked it
+    "in use",  # it has a different, final answer, with which its task would continue
+    "repeat",  # it already has this same answer
+    "conflict",  # it already has a different answer
+    "passed",  # the thread went past it, and the store does not show with which answer
+    "unused",  # its task finished without asking for the answer that it was given
+    "dropped",  # it was never answered, and the thread no longer asks it
+    "cancelled",
+    "unknown",
+]
+
+
+class Match(NamedTuple):
+    """What one answer finds."""
+
+    state: QuestionState
+    record: Answer | None = None
+    """For an open question: the answer's record, with the answer itself still blank."""
+    since_last_input: bool = False
+    """For a closed question: the thread has had no new input since the question closed."""
+
+
+class ThreadFacts:
+    """What a top-level run knows about its thread just before the run starts."""
+
+    def __init__(
+        self,
+        history: History,
+        tasks: Collection[str],
+        nodes: Collection[str],
+        *,
+        seen: Collection[QuestionVersion] | None = None,
+        pinned_inside: bool = False,
+        redirected: bool = False,
+    ) -> None:
+        """
+        Args:
+            tasks: The ids of the step's scheduled tasks, including the finished ones.
+            nodes: The names of the nodes in the graph as it is deployed now.
+            seen: If the run had to wait for the lock, the questions that were open when it arrived.
+            pinned_inside: The config names a checkpoint of a subgraph.
+            redirected: The run's Command has a `goto`.
+        """
+        self.history = history
+        self.step = history.step
+        if history.head is None:
+            tasks = ()  # LangGraph would take the Command for input, and start the thread
+        elif self.step.handled:
+            tasks = {*tasks, *error_handlers(history.head, self.step).values()}
+        self.tasks = tasks
+        self.waited = seen is not None
+        self.open = self.step.open_among(tasks)
+        self.failed = [id for id in self.step.errors if id in tasks and self.step.failed(id)]
+        self._seen = seen or ()
+        self._nodes = nodes
+        self._pinned_inside = pinned_inside
+        self._redirected = redirected
+
+    # The thread
+
+    @property
+    def listed(self) -> list[str]:
+        """The ids of the questions that clients are shown."""
+        return [*self.open, *self.step.correctable]
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the thread exists, and has nothing left to run or to answer."""
+        return self.history.head is not None and not (self.tasks or self.step.output)
+
+    @property
+    def asking(self) -> dict[str, ListedQuestion]:
+        """The open questions. A replay of an old checkpoint asks its answered questions again."""
+        is_replay = self.history.superseded and not self.waited
+        return self.open or (self.step.questions if is_replay else {})
+
+    @property
+    def correctable(self) -> list[Answer]:
+        """The answers that this request may replace.
+
+        A request that waited for the lock corrects nothing: its sender cannot have seen the
+        failure.
+        """
+        if self.history.superseded or self.waited:
+            return []
+        return list(filter(self.step.can_correct, self.step.in_progress))
+
+    @property
+    def would_drop_a_question(self) -> bool:
+        """Whether continuing would leave a listed question behind, because its node is gone."""
+        listed = (*self.open.values(), *self.step.correctable.values())
+        has_orphan = any(self._root_task(question) is None for question in listed)
+        return has_orphan and not self._redirected and self._lost_a_node
+
+    @property
+    def crashed_or_failed(self) -> bool:
+        """Whether work is left that waits neither for an answer nor at a breakpoint."""
+        step = self.step
+        if self.failed:
+            return True
+        was_just_edited = self.history.edited and not step.in_progress
+        if not self.tasks or step.at_breakpoint or was_just_edited:
+            return False
+        every_task_ended = all(step.will_not_rerun(id) or step.waiting(id) for id in self.tasks)
+        paused_cleanly = bool(self.open) and every_task_ended and not self.correctable
+        return not paused_cleanly
+
+    @property
+    def stopped_on_purpose(self) -> bool:
+        """Whether the thread is at a breakpoint, was just edited, or is being replayed."""
+        if self.step.at_breakpoint or self.history.superseded or self._pinned_inside:
+            return True
+        has_unplaced_answer = None in self.step.answer_to
+        return (self.history.edited or has_unplaced_answer) and not self.step.in_progress
+
+    # One answer
+
+    def match(self, id: str, answer: UnserializedValue) -> Match:
+        """What an answer finds under a question id."""
+        if self.history.cancelled and self.history.superseded:
+            return Match("cancelled")  # the config names the checkpoint that was cancelled
+        return (
+            self._match_open(id)
+            or self._match_in_progress(id, answer)
+            or self._match_closed(id, answer)
+        )
+
+    def match_without_id(self, answer: UnserializedValue) -> Match:
+        """An answer without an id is for the one open question, if its sender can have seen that."""
+        if self.history.cancelled:
+            return Match("cancelled")
+        if len(self.asking) == 1:
+            (id,) = self.asking
+            if not self.waited or set(self._seen) == {self.step.version(id)}:
+                return self._match_open(id, by_id=False) or self.match(id, answer)
+        if self.waited and self.history.last_answers:
+            return Match("repeat" if self.repeats_last(answer) else "conflict")
+        return Match("dropped" if self.waited and self.open else "unknown")
+
+    def repeats_last(self, answer: UnserializedValue, *, by_id: bool | None = None) -> bool:
+        """With `by_id`, only earlier answers count that were sent with, or without, an id."""
+        return any(
+            last.repeats(answer) and by_id in (None, last.by_id)
+            for last in self.history.last_answers
+        )
+
+    def contradicts_last(self, answer: UnserializedValue) -> bool:
+        # On a thread that was written unwrapped, a stop with no error may just be a breakpoint.
+        return any(
+            last.contradicts(answer) and (self.failed or last.was_recorded)
+            for last in self.history.last_answers
+        )
+
+    def record_for_first_question(self) -> Answer:
+        """The blank record of an answer that is to go to whatever the step asks first."""
+        before = self.history.before_edit
+        shown = tuple(q.interrupt.value for q in before.open.values()) if before else ()
+        key = f"any-{self.step.next_resume}"
+        return Answer(key, None, None, by_id=False, resume_no=0, any_id=True, question=shown)
+
+    def _match_open(self, id: str, *, by_id: bool = True) -> Match | None:
+        if self.waited and not (id in self.open and self._was_seen(id)):
+            return None
+        if id in self.open or self._replay_asks(id):
+            return self._match_listed(self.step.questions[id], by_id=by_id)
+        if question := self.history.hidden.get(id):
+            return Match("open", _blank_record(question))
+        return self._match_edited_away(id)
+
+    def _match_listed(self, question: ListedQuestion, *, by_id: bool) -> Match:
+        """Decide whether the answer may follow its question to another id.
+
+        After a fork or an edit of a subgraph, and in a subgraph without checkpoints, the question
+        comes back under a new id. Following it is safe if no other question could be confused.
+        """
+        step = self.step
+        root = self._root_task(question)
+        if root:
+            any_id = all(
+                other.id == question.interrupt.id for other in step.unanswered.get(root, ())
+            )
+        elif self._is_removed(question.listed_by):
+            return Match("removed")
+        else:
+            # Either a `goto` replaced the task, or the question belongs to a parallel `@task` of a
+            # task that has started. Only in the first case is every started task finished.
+            started = (task for task in step.output if task in self.tasks)
+            any_id = all(map(step.finished, started)) and not step.handled
+        blank = _blank_record(question)
+        return Match(
+            "open", blank._replace(root_task=root, any_id=any_id, must_match=any_id and by_id)
+        )
+
+    def _match_edited_away(self, id: str) -> Match | None:
+        """For a question that was open until an unprotected `update_state` restarted its task.
+
+        The task will ask under a new id, so only the question's value can identify the question.
+        """
+        before = self.history.before_edit
+        closed = self.history.find(id)
+        if not (before and id in before.open and closed and closed.reason == "dropped"):
+            return None
+        if self._is_removed([]):
+            return Match("removed")
+        question = before.open[id]
+        values = [other.interrupt.value for other in before.questions.values()]
+        is_unique = sum(same(question.interrupt.value, value) for value in values) == 1
+        if not is_unique or restarts(before, question):
+            return None
+        return Match("open", _blank_record(question)._replace(any_id=True, must_match=True))
+
+    def _match_in_progress(self, id: str, answer: UnserializedValue) -> Match | None:
+        """For a question that has an answer, and whose top-level task has not finished."""
+        record = next((record for record in self.step.in_progress if record.id == id), None)
+        if record is None:
+            return None
+        if self._is_removed([record.root_task]):
+            return Match("removed")
+        if self.waited or answer.equals(record.value, record.digest):
+            return None
+        if record in self.correctable:
+            return Match("open", record)
+        if record.root_task in self.failed or not self.step.waiting(record.root_task):
+            return Match("in use")
+        return None
+
+    def _match_closed(self, id: str, answer: UnserializedValue) -> Match:
+        closed = self.history.find(id)
+        if closed is None:
+            if not self.history.may_be_pruned:
+                return Match("unknown")
+            if self.history.cancelled:
+                return Match("cancelled")
+            return Match("passed", since_last_input=True)
+        state: QuestionState
+        if closed.reason != "answered":
+            state = closed.reason
+        elif not closed.values:
+            state = "passed"
+        else:
+            state = "repeat" if closed.repeats(answer) else "conflict"
+        return Match(state, since_last_input=closed.since_last_input)
+
+    def _root_task(self, question: ListedQuestion) -> str | None:
+        return next((task for task in question.listed_by if task in self.tasks), None)
+
+    def _was_seen(self, id: str) -> bool:
+        """Whether a sender who had to wait can have meant the question that now has this id."""
+        version = self.step.version(id)
+        id_is_reused = version[1] > 0
+        return not id_is_reused or version in self._seen
+
+    def _replay_asks(self, id: str) -> bool:
+        """A replay reruns the checkpoint's own tasks, but does not enter a finished subgraph."""
+        if not self.history.superseded or id not in self.step.questions:
+            return False
+        if self._pinned_inside:
+            return True
+        listed_by = self.step.questions[id].listed_by
+        record = self.step.answer_to.get(id)
+        if record and record.is_delivered:
+            return record.task in listed_by
+        return any(task in self.step.resume_values for task in listed_by)
+
+    def _is_removed(self, tasks: Collection[str | None]) -> bool:
+        """Whether none of these tasks will run, because a deploy has taken a node away."""
+        if self._redirected or any(task in self.tasks for task in tasks):
+            return False
+        return not self.tasks or self._lost_a_node
+
+    @functools.cached_property
+    def _lost_a_node(self) -> bool:
+        head = self.history.head
+        return head is not None and lost_a_node(head.checkpoint, self.step, self._nodes)
+
+
+def lost_a_node(checkpoint: Checkpoint, step: PendingWrites, nodes: Collection[str]) -> bool:
+    """Whether the step was scheduled to run a node that the graph no longer has."""
+    names = {task.name for task in scheduled(checkpoint, step.command_writes)} - {START}
+    return not all(name in nodes for name in names)
+
+
+def restarts(step: PendingWrites, question: ListedQuestion) -> bool:
+    """Whether the question's task had earlier questions, which a restart would ask first."""
+    answered = [answer.root_task for answer in step.answers.values() if answer.is_delivered]
+    return any(task in step.resume_values or task in answered for task in question.listed_by)
+
+
+def _blank_record(question: ListedQuestion) -> Answer:
+    id = question.interrupt.id
+    return Answer(id, id, None, by_id=True, resume_no=0, question=(question.interrupt.value,))

@@ -1,0 +1,61 @@
+"""What a caller has sent to a thread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from langgraph.types import Command
+
+from .._names import is_question_id
+from .._store.digest import Reload, UnserializedValue
+
+RequestKind = Literal[
+    "new input",  # anything but None or a Command
+    "no answer",  # None, or a Command with only an `update` or a `goto`
+    "empty command",  # Command(resume=None)
+    "by id",  # Command(resume={id: answer})
+    "without id",  # Command(resume=answer)
+    "edit",  # update_state
+    "cancel",
+]
+NO_ID = ""
+
+
+class Request(NamedTuple):
+    kind: RequestKind
+    answers: Mapping[str, UnserializedValue]
+    """By question id. An answer without an id is under `NO_ID`."""
+    has_update: bool = False
+    has_goto: bool = False
+
+    @classmethod
+    def of(cls, input: Any, reload: Reload) -> Request:
+        """The request that the input of `invoke` or `stream` amounts to."""
+        if not isinstance(input, Command):
+            return cls("no answer" if input is None else "new input", {})
+        has_update = bool(input.update)
+        has_goto = bool(input.goto)
+        resume = input.resume
+        kind: RequestKind
+        values: dict[str, Any]
+        if resume is None:
+            kind = "no answer" if has_update or has_goto or input.graph else "empty command"
+            values = {}
+        elif isinstance(resume, dict) and resume and all(map(is_question_id, resume)):
+            kind = "by id"
+            values = resume
+        else:  # any other dict is a single answer, such as a filled form
+            kind = "without id"
+            values = {NO_ID: resume}
+        answers = {id: UnserializedValue(value, reload) for id, value in values.items()}
+        return cls(kind, answers, has_update, has_goto)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the run continues from the stored step, rather than starting from the top."""
+        return self.kind != "new input"
+
+    @property
+    def has_update_or_goto(self) -> bool:
+        return self.has_update or self.has_goto

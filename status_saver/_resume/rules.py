@@ -1,0 +1,333 @@
+"""The rule table, which decides what happens to everything that a caller can send.
+
+Three things go into a decision: the request (`request.py`), the state of each question that the
+request names (`questions.py`), and the options. `ResumeContext` holds all three. The table has
+sections, `_sections_for` picks the ones that apply, and the first rule that matches decides. A rule
+either allows the request, or refuses it with a message from `messages.py`.
+
+For example, Ann answers "yes" by id, and the payment is made. Then Bob sends "no" for the same id:
+
+1. The history shows a different answer for that id, so the question's state is "conflict".
+2. The sections are ANY_ANSWER, BY_ID and UNPLACED. No rule in the first two matches: the question
+   is not open, and the thread has not failed.
+3. In UNPLACED, "The question already has a different answer" matches. Bob gets a
+   `StaleResumeError` with the reason "conflict", and nothing is stored.
+
+docs/internals.md shows the same table, and a test keeps the two alike. In the rules, `c` is the
+`ResumeContext`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from .._store.records import Answer
+from . import messages as refuse
+from .context import ResumeContext, RunFindings
+from .messages import Refuse
+from .request import NO_ID
+
+Facts = TypeVar("Facts")
+
+
+class Allow(NamedTuple):
+    """The request may go ahead."""
+
+    description: str
+    records: Callable[[ResumeContext], dict[str, Answer]] = lambda c: {}
+    """Which answers are accepted: a blank record for each, by its key in `Request.answers`."""
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Rule(Generic[Facts]):
+    when: str
+    applies: Callable[[Facts], object]
+    then: Allow | Refuse
+
+
+def _for_open_questions(c: ResumeContext) -> dict[str, Answer]:
+    return {id: match.record for id, match in c.matches.items() if match.record}
+
+
+def _for_only_candidate(c: ResumeContext) -> dict[str, Answer]:
+    record = c.thread.match(c.candidates[0], c.answer).record
+    return {NO_ID: record} if record else {}
+
+
+def _for_first_question(c: ResumeContext) -> dict[str, Answer]:
+    return {NO_ID: c.thread.record_for_first_question()}
+
+
+RUN = Allow("Allowed")
+CONTINUE = Allow("The run continues, and the answer is not delivered")
+DELIVER = Allow("The answer is delivered", _for_open_questions)
+DELIVER_TO_FIRST = Allow("The first question that the step asks gets it", _for_first_question)
+CONTINUE_RESENT = CONTINUE._replace(
+    warning="the answer repeats the last one, so it was not delivered to any question."
+)
+CONTINUE_UNASKED = CONTINUE._replace(
+    warning="the answer reaches no question, because none has been asked."
+)
+DELIVER_WITH_WARNING = Allow(
+    "The open question gets the answer, with a warning",
+    _for_open_questions,
+    "an answer without an id went to the open question, though another can be corrected. Send "
+    "answers by id.",
+)
+APPLY_UPDATE_ONLY = Allow(
+    "The `update` or `goto` is applied, and the answer is logged as undelivered",
+    warning="the answer reaches no question.",
+)
+
+PROTECTED = "With `protect_pauses`, checked first unless the request is a fork"
+WITHOUT_ANSWER = "A request with no answer"
+ANY_ANSWER = "Any answer"
+BY_ID = "Answers by id"
+WHILE_ASKING = "An answer without an id, while a question is open"
+WHILE_STOPPED = "An answer without an id, at a breakpoint, after an edit or at an old checkpoint"
+AFTER_FAILURE = "An answer without an id, after a failure or a crash"
+UNPLACED = "Any answer that no rule above has decided"
+CANCEL = "`cancel` with `ids`"
+DURING_THE_RUN = "Found out after the run has started"
+
+# fmt: off
+TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
+    PROTECTED: (
+        Rule("A question is listed, and `update_state` names a checkpoint that does not exist",
+             lambda c: c.bypassed_ids and c.request.kind == "edit",
+             refuse.EDIT_AT_UNKNOWN_CHECKPOINT),
+        Rule("A question is listed, and new input, an `update` or a `goto` names such a checkpoint",
+             lambda c: c.bypassed_ids and (c.request.has_update_or_goto or not c.request.resumes),
+             refuse.INPUT_AT_UNKNOWN_CHECKPOINT),
+        Rule("Continuing would drop a question, because a deploy renamed or removed its node",
+             lambda c: c.request.resumes and c.thread.would_drop_a_question
+             and not c.has("removed"),
+             refuse.WOULD_DROP_QUESTION),
+        Rule("The update changes a value of which a started subgraph has its own copy",
+             lambda c: c.conflicts.in_subgraph,
+             refuse.EDIT_MISSES_SUBGRAPH),
+        Rule("The update changes a value that a pending Send holds",
+             lambda c: c.conflicts.in_send,
+             refuse.EDIT_MISSES_SEND),
+        Rule("A finished task of the paused step would overwrite the update",
+             lambda c: c.conflicts.is_overwritten,
+             refuse.EDIT_IS_OVERWRITTEN),
+        Rule("`update_state` cannot keep all of the step's finished work and answers",
+             lambda c: c.conflicts.cannot_carry and c.request.kind == "edit",
+             refuse.CANNOT_CARRY),
+    ),
+    WITHOUT_ANSWER: (
+        Rule("The request is `Command(resume=None)` and nothing else",
+             lambda c: c.request.kind == "empty command",
+             refuse.NO_ANSWER),
+        Rule("With `protect_pauses`: new input while a question is listed, unless it is a fork",
+             lambda c: c.request.kind == "new input" and c.pause_is_protected and c.thread.listed,
+             refuse.NEW_INPUT),
+        Rule("New input, `None`, an edit, or a Command with only an `update` or `goto`",
+             lambda c: True,
+             RUN),
+    ),
+    ANY_ANSWER: (
+        Rule("With `require_ids`: the answer has no id",
+             lambda c: c.guards.require_ids and c.request.kind == "without id",
+             refuse.ID_REQUIRED),
+        Rule("Another run is working on the same answer right now",
+             lambda c: c.is_running,
+             refuse.RUNNING),
+        Rule("A deploy renamed or removed the node that asked",
+             lambda c: c.has("removed"),
+             refuse.NODE_REMOVED),
+        Rule("The question was cancelled, and the Command answers no open question beside it",
+             lambda c: c.has("cancelled") and (c.request.has_update_or_goto or not c.has("open")),
+             refuse.CANCELLED),
+    ),
+    BY_ID: (
+        Rule("A question has a different, final answer, with which its task would now continue",
+             lambda c: c.has("in use"),
+             refuse.IN_USE),
+        Rule("A question has a different answer, and the Command has an `update` or `goto`",
+             lambda c: c.request.has_update_or_goto and c.has("conflict"),
+             refuse.CONFLICT),
+        Rule("At least one question is open or correctable (answers to the others are logged)",
+             lambda c: c.has("open"),
+             DELIVER),
+        Rule("With `match_questions`: the question's task finished without asking for its answer",
+             lambda c: c.guards.match_questions and c.has("unused"),
+             refuse.NEVER_CONSUMED),
+        Rule("A replay brings a different answer for a subgraph that has finished",
+             lambda c: c.history.superseded and c.has_work_left_from("conflict"),
+             refuse.NOT_REPLAYED),
+        Rule("A question has a different answer, and the run failed or crashed afterwards",
+             lambda c: c.has_work_left_from("conflict"),
+             refuse.IN_USE),
+        Rule("An accepted answer is sent again, after a failure or crash, or in a replay",
+             lambda c: c.has_work_left_from("repeat", "passed", "unused"),
+             CONTINUE),
+    ),
+    WHILE_ASKING: (
+        Rule("Several questions are open, counting subgraphs",
+             lambda c: len(c.thread.asking) > 1,
+             refuse.SEVERAL_OPEN),
+        Rule("The answer is `{}`",
+             lambda c: c.is_empty_dict,
+             refuse.EMPTY_DICT),
+        Rule("The answer is a dict that mixes the question's id with other keys",
+             lambda c: c.mixes_id_with_other_keys,
+             refuse.MIXED_KEYS),
+        Rule("The answer repeats the last one, whose run raised instead of returning the question",
+             lambda c: c.has("open") and c.caller_never_saw_question and c.is_resent,
+             CONTINUE_RESENT),
+        Rule("With `protect_pauses`: one question is open, and another is correctable",
+             lambda c: c.guards.protect_pauses and c.thread.step.correctable,
+             refuse.SEVERAL_OPEN),
+        Rule("One question is open, and another is correctable",
+             lambda c: c.has("open") and c.thread.step.correctable,
+             DELIVER_WITH_WARNING),
+        Rule("One question is open, or a replay will ask it again",
+             lambda c: c.has("open"),
+             DELIVER),
+        Rule("A replay brings a different answer for a subgraph that has finished",
+             lambda c: c.has("conflict", "in use") and not c.thread.waited,
+             refuse.NOT_REPLAYED),
+        Rule("A replay brings the same answer for a subgraph that has finished",
+             lambda c: not c.thread.waited,
+             CONTINUE),
+    ),
+    WHILE_STOPPED: (
+        Rule("The last run was stopped because a task finished without asking for its answer",
+             lambda c: c.thread.step.breakpoint and c.thread.step.breakpoint.lost_answer,
+             refuse.NEVER_CONSUMED),
+        Rule("The answer repeats the last one, and the thread has failed",
+             lambda c: c.thread.failed and c.is_resent,
+             CONTINUE_RESENT),
+        Rule("Several questions were open before the edit",
+             lambda c: len(c.open_before_edit) > 1,
+             refuse.SEVERAL_OPEN),
+        Rule("The edit restarts a task that was past its first question",
+             lambda c: c.edit_restarts_a_task,
+             refuse.RESTARTED),
+        Rule("Otherwise",
+             lambda c: True,
+             DELIVER_TO_FIRST),
+    ),
+    AFTER_FAILURE: (
+        Rule("The answer repeats the last one",
+             lambda c: c.repeats_an_answer,
+             CONTINUE),
+        Rule("Several questions are correctable, or open inside failed subgraphs",
+             lambda c: len(c.candidates) > 1,
+             refuse.SEVERAL_OPEN),
+        Rule("One question is correctable",
+             lambda c: c.thread.correctable,
+             Allow("The answer replaces the earlier one", _for_only_candidate)),
+        Rule("Stored work depends on a different answer",
+             lambda c: c.thread.contradicts_last(c.answer),
+             refuse.IN_USE),
+        Rule("One question is open inside a subgraph that failed",
+             lambda c: c.candidates,
+             Allow("The answer is delivered", _for_only_candidate)),
+        Rule("The thread failed before it asked anything",
+             lambda c: c.thread.failed,
+             CONTINUE_UNASKED),
+        Rule("Otherwise, because the thread may be at a breakpoint that left no record",
+             lambda c: True,
+             DELIVER_TO_FIRST),
+    ),
+    UNPLACED: (
+        Rule("The `update` or `goto` changes something, the run did not have to wait for the lock, "
+             "and `require_ids` is off",
+             lambda c: c.changes_thread and not (c.thread.waited or c.guards.require_ids),
+             APPLY_UPDATE_ONLY),
+        Rule("The thread does not exist",
+             lambda c: c.history.head is None,
+             refuse.NO_THREAD),
+        Rule("The question already has a different answer",
+             lambda c: c.has("conflict"),
+             refuse.CONFLICT),
+        Rule("An edit restarts the question's task, or left two questions with the same value",
+             lambda c: c.has("dropped") and c.open_before_edit,
+             refuse.RESTARTED),
+        Rule("The question was dropped, or was first asked while the answer waited for the lock",
+             lambda c: c.has("dropped", "passed", "unused"),
+             refuse.CHANGED),
+        Rule("The answer has no id, and no question is open",
+             lambda c: c.has("unknown") and c.request.kind == "without id",
+             refuse.NO_QUESTION),
+        Rule("The id is neither open nor among the recently answered",
+             lambda c: c.has("unknown"),
+             refuse.UNKNOWN_ID),
+        Rule("The question already has this same answer",
+             lambda c: True,
+             refuse.REPEAT),
+    ),
+    CANCEL: (
+        Rule("One of the questions has been answered",
+             lambda c: c.closed_reasons & {"answered", "unused"},
+             refuse.not_cancelled("conflict")),
+        Rule("One of the questions was dropped",
+             lambda c: "dropped" in c.closed_reasons,
+             refuse.not_cancelled("question_changed")),
+        Rule("The thread is already cancelled, and that cancel ended these questions",
+             lambda c: c.closed_reasons == {"cancelled"} and c.history.cancelled,
+             RUN),
+        Rule("An earlier cancel ended one of the questions",
+             lambda c: "cancelled" in c.closed_reasons,
+             refuse.not_cancelled("cancelled")),
+        Rule("One of the ids is unknown",
+             lambda c: c.closed_reasons,
+             refuse.not_cancelled("unknown_id")),
+        Rule("All of the questions are open",
+             lambda c: True,
+             RUN),
+    ),
+}
+
+RUN_TABLE: tuple[Rule[RunFindings], ...] = (
+    Rule("In a subgraph, a deploy renamed or removed the node that an answer is for",
+         lambda found: found.answered_node_is_gone,
+         refuse.NODE_REMOVED),
+    Rule("With `protect_pauses`: a subgraph would drop a question, because its node is gone",
+         lambda found: found.waiting_node_is_gone,
+         refuse.WOULD_DROP_QUESTION),
+    Rule("A task failed while unwrapped, and the answer could be a correction or the next answer",
+         lambda found: found.answer_is_ambiguous,
+         refuse.AMBIGUOUS_AFTER_UNWRAPPED_FAILURE),
+    Rule("With `match_questions`: a task has finished without asking for its answer",
+         lambda found: found.answer_was_never_consumed,
+         refuse.NEVER_CONSUMED),
+)
+# fmt: on
+
+
+def decide(context: ResumeContext) -> Allow | Refuse:
+    """The decision of the first rule that applies. Each list of sections ends in a catch-all."""
+    sections = _sections_for(context)
+    if context.pause_is_protected:
+        sections = (PROTECTED, *sections)
+    rules = (rule for section in sections for rule in TABLE[section])
+    return next(rule.then for rule in rules if rule.applies(context))
+
+
+def refusal_for(findings: RunFindings) -> Refuse | None:
+    """Whether a run that has started must be refused after all."""
+    decisions = (rule.then for rule in RUN_TABLE if rule.applies(findings))
+    return next((decision for decision in decisions if isinstance(decision, Refuse)), None)
+
+
+def _sections_for(context: ResumeContext) -> tuple[str, ...]:
+    request = context.request
+    thread = context.thread
+    if request.kind == "cancel":
+        return (CANCEL,)
+    if not request.answers:
+        return (WITHOUT_ANSWER,)
+    if request.kind == "by id":
+        return ANY_ANSWER, BY_ID, UNPLACED
+    if thread.asking:
+        return ANY_ANSWER, WHILE_ASKING, UNPLACED
+    if thread.waited or not thread.tasks:
+        return ANY_ANSWER, UNPLACED
+    return ANY_ANSWER, WHILE_STOPPED if thread.stopped_on_purpose else AFTER_FAILURE

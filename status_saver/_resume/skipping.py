@@ -1,0 +1,55 @@
+"""Which waiting tasks a resume can skip, under `protect_pauses`.
+
+Unwrapped, answering one of 1,000 open questions enters all 1,000 tasks, and 999 of them run up to
+their `interrupt()` again. A task that has nothing new to do is skipped instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from langgraph.types import Interrupt
+
+from .._store.pending_writes import PendingWrites
+
+
+def tasks_to_skip(
+    step: PendingWrites, answered: Collection[str | None], node_tasks: Collection[str]
+) -> dict[str, tuple[Interrupt, ...]]:
+    """The tasks that would only pause again, each with the questions that it lists.
+
+    Args:
+        answered: The ids of the questions that this run brings answers for.
+        node_tasks: The ids of the step's tasks that are not `@task`s.
+    """
+    # A task that crashed after it was given an answer has work to do as well.
+    interrupted = {answer.id for answer in step.in_progress if answer.id not in step.correctable}
+    with_work = [id for id in step.questions if id in answered or id in interrupted]
+    if _any_task_may_be_a_caller(step, answered, with_work, node_tasks):
+        return {}
+
+    must_run = {task for id in with_work for task in step.questions[id].listed_by}
+    awaiting_correction: list[str] = []
+    for id, question in step.correctable.items():
+        if id in answered:
+            must_run.update(question.listed_by)
+        elif any(task in node_tasks for task in question.listed_by):
+            awaiting_correction += question.listed_by
+    must_run.update(set(filter(step.failed, step.errors)).difference(awaiting_correction))
+    waiting = (*step.unanswered, *awaiting_correction)
+    return {task: step.listed(task) for task in waiting if task not in must_run}
+
+
+def _any_task_may_be_a_caller(
+    step: PendingWrites,
+    answered: Collection[str | None],
+    with_work: list[str],
+    node_tasks: Collection[str],
+) -> bool:
+    """Whether a `@task` has work to do, and the store does not show which node would call it."""
+    for id in with_work:
+        has_finished = any(map(step.will_not_rerun, step.questions[id].listed_by))
+        if not has_finished and step.has_unknown_caller(id, node_tasks):
+            return True
+    # A correction for such a `@task` inside a subgraph. No task of this graph lists its question.
+    return any(id in step.answer_to and id not in step.questions for id in answered)

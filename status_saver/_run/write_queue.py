@@ -1,0 +1,119 @@
+"""The order in which one graph's writes, and our records, reach the saver.
+
+LangGraph stores each write in a background job, and the jobs run in any order. Where order matters,
+as for an answer that must be final before the work that depends on it is stored, both writes go
+into one job.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple, cast
+
+from langchain_core.runnables import RunnableConfig
+
+from .. import _io as io
+from .._langgraph.hooks import Batch, Hooks, NewCheckpoint, Writes
+from .._langgraph.loop import Loop
+from .._store.records import Record, dump_record
+from .run_lock import RunLock
+
+RecordWrite = tuple[RunnableConfig, Writes, str]
+"""The arguments of the `put_writes` call that stores a record."""
+
+
+def record_write(config: RunnableConfig, record: Record) -> RecordWrite:
+    writes, task_id = dump_record(record)
+    return config, writes, task_id
+
+
+class ExtraWrites(NamedTuple):
+    """Records to store around one of LangGraph's writes. They are produced as the job runs."""
+
+    before: Iterable[RecordWrite] = ()
+    after: Iterable[RecordWrite] = ()
+
+
+class WriteQueue:
+    def __init__(self, loop: Loop, hooks: Hooks, lock: RunLock) -> None:
+        self._hooks = hooks
+        self._run_lock = lock
+        self._is_async = loop.is_async
+        # An async run finds its unfinished writes through the loop's executor instead.
+        self._reports_writes = lock.releases_early and not (loop.is_nested or loop.is_async)
+        self._discards = False
+        self._gate = threading.Lock()
+        # Two jobs may need the same record, and MongoDB fails if both insert it at once.
+        self._one_record_at_a_time = asyncio.Lock() if loop.is_async else threading.Lock()
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """No write is stored during the block, and none ever is if the block raises.
+
+        LangGraph submits a Command's `update` before we can tell whether to refuse the Command.
+        """
+        with self._gate:
+            try:
+                yield
+            except BaseException:
+                self.discard_all()
+                raise
+
+    def discard_all(self) -> None:
+        self._discards = True
+
+    def add(self, write: Batch | NewCheckpoint | None, extra: ExtraWrites | None = None) -> object:
+        """Store in the background, and return the future. The loop waits for it as it exits."""
+        losable = self._run_lock.losable
+        if losable and isinstance(write, NewCheckpoint):
+            losable.check()  # raise here, so that the next step does not start
+        if write is None or extra or losable or self._discards or self._gate.locked():
+            job = self._astore if self._is_async else self._store
+            future = self._hooks.submit(job, write, extra or ExtraWrites())
+        else:
+            future = self._hooks.submit(write.save, *write.args)
+        if self._reports_writes:
+            self._run_lock.write_submitted(cast("Future[object]", future))
+        return future
+
+    def add_records(self, records: Iterable[RecordWrite]) -> None:
+        self.add(None, ExtraWrites(records))
+
+    def store_now(self, records: Iterable[RecordWrite]) -> io.Op[None]:
+        yield from io.as_is(self._one_record_at_a_time.acquire)
+        try:
+            for record in records:
+                yield from self._write(self._hooks.save_writes, record)
+        finally:
+            self._one_record_at_a_time.release()
+
+    def _store(self, write: Batch | NewCheckpoint | None, extra: ExtraWrites) -> None:
+        with self._gate:
+            pass
+        io.run(self._store_in_order(write, extra))
+
+    async def _astore(self, write: Batch | NewCheckpoint | None, extra: ExtraWrites) -> None:
+        if self._gate.locked():  # from Python 3.12, LangGraph starts a job as it submits it
+            await asyncio.sleep(0)  # nothing awaits while the gate is locked, so once is enough
+        await io.arun(self._store_in_order(write, extra))
+
+    def _store_in_order(
+        self, write: Batch | NewCheckpoint | None, extra: ExtraWrites
+    ) -> io.Op[None]:
+        if self._discards:
+            return
+        if extra.before:
+            yield from self.store_now(extra.before)
+        if write:
+            yield from self._write(write.save, write.args)
+        if extra.after:
+            yield from self.store_now(extra.after)
+
+    def _write(self, save: Callable[..., object], args: tuple[object, ...]) -> io.Op[None]:
+        if losable := self._run_lock.losable:
+            yield from losable.confirm()
+        yield from io.as_is(save, *args)

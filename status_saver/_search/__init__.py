@@ -1,1 +1,0 @@
-"""Finding threads, from the store alone."""

@@ -1,0 +1,1 @@
+"""What stored data means. Everything here is pure: plain values in, plain values out."""

@@ -1,0 +1,1 @@
+"""Values in `UntrackedValue` channels, which LangGraph does not store."""
