@@ -52,7 +52,7 @@ bench: $(READY)
 	mkdir -p build
 	$(BIN)/python -m uv pip install -q -p .venv --group bench
 	$(BIN)/python -m benchmarks --json build/bench.json $(ARGS)
-	$(BIN)/python -m benchmarks.chart build/bench.json docs/speed.svg
+	$(BIN)/python -m benchmarks.chart build/bench.json benchmarks/speed.svg
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -28,7 +28,7 @@ def draw(results, path):
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(WORKS)), WORKS)
     axes.invert_yaxis()
-    axes.set_xlabel(f"wrapped / bare time on LangGraph {results['langgraph']} (median, quartiles)")
+    axes.set_xlabel(f"wrapped / unwrapped time on LangGraph {results['langgraph']}, with quartiles")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)

@@ -1,14 +1,14 @@
-"""Wrapped time over bare time, for each work, store and side."""
+"""Wrapped time over unwrapped time, for each work, store and side."""
 
 from status_saver import StatusSaver
 
-from .measure import STORES, Side, address, compare
+from .measure import Side, address, compare
 from .works import WORKS
 
 
 async def run(options, postgres):
-    for name, (work, targets, flags, pairs) in WORKS.items():
-        for store, target in zip((*STORES, "pool"), targets, strict=False):
+    for name, (work, flags, stores, pairs) in WORKS.items():
+        for store in stores:
             for side in ("sync", "async"):
                 if all(word in f"{name} {store} -{side}" for word in options.only):
                     call = Side(side == "async")
@@ -17,4 +17,4 @@ async def run(options, postgres):
                             saver = StatusSaver(inner, **dict.fromkeys(flags, True))
                             bare, wrapped = work(call, inner), work(call, saver)
                             figures = await compare(bare, wrapped, options.seconds, pairs)
-                    yield {"work": name, "store": store, "side": side, **figures, "target": target}
+                    yield {"work": name, "store": store, "side": side, **figures}

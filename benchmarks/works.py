@@ -10,6 +10,8 @@ from langgraph.types import Command, Send, interrupt
 
 from tests.support.graphs import ask, chain, config, fan_out
 
+from .measure import STORES
+
 
 def new_thread():
     return {**config(uuid.uuid4().hex), "recursion_limit": 100}
@@ -35,6 +37,18 @@ def plain_run(call, saver):
 
     async def prepare():
         return lambda: call(graph, "invoke", {"amount": 0}, new_thread())
+
+    return prepare
+
+
+def plain_run_again(call, saver):
+    """A thread's later runs must first read what the earlier run left."""
+    graph = counter(call, saver)
+
+    async def prepare():
+        thread = new_thread()
+        await call(graph, "invoke", {"amount": 49}, thread)
+        return lambda: call(graph, "invoke", {"amount": 0}, thread)
 
     return prepare
 
@@ -141,27 +155,26 @@ def answer_one(call, saver, count=1000):
 
 class Work(NamedTuple):
     make: Callable
-    targets: tuple  # the most that wrapped may take over bare, on each of measure.STORES and a pool
     options: tuple = ()
+    stores: tuple = STORES
     pairs: int = 6  # the least to time
 
 
 PROTECT = ("protect_pauses",)
 ALL = ("require_ids", "match_questions", *PROTECT)
 WORKS = {
-    "50-step run": Work(plain_run, (1.02, 1.02, 1.02)),
-    "get_state": Work(get_state, (1.02, 1.02, 1.02)),
-    "history": Work(history, (1.02, 1.02, 1.02)),
-    "1,000 Sends": Work(sends, (1.05, 1.05, 1.05)),
-    "pause and resume": Work(pause_and_resume, (1.15, 1.25, 1.25, 1.25)),
-    "500 in a loop": Work(asks_in_a_loop, (2.0,), pairs=2),
-    "answer 1 of 1,000": Work(answer_one, (None, 0.80, 0.65)),
-    "protected: 1 of 10": Work(partial(answer_one, count=10), (None, None, None), PROTECT),
-    "protected: 1 of 100": Work(partial(answer_one, count=100), (None, None, None), PROTECT),
-    "protected: 1 of 1,000": Work(answer_one, (0.10, 0.10, 0.10), PROTECT),
-    "protected: all of 200": Work(answer_all, (None, None, None), PROTECT, pairs=1),
-    "all options: 50-step run": Work(plain_run, (1.02, 1.02, 1.02), ALL),
-    "all options: pause and resume": Work(
-        partial(pause_and_resume, by_id=True), (1.2, 1.3, 1.3), ALL
-    ),
+    "50-step run": Work(plain_run),
+    "50-step run, existing thread": Work(plain_run_again),
+    "get_state": Work(get_state),
+    "history": Work(history),
+    "1,000 Sends": Work(sends),
+    "pause and resume": Work(pause_and_resume, stores=(*STORES, "pool")),
+    "500 in a loop": Work(asks_in_a_loop, stores=("memory",), pairs=2),
+    "answer 1 of 1,000": Work(answer_one),
+    "protected: 1 of 10": Work(partial(answer_one, count=10), PROTECT),
+    "protected: 1 of 100": Work(partial(answer_one, count=100), PROTECT),
+    "protected: 1 of 1,000": Work(answer_one, PROTECT),
+    "protected: all of 200": Work(answer_all, PROTECT, pairs=1),
+    "all options: 50-step run": Work(plain_run, ALL),
+    "all options: pause and resume": Work(partial(pause_and_resume, by_id=True), ALL),
 }

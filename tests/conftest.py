@@ -172,5 +172,6 @@ def app(store, address, side, durability):
 
 @pytest.fixture(scope="session")
 def old_worker(tmp_path_factory):
-    with released.OldWorker(released.install(tmp_path_factory.mktemp("0.1.0"))) as worker:
+    site = released.install("0.1.0", tmp_path_factory.mktemp("0.1.0"))
+    with released.OldWorker(site) as worker:
         yield worker

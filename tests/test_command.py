@@ -122,7 +122,8 @@ def test_a_duration_as_people_type_it(text):
 @pytest.mark.processes
 def test_the_reason_shows_a_run_in_another_process(app):
     def look(state):
-        return {"log": [listed(app.address, "--state", "pending")[0]["reason"]]}
+        output = run_as_process("threads", app.address, "--state", "pending", "--json").stdout
+        return {"log": [json.loads(output)["reason"]]}
 
     g = app.start(chain(look=look, ship=say("ship")), interrupt_before=["ship"])
     assert g.log == ["running"]
@@ -306,7 +307,8 @@ def test_a_closed_pipe_ends_it_quietly(app, flags):
     command = [*COMMAND, "threads", app.address, *flags]
     result = subprocess.run(command, stdout=write, stderr=subprocess.PIPE)
     os.close(write)
-    assert (result.returncode, result.stderr) == (0, b"")
+    import_notices = run_as_process("--help").stderr  # early LangGraph 1.0 releases print one
+    assert (result.returncode, result.stderr.decode()) == (0, import_notices)
 
 
 @SQLITE

@@ -108,7 +108,10 @@ def test_the_inbox_answers_what_is_waiting():
 
 
 @pytest.mark.parametrize("recipe", ["reject_late", "cancel_late"])
-def test_a_deadline_leaves_what_a_person_answers_at_the_same_moment(recipe, capsys):
+def test_a_deadline_leaves_what_a_person_answers_at_the_same_moment(
+    recipe, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     names = {}
     for language, code in blocks(ROOT / "docs/production.md"):
         if language == "python" and ("saver = StatusSaver" in code or f"def {recipe}" in code):

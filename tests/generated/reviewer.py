@@ -84,7 +84,10 @@ class Reviewer:
     def click_again(self):
         """An answer that was paid is refused, unless it retries a run that failed."""
         paid = sorted(answer for answers in self.world.payments.values() for answer in answers)
-        if not paid or any(task.error for task in self.status.tasks.values()):
+        # The error of a parallel @task stays hidden while its caller waits for another question.
+        uncorrected = [record for record in self.app.answers() if record.outcome == "used"]
+        may_have_failed = any(record.answer.startswith("bad") for record in uncorrected)
+        if not paid or may_have_failed or any(task.error for task in self.status.tasks.values()):
             return
         answer = self.random.choice(paid)
         id = self.sent[answer].id

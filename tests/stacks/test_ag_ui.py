@@ -1,4 +1,4 @@
-"""The AG-UI adapter, as it comes and with the subclass in docs/compatibility.md."""
+"""The AG-UI adapter, as it comes and with the subclass in docs/production.md."""
 
 import uuid
 
@@ -16,7 +16,7 @@ from .payer import ALL_OPTIONS, NO, YES, amount, payer
 
 @pytest.fixture
 def with_ids():
-    source = next(code for _, code in blocks(ROOT / "docs/compatibility.md") if "ag_ui" in code)
+    source = next(code for _, code in blocks(ROOT / "docs/production.md") if "ag_ui" in code)
     exec(source, names := {})
     return names["AgentWithIds"]
 

@@ -1,4 +1,4 @@
-"""`langgraph dev`, with the saver that docs/compatibility.md gives it."""
+"""`langgraph dev`, with the saver that docs/production.md gives it."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ ADVISED = "match_questions=True, strict=False"
 
 @contextlib.contextmanager
 def server(folder, options):
-    page = blocks(ROOT / "docs/compatibility.md")
+    page = blocks(ROOT / "docs/production.md")
     source, settings = (next(code for kind, code in page if kind == k) for k in ("py", "json"))
     assert ADVISED in source
     (folder / "saver.py").write_text(source.replace(ADVISED, options))

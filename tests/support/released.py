@@ -1,12 +1,14 @@
-"""A worker process that runs 0.1.0, as it is installed from this repository's history."""
+"""Earlier releases, installed from this repository's history, and a worker process that runs one."""
 
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
+from langgraph.checkpoint.memory import InMemorySaver
+
 ROOT = Path(__file__).parents[2]
-RELEASE = "94a9ef1"
+COMMITS = {"0.1.0": "94a9ef1", "0.2.0": "7c69755"}
 _WORKER = """
 import pickle, sys
 sys.path[:0] = sys.argv[1:]
@@ -26,13 +28,20 @@ while sys.stdin.buffer.peek(1):
 """
 
 
-def install(folder):
-    archive = folder / "status_saver-0.1.0.tar.gz"
-    prefix = "--prefix=status_saver-0.1.0/"
-    subprocess.run(["git", "archive", prefix, "-o", archive, RELEASE], cwd=ROOT, check=True)
+def install(version, folder):
+    archive = folder / f"status_saver-{version}.tar.gz"
+    command = ["git", "archive", f"--prefix=status_saver-{version}/", "-o", archive]
+    subprocess.run([*command, COMMITS[version]], cwd=ROOT, check=True)
     options = ["-q", "--no-deps", "-p", sys.executable, "--target", folder / "site"]
     subprocess.run([sys.executable, "-m", "uv", "pip", "install", *options, archive], check=True)
     return folder / "site"
+
+
+class PicklableSaver(InMemorySaver):
+    """Like a saver that is pickled as its address, and connects again when it is loaded."""
+
+    def __reduce__(self):
+        return PicklableSaver, ()
 
 
 class OldWorker(subprocess.Popen):
