@@ -236,7 +236,8 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         if already_stored := finished_edit(config):
             return already_stored
-        return self.inner.put(config, self._checkpoint_to_store(checkpoint), metadata, new_versions)
+        checkpoint = self._checkpoint_to_store(checkpoint, metadata)
+        return self.inner.put(config, checkpoint, metadata, new_versions)
 
     async def aput(
         self,
@@ -247,7 +248,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         if already_stored := finished_edit(config):
             return already_stored
-        checkpoint = self._checkpoint_to_store(checkpoint)
+        checkpoint = self._checkpoint_to_store(checkpoint, metadata)
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
@@ -264,10 +265,12 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         for batch in self._batches_to_store(writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
 
-    def _checkpoint_to_store(self, checkpoint: Checkpoint) -> Checkpoint:
+    def _checkpoint_to_store(
+        self, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> Checkpoint:
         if self._unsupported:
             raise RuntimeError(self._unsupported)
-        edit = caller.edit_in_progress()
+        edit = None if metadata.get("source") == "loop" else caller.edit_in_progress()
         if edit is None:
             return checkpoint
         # Changed in place, because `update_state` goes on to derive task ids from its checkpoint.

@@ -5,7 +5,8 @@
     match_cached_writes    before_tasks       tasks were added to the step, and have not started
     put_writes             on_task_end        a task has finished, asked or failed
     _put_checkpoint        on_checkpoint_id   a step has ended, and its checkpoint has an id
-    submit                 on_store           a write or checkpoint is on its way to the saver
+    submit                 on_batch           a task's writes are on their way to the saver
+    submit                 on_checkpoint      a checkpoint is on its way to the saver
     the exit stack         on_end             the graph is ending, and can still write
 
 Calls of `interrupt()` are events too: see `tasks.py`.
@@ -83,8 +84,11 @@ class Listener(Protocol):
     def on_checkpoint_id(self, id: str) -> str:
         """Returns the id that the new checkpoint is to have instead."""
 
-    def on_store(self, write: Batch | NewCheckpoint) -> object:
-        """Pass the write to `Hooks.submit`, and return the future. Or drop it, and return None."""
+    def on_batch(self, batch: Batch) -> object:
+        """Pass the batch to `Hooks.submit`, and return the future. Or drop it, and return None."""
+
+    def on_checkpoint(self, write: NewCheckpoint) -> object:
+        """As `on_batch`."""
 
     def on_end(self, how: GraphEnd) -> None: ...
 
@@ -186,7 +190,10 @@ class Hooks:
         self._checkpoint_id = raw.checkpoint["id"]
         attributes["submit"] = self._submit
         attributes["put_writes"] = self._put_writes
-        attributes["_put_checkpoint"] = self._put_checkpoint
+        self._keep: Callable[..., None] = self._original_put_writes
+        if not self._loop.stores_every_step:
+            self._keep = self._keep_until_exit
+            attributes["_put_checkpoint"] = self._put_checkpoint  # `_submit` sees only the last one
         if self._loop.is_async:
             self._original_match: Callable[[], Any] = raw.amatch_cached_writes
             attributes["amatch_cached_writes"] = self._amatch_cached_writes
@@ -220,7 +227,7 @@ class Hooks:
         added = list(tasks.values())[self._announced :]
         self._announced += len(added)
         may_have_siblings = loop.is_nested or len(tasks) > 1
-        if loop.is_async and may_have_siblings:
+        if may_have_siblings and loop.is_async:
             for task in added:
                 finish_if_returned(task, self)
         prepare = self._listener.before_tasks(list(map(RunningTask, added)), new_step=new_step)
@@ -238,11 +245,7 @@ class Hooks:
         if task in self._finished_late:
             self._finished_late.discard(task)
             return  # LangGraph reports the cancellation, but the task has finished all the same
-        keep: Callable[..., None] = self._original_put_writes
-        if not self._loop.stores_every_step:
-            keep = self._keep_until_exit
-        if kwargs:
-            keep = functools.partial(keep, **kwargs)
+        keep = functools.partial(self._keep, **kwargs) if kwargs else self._keep
         try:
             self._listener.on_task_end(task, writes, keep)
         finally:
@@ -272,7 +275,7 @@ class Hooks:
 
     def _put_checkpoint(self, metadata: CheckpointMetadata) -> None:
         self._original_put_checkpoint(metadata)
-        self._settle_checkpoint_id()  # under durability="exit", `_submit` has not seen it
+        self._settle_checkpoint_id()
 
     def _settle_checkpoint_id(self) -> str:
         checkpoint = self._loop.raw.checkpoint
@@ -285,14 +288,14 @@ class Hooks:
         # `==` and not `is`, because some releases bind these methods anew for each call.
         if function == self.save_writes:
             config, writes, task = args[:3]
-            write: Any = self._listener.on_store(Batch(function, config, writes, task, args[3:]))
+            write: Any = self._listener.on_batch(Batch(function, config, writes, task, args[3:]))
             self._background.storing(task, write)
             return write
         if function == self._save_checkpoint:
             checkpoint = args[-3]
             if checkpoint["id"] == self._loop.raw.checkpoint["id"]:
                 checkpoint["id"] = self._settle_checkpoint_id()
-            return self._listener.on_store(
+            return self._listener.on_checkpoint(
                 NewCheckpoint(function, args[:-3], checkpoint, args[-2:])
             )
         future = self.submit(function, *args, **kwargs)

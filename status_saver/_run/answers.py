@@ -43,7 +43,7 @@ class RunAnswers:
         self._matcher = matcher
         self._thread_id = thread_id
         self._mutex = threading.Lock()
-        self._is_open = False
+        self.is_open = False
         self._states = AnswerStates(NO_WRITES_YET)
         self._delivery = Delivery(self._states, matcher)
         self._config: RunnableConfig = {}  # of the top-level checkpoint, whose records count
@@ -53,14 +53,14 @@ class RunAnswers:
         self._states = AnswerStates(step, accepted.answers, accepted.resent)
         self._delivery = Delivery(self._states, self._matcher)
         self._config = config
-        self._is_open = True
+        self.is_open = True
 
     def close(self) -> None:
         self.log_unconsumed()
-        self._is_open = False
+        self.is_open = False
 
     def log_unconsumed(self) -> None:
-        for id in self._states.not_consumed() if self._is_open else ():
+        for id in self._states.not_consumed() if self.is_open else ():
             logger.warning(
                 "Thread %r: the answer to %s was not used, because its task did not ask that "
                 "question again.",
@@ -70,26 +70,22 @@ class RunAnswers:
 
     # Facts
 
-    @property
-    def is_open(self) -> bool:
-        return self._is_open
-
     def has(self, question_id: str) -> bool:
         return question_id in self._states.by_id
 
     def concerns(self, ancestry: TaskAncestry) -> bool:
         """Whether the task at `ancestry` could receive an answer, or settle one."""
-        return self._is_open and self._states.concerns(ancestry)
+        return self.is_open and self._states.concerns(ancestry)
 
     def has_answers_under(self, task: str) -> bool:
-        return self._is_open and self._states.has_answers_under(task)
+        return self.is_open and self._states.has_answers_under(task)
 
     def any_never_consumed(self, ancestry: TaskAncestry) -> bool:
-        return self._is_open and bool(self._states.never_consumed(ancestry))
+        return self.is_open and bool(self._states.never_consumed(ancestry))
 
     def resume_no_under(self, question_id: str) -> int:
         """If a task has got an answer under this id: the answer's `resume_no`. Otherwise 0."""
-        reused = self._states.asked_again([Interrupt(None, question_id)]) if self._is_open else []
+        reused = self._states.asked_again([Interrupt(None, question_id)]) if self.is_open else []
         return reused[0].record.resume_no if reused else 0
 
     @property
@@ -100,7 +96,7 @@ class RunAnswers:
 
     def enter_subgraph(self, step: PendingWrites) -> list[str]:
         with self._mutex:
-            return self._delivery.enter_subgraph(step) if self._is_open else []
+            return self._delivery.enter_subgraph(step) if self.is_open else []
 
     def give_to(
         self, running: RunningTask, task: Task, *, replay: bool
@@ -128,11 +124,11 @@ class RunAnswers:
             self._states.consumed(answer)
 
     def most_answers(self, task: Task) -> int:
-        return self._delivery.most_answers(task) if self._is_open else 0
+        return self._delivery.most_answers(task) if self.is_open else 0
 
     def set_id(self, task: Task, question: Interrupt) -> None:
         """Give the question at which a task has just paused the id that suits its value."""
-        if not self._is_open:
+        if not self.is_open:
             question.id = self._matcher.id_for(question, task.ns)
             return
         with self._mutex:
@@ -170,18 +166,18 @@ class RunAnswers:
 
     def step_ended(self) -> None:
         """Under `match_questions`, an answer that no task has asked for by now is lost."""
-        if self._is_open and self._matcher.is_on:
+        if self.is_open and self._matcher.is_on:
             with self._mutex:
                 self._states.step_ended()
 
     def reached_breakpoint(self) -> None:
-        if self._is_open:
+        if self.is_open:
             with self._mutex:
                 self._states.reached_breakpoint()
 
     def run_failed(self) -> list[TrackedAnswer]:
         with self._mutex:
-            return self._states.run_failed() if self._is_open else []
+            return self._states.run_failed() if self.is_open else []
 
     # Storing records
 
@@ -199,8 +195,6 @@ class RunAnswers:
 
     def around_checkpoint(self, ancestry: TaskAncestry) -> ExtraWrites | None:
         """The records to store before a checkpoint of the graph that runs at `ancestry`."""
-        if not self._is_open:
-            return None
         with self._mutex:
             self._states.work_stored(ancestry)
         before = self.unsaved(ancestry)

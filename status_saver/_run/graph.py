@@ -53,6 +53,8 @@ class GraphRun:
         # What the loop loaded. `on_start` fills these in.
         self._loaded_id = ""
         self._loaded_step = NO_WRITES_YET
+        self._has_moved_on = False  # the loop has made a checkpoint since the one that it loaded
+        self._stored_step = NO_WRITES_YET  # what earlier runs stored for the current step
         self._was_stored = False
         self._unchanged_tasks: set[str] = set()  # their loaded writes are still their latest
         self._skipped: Mapping[str, Sequence[Interrupt]] = {}
@@ -60,7 +62,6 @@ class GraphRun:
         self._tasks: dict[str, Task] = {}  # the tasks of the current step that concern an answer
         self._failed_tasks: set[str] = set()
         self._has_started_a_step = False
-        self._has_stored_a_checkpoint = False
 
         self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
         self._queue = WriteQueue(loop, self._hooks, run.lock)
@@ -83,7 +84,7 @@ class GraphRun:
             apply_input()
             if had_answers and not _has_resume_writes(loop):
                 self._replays_answers = False
-            if self._has_moved_on and loop.stores_every_step and not self._has_stored_a_checkpoint:
+            if loop.checkpoint["id"] != self._loaded_id and not self._has_moved_on:
                 raise unsupported("stores checkpoints in a way that status_saver does not know")
 
         may_be_refused = self._was_stored or isinstance(loop.input, Command)
@@ -107,6 +108,7 @@ class GraphRun:
             self._loaded_step = PendingWrites(loop.pending_writes)
         else:
             self._loaded_step = self.run.first.history.step
+        self._stored_step = self._loaded_step
         if self._was_stored:
             self.run.saw_checkpoint(self._loaded_id)
         if self._we_deliver and self._loaded_step.command_writes:
@@ -269,22 +271,23 @@ class GraphRun:
     # Writes go to the saver
 
     def on_checkpoint_id(self, id: str) -> str:
+        self._has_moved_on = True
+        self._stored_step = NO_WRITES_YET
         return self.run.id_for_new_checkpoint(id)
 
-    def on_store(self, write: Batch | NewCheckpoint) -> object:
-        if isinstance(write, Batch):
-            return self._store_batch(write)
-        self._has_stored_a_checkpoint = True
+    def on_checkpoint(self, write: NewCheckpoint) -> object:
         if not self._untracked.is_idle:
             write = write._replace(checkpoint=self._untracked.for_checkpoint(write.checkpoint))
-        return self._queue.add(write, self._answers.around_checkpoint(self._ancestry))
+        extra = self._answers.around_checkpoint(self._ancestry) if self._answers.is_open else None
+        return self._queue.add(write, extra)
 
-    def _store_batch(self, batch: Batch) -> object:
+    def on_batch(self, batch: Batch) -> object:
         task = batch.task
-        is_for_current_step = batch.config[lg.CONF]["checkpoint_id"] == self._loop.checkpoint["id"]
-        if task in self._unchanged_tasks and is_for_current_step:
+        if task in self._unchanged_tasks and self._is_for_current_step(batch):
             return None  # before 1.2.16, durability="exit" stores again all that it loaded
-        extra, awaits_correction = self._records_around(batch)
+        extra, awaits_correction = (
+            self._records_around(batch) if self._answers.is_open else (None, False)
+        )
         writes = batch.writes
         if not self._untracked.is_idle:
             writes = self._untracked.for_batch(writes, task)
@@ -306,8 +309,6 @@ class GraphRun:
 
     def _records_around(self, batch: Batch) -> tuple[ExtraWrites | None, bool]:
         """The records to store with a batch, and whether its task still awaits a correction."""
-        if not self._answers.is_open:
-            return None, False
         is_paused = how_task_ended(batch.writes) == "paused"
         listed = as_questions(batch.writes[0][1]) if is_paused else ()
         # A skipped question that awaits a correction is listed again, but was not asked again.
@@ -395,15 +396,8 @@ class GraphRun:
 
     # Facts
 
-    @property
-    def _has_moved_on(self) -> bool:
-        """Whether the loop has made a checkpoint since the one that it loaded."""
-        return self._loop.checkpoint["id"] != self._loaded_id
-
-    @property
-    def _stored_step(self) -> PendingWrites:
-        """What earlier runs stored for the current step."""
-        return NO_WRITES_YET if self._has_moved_on else self._loaded_step
+    def _is_for_current_step(self, batch: Batch) -> bool:
+        return bool(batch.config[lg.CONF]["checkpoint_id"] == self._loop.checkpoint["id"])
 
     def _subgraph_configs(self) -> tuple[RunnableConfig, ...]:
         """The current checkpoints of this subgraph and of the subgraphs that contain it."""

@@ -142,8 +142,9 @@ class Run:
         self._newest_checkpoint_id = max(self._newest_checkpoint_id, id)
 
     def id_for_new_checkpoint(self, id: str) -> str:
-        id = id_after(self._newest_checkpoint_id, id)
-        self.saw_checkpoint(id)
+        if id <= self._newest_checkpoint_id:
+            id = id_after(self._newest_checkpoint_id, id)
+        self._newest_checkpoint_id = max(self._newest_checkpoint_id, id)
         return id
 
     def task_failed(self) -> None:
