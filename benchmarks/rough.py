@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import psycopg
 from langgraph.types import interrupt
 
-from status_saver import ResumeError
+from status_saver import ResumeError, get_answer
 from tests.support import servers
 from tests.support.app import App
 from tests.support.graphs import chain, config
@@ -22,6 +22,7 @@ from tests.support.payments import sql, until
 from tests.support.processes import CONTEXT, note
 
 ROUNDS = 1000
+CHARGES = "charges:"  # followed by the idempotency key
 SETTINGS = list(itertools.product(["postgres", "pool"], [False, True], ["sync", "async"]))
 CUT = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -34,7 +35,9 @@ def payment(ledger):
     def pay(state, config):
         answer, run = interrupt("pay"), config["metadata"]["run"]
         note(ledger, f"{run} enters")
-        time.sleep(0.03)
+        time.sleep(0.015)
+        note(ledger, f"{run} {CHARGES}{get_answer().key}")
+        time.sleep(0.015)
         note(ledger, f"{run} leaves")
         return {"log": [answer]}
 
@@ -69,6 +72,7 @@ def work(number, uri, ledger, ids, now):
 
 def count(ledger, answers):
     inside, overlaps, entries, returned = defaultdict(set), [], Counter(), set()
+    bank = {}  # charges once for each key: the round, by key
     for *run, event in map(str.split, ledger.read_text().splitlines()):
         run = tuple(run)
         if event == "enters":
@@ -77,9 +81,14 @@ def count(ledger, answers):
             entries[run[0]] += 1
         elif event == "leaves":
             inside[run[0]].remove(run)
+        elif event.startswith(CHARGES):
+            bank.setdefault(event, int(run[0]))
         else:
             returned.add(run)
+    charges = Counter(bank.values())
     return {
+        "double_charges": sum(times > 1 for times in charges.values()),
+        "missing_charges": sum(round not in charges for round in range(len(answers))),
         "node_ran_again": sum(times > 1 for times in entries.values()),
         "silent_overlaps": sum(a in returned and b in returned for a, b in overlaps),
         "answers_lost": sum(answers[int(round)] != [int(worker)] for round, worker, _ in returned),

@@ -161,7 +161,7 @@ class Work(NamedTuple):
 
 
 PROTECT = ("protect_pauses",)
-ALL = ("require_ids", "match_questions", *PROTECT)
+ALL = ("require_ids", "match_questions", *PROTECT, "protect_answers")
 WORKS = {
     "50-step run": Work(plain_run),
     "50-step run, existing thread": Work(plain_run_again),

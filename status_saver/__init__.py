@@ -12,6 +12,7 @@ from ._errors import (
 )
 from ._locks.postgres.by_uri import PostgresLock
 from ._options import LostInput, QuestionKey, RestoreFactory, ThreadLock
+from ._run.last_answer import get_answer
 from ._saver import StatusSaver
 from ._store.answer_log import AnswerRecord
 from ._store.pending_writes import TaskStatus, read_task_statuses
@@ -37,5 +38,6 @@ __all__ = [
     "ThreadState",
     "ThreadStatus",
     "ThreadWaitingError",
+    "get_answer",
     "read_task_statuses",
 ]

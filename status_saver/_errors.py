@@ -22,6 +22,7 @@ Reason = Literal[
     "unclear",
     "new_input",
     "edit",
+    "unfinished",
     "missing_input",
     "busy",
     "isolation_level",
@@ -66,7 +67,7 @@ class StaleResumeError(_AnswerError):
 
 
 class ThreadWaitingError(_AnswerError):
-    """New input or an edit would drop or miss one of the questions in `open_ids`."""
+    """New input or an edit would drop or miss a question in `open_ids`, or drop approved work."""
 
     reason: Reason = "new_input"
 
@@ -139,6 +140,6 @@ def error_for(thread_id: str, reason: Reason, problem: str, ids: Iterable[str]) 
     kind: type[_AnswerError] = StaleResumeError
     if reason in ("several_open", "id_required", "unclear"):
         kind = AmbiguousResumeError
-    elif reason in ("new_input", "edit"):
+    elif reason in ("new_input", "edit", "unfinished"):
         kind = ThreadWaitingError
     return kind(thread_id, problem, ids, reason=reason)

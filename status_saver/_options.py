@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypedDict, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -41,6 +41,21 @@ class ThreadLock(Protocol):
         """Release the lock. This may be called from a different OS thread than `acquire`."""
 
 
+class OptionKeywords(TypedDict, total=False):
+    """The keyword arguments of `StatusSaver`, for type checkers."""
+
+    restore: Mapping[str, RestoreFactory] | None
+    allow_missing: Iterable[str] | None
+    scrub: bool
+    strict: bool
+    lock: ThreadLock | EllipsisType | None
+    lock_timeout: float | EllipsisType
+    require_ids: bool
+    match_questions: bool | QuestionKey
+    protect_pauses: bool
+    protect_answers: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Options:
     restore: Mapping[str, RestoreFactory] = field(default_factory=dict)
@@ -52,6 +67,12 @@ class Options:
     require_ids: bool = False
     match_questions: bool | QuestionKey = False
     protect_pauses: bool = False
+    protect_answers: bool = False
+
+    @property
+    def guards_new_input(self) -> bool:
+        """Whether new input may be refused, and so must wait for the lock and read the thread."""
+        return self.protect_pauses or self.protect_answers
 
     def joined_with(
         self,
@@ -65,6 +86,7 @@ class Options:
         require_ids: object,
         match_questions: bool | QuestionKey,
         protect_pauses: object,
+        protect_answers: object,
     ) -> Options:
         """These options combined with the arguments of another wrapping. `...` changes nothing."""
         match = _checked_match(match_questions)
@@ -80,6 +102,8 @@ class Options:
             require_ids=_checked_flag("require_ids", require_ids) or self.require_ids,
             match_questions=match if callable(match) else self.match_questions or match,
             protect_pauses=_checked_flag("protect_pauses", protect_pauses) or self.protect_pauses,
+            protect_answers=_checked_flag("protect_answers", protect_answers)
+            or self.protect_answers,
         )
 
 

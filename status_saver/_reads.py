@@ -10,6 +10,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from . import _io as io
 from ._names import CONF
 from ._resume.history import History
+from ._resume.unfinished import has_unfinished_answer
 from ._store.paused_step import NodeFacts, PausedStep
 from ._store.pending_writes import PendingWrites
 
@@ -45,6 +46,24 @@ def read_history(inner: io.Saver, config: RunnableConfig, history: History) -> i
     while parent := history.wanted():
         saved = yield from io.get(inner, config_at(config, parent[CONF]["checkpoint_id"]))
         history.add(saved)
+
+
+def has_approved_work_left(
+    inner: io.Saver, config: RunnableConfig, latest: CheckpointTuple, *, max_reads: float
+) -> io.Op[bool]:
+    """Whether a run that took an answer has failed or stopped. False if the store does not show."""
+    saved = latest
+    reads = 0
+    while (found := has_unfinished_answer(saved)) is None:
+        if saved.parent_config is None or reads >= max_reads:
+            return False
+        parent_id = saved.parent_config[CONF]["checkpoint_id"]
+        parent = yield from io.get(inner, config_at(config, parent_id))
+        if parent is None or parent.checkpoint["id"] != parent_id:  # pruned, or a shallow saver
+            return False
+        saved = parent
+        reads += 1
+    return found
 
 
 def read_subgraphs(

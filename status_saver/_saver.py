@@ -29,6 +29,7 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from typing_extensions import Unpack
 
 from . import _io as io
 from . import _selftest
@@ -41,7 +42,7 @@ from ._locks.choose import Locks
 from ._locks.waiting import after_any_run, with_thread_lock
 from ._mirror import mirror, unmirrored
 from ._names import CONF
-from ._options import Options, QuestionKey, RestoreFactory, ThreadLock, check_saver
+from ._options import OptionKeywords, Options, QuestionKey, RestoreFactory, ThreadLock, check_saver
 from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.run_lock import calling_lock
@@ -77,6 +78,8 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         match_questions: Deliver an answer only if the node still asks the question that was shown.
             Pass a function to pick the part of a question that counts.
         protect_pauses: Let only an answer or `cancel` end a pause, and not new input or an edit.
+        protect_answers: Refuse whatever could drop or repeat approved work: new input before that
+            work has finished, a replay of the same answer, and a resume without its lock.
     """
 
     def __new__(cls: type[Self], inner: object = None, *args: object, **kwargs: object) -> Self:
@@ -97,6 +100,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         require_ids: bool = False,
         match_questions: bool | QuestionKey = False,
         protect_pauses: bool = False,
+        protect_answers: bool = False,
     ) -> None:
         check_saver(inner)
         options = Options()
@@ -113,8 +117,22 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             require_ids=require_ids,
             match_questions=match_questions,
             protect_pauses=protect_pauses,
+            protect_answers=protect_answers,
         )
         self._set_up(inner, options)
+
+    @classmethod
+    def for_approvals(
+        cls: type[Self], inner: BaseCheckpointSaver[Any], **options: Unpack[OptionKeywords]
+    ) -> Self:
+        """A `StatusSaver` with all four safety options on. `options` override them, or add more."""
+        safe: OptionKeywords = {
+            "require_ids": True,
+            "match_questions": True,
+            "protect_pauses": True,
+            "protect_answers": True,
+        }
+        return cls(inner, **(safe | options))
 
     def _set_up(self, inner: BaseCheckpointSaver[Any], options: Options) -> None:
         self.inner = inner

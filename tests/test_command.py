@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from status_saver import StatusSaver
 from status_saver._cli.commands import _Duration
@@ -23,7 +23,7 @@ from status_saver._cli.stores import open_saver
 from .support import servers
 from .support.app import App
 from .support.command import run
-from .support.graphs import STRIPS, ask, chain, config, fails, fan_out, say
+from .support.graphs import STRIPS, TYPED_ANSWERS, ask, chain, config, fails, fan_out, say
 from .support.savers import AES_KEY
 
 COMMAND = [sys.executable, "-m", "status_saver"]
@@ -143,6 +143,7 @@ def test_answers_as_a_table_and_as_json(app):
         "by": "[red]ann\x1b[2J",
         "at": record.at.isoformat(),
         "outcome": "used",
+        "key": record.key,
     }
     row = run("answers", app.address, "waiting").stdout.splitlines()[1]
     assert row.split()[1:] == [r"[red]ann\x1b[2J", "used", r"yes\u202e", "Pay", "10?"]
@@ -338,3 +339,15 @@ def test_an_unreadable_subgraph_checkpoint_does_not_end_a_search_by_age(app):
 @SQLITE
 def test_the_readings_of_a_filter_are_merged_in_the_order_asked_for(app):
     assert ids(app.address, "--filter", "tenant=7", "--oldest-first") == ["done", "failed"]
+
+
+@SQLITE
+@pytest.mark.skipif(not TYPED_ANSWERS, reason="this LangGraph has no response_schema")
+def test_a_question_is_shown_with_its_response_schema(app):
+    schema = {"type": "integer"}
+    g = app.compile(chain(gate=lambda state: interrupt("How much?", response_schema=schema)))
+    (question,) = g.invoke({"log": []}, config("typed"))["__interrupt__"]
+    shown = json.loads(run("show", app.address, "typed", "--json").stdout)
+    expected = {"id": question.id, "value": "How much?", "response_schema": schema}
+    assert shown["interrupts"] == [expected]
+    assert '{"type": "integer"}' in run("show", app.address, "typed").stdout

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from .support.command import run as run_command
-from .support.graphs import STRIPS
+from .support.graphs import STRIPS, TYPED_ANSWERS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("*/*.md"))]
@@ -46,6 +46,8 @@ def test_a_page_runs(page, tmp_path, monkeypatch, request):
     for language, code in blocks(page):
         if language == "python":
             assert printed == ""
+            if "response_schema=" in code and not TYPED_ANSWERS:
+                return  # this is the last recipe of its page
             with contextlib.redirect_stdout(io.StringIO()) as output:
                 exec(compile(code, page.name, "exec"), names)
             printed = output.getvalue()

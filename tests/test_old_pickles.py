@@ -76,6 +76,7 @@ def test_an_answer_record(old):
     record = old["answer"]
     fields = {"question": "Pay 10?", "answer": "yes", "by": "ann", "outcome": "used"}
     assert record == AnswerRecord(id=record.id, at=record.at, **fields)
+    assert record.key == ""
 
 
 def test_a_lost_input_and_a_lock(old):

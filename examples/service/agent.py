@@ -3,9 +3,9 @@
 import asyncio
 import re
 import uuid
-from typing import Any
+from typing import Any, NotRequired
 
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import ToolRuntime, tool
 from langchain_core.language_models import BaseChatModel
@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.pregel import Pregel
 
-from status_saver import StatusSaver
+from status_saver import StatusSaver, get_answer
 
 
 class ScriptedModel(BaseChatModel):
@@ -36,6 +36,20 @@ class ScriptedModel(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
 
 
+class ReviewedState(AgentState):
+    approval_key: NotRequired[str]
+
+
+class Review(HumanInTheLoopMiddleware):
+    """The middleware asks in one node and the tool runs in another, so the key goes into the state."""
+
+    state_schema = ReviewedState
+
+    def after_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        update = super().after_model(state, runtime)
+        return update and {**update, "approval_key": get_answer().key}
+
+
 async def transfer(amount: int, to: str, idempotency_key: str) -> None:
     await asyncio.sleep(1)  # the bank
 
@@ -43,8 +57,9 @@ async def transfer(amount: int, to: str, idempotency_key: str) -> None:
 @tool
 async def pay(amount: int, to: str, runtime: ToolRuntime) -> str:
     """Pay a bill."""
-    # If a worker dies in here, the sweep runs the tool again, in a task of the same namespace.
-    await transfer(amount, to, idempotency_key=runtime.config["configurable"]["checkpoint_ns"])
+    # If a worker dies in here, the sweep runs the tool again, with the same key.
+    key = f"{runtime.state['approval_key']}-{runtime.tool_call_id}"
+    await transfer(amount, to, idempotency_key=key)
     return f"Paid {amount} to {to}."
 
 
@@ -53,5 +68,5 @@ def build_agent(saver: StatusSaver) -> Pregel:
         "allowed_decisions": ["approve", "reject"],
         "description": lambda call, state, runtime: "Pay {amount} to {to}?".format(**call["args"]),
     }
-    middleware = [HumanInTheLoopMiddleware(interrupt_on={"pay": review})]
+    middleware = [Review(interrupt_on={"pay": review})]
     return create_agent(ScriptedModel(), [pay], middleware=middleware, checkpointer=saver)

@@ -30,6 +30,7 @@ STATUS: dict[Reason, int] = {
     "no_question": 409,
     "new_input": 409,
     "edit": 409,
+    "unfinished": 409,
     "cancelled": 410,
     "unknown_id": 404,
     "unknown_thread": 404,
@@ -66,7 +67,7 @@ async def open_store() -> AsyncIterator[BaseCheckpointSaver]:
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with open_store() as inner:
-        saver = StatusSaver(inner, require_ids=True, match_questions=True, protect_pauses=True)
+        saver = StatusSaver.for_approvals(inner)
         app.state.saver, app.state.agent = saver, build_agent(saver)
         sweeper = asyncio.create_task(sweep())
         yield

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+from langgraph.types import Interrupt
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -30,7 +31,7 @@ def print_json(status: ThreadStatus, *, with_tasks: bool = False) -> None:
         "state": status.state,
         "reason": status.reason,
         "next": status.next,
-        "interrupts": [{"id": q.id, "value": q.value} for q in status.interrupts],
+        "interrupts": list(map(_question_fields, status.interrupts)),
         "updated_at": status.updated_at.isoformat(),
         "error": next((t.error for t in status.tasks.values() if t.error is not None), None),
         "metadata": status.metadata,
@@ -44,10 +45,23 @@ def print_json(status: ThreadStatus, *, with_tasks: bool = False) -> None:
     _print_object(fields)
 
 
+def _question_fields(question: Interrupt) -> dict[str, Any]:
+    fields = {"id": question.id, "value": question.value}
+    if schema := _response_schema(question):
+        fields["response_schema"] = schema
+    return fields
+
+
+def _response_schema(question: Interrupt) -> object:
+    return getattr(question, "response_schema", None)  # older LangGraph releases have none
+
+
 def print_answers_json(records: Sequence[AnswerRecord]) -> None:
     for r in records:
         fields = {"id": r.id, "question": r.question, "answer": r.answer, "by": r.by}
-        _print_object({**fields, "at": r.at and r.at.isoformat(), "outcome": r.outcome})
+        _print_object(
+            {**fields, "at": r.at and r.at.isoformat(), "outcome": r.outcome, "key": r.key}
+        )
 
 
 def print_answers(records: Sequence[AnswerRecord]) -> None:
@@ -107,6 +121,10 @@ def print_thread(status: ThreadStatus) -> None:
         _print_table(
             ("ID", "QUESTION"), [(escaped(q.id), shown(q.value)) for q in status.interrupts]
         )
+    for question in status.interrupts:
+        if schema := _response_schema(question):
+            print(f"\nThe answer to {escaped(question.id)} must match this schema:")
+            print(f"  {as_json(schema, ascii_only=True)}")
     if status.state != "done":
         print(f"\n{_ADVICE.get(status.reason, 'To resume it:')}")
         print(f"  {escaped(_resume_line(status))}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import uuid
@@ -75,7 +76,7 @@ def _fields(code: int, raw: bytes) -> Any:
         return value
     module, name, fields = value[:3]
     if (module, name) == ("langgraph.types", "Interrupt"):
-        return Interrupt(fields["value"], fields.get("id", ""))
+        return _question(fields)
     if (module, name) == ("langgraph.types", "Send"):
         return Send(*fields[:2])
     if (module, name) == ("uuid", "UUID"):
@@ -83,3 +84,8 @@ def _fields(code: int, raw: bytes) -> Any:
     if (module, name) == ("datetime", "date"):
         return "{:04}-{:02}-{:02}".format(*fields)
     return fields
+
+
+def _question(fields: dict[str, Any]) -> Interrupt:
+    known = {field.name for field in dataclasses.fields(Interrupt)}  # `response_schema` is newer
+    return Interrupt(**{"id": "", **{name: fields[name] for name in known & fields.keys()}})

@@ -68,3 +68,13 @@ def convert_joins(checkpoint: Checkpoint, channels: Channels) -> None:
             values[key] = (value, value == getattr(channel, "names", None))
         elif not is_deferred and isinstance(value, list | tuple) and isinstance(value[0], set):
             values[key] = value[0]
+
+
+def is_tool_node(node: object) -> bool:
+    """By name, because importing `langgraph.prebuilt` is slow, and fails on some 1.0 installs."""
+    return any(base.__name__ == "ToolNode" for base in type(node).__mro__)
+
+
+def tool_node_messages_key(node: object) -> str:
+    """The state key from which a `ToolNode` reads. The attribute was public in 1.0.0."""
+    return str(getattr(node, "_messages_key", None) or getattr(node, "messages_key", "messages"))

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, PendingWrite
 from langgraph.constants import START
@@ -119,6 +119,10 @@ class Loop:
     @property
     def nodes(self) -> Collection[str]:
         return self.raw.nodes.keys()
+
+    def runnable_of(self, node: str) -> Runnable[Any, Any] | None:
+        """What the app passed to `add_node`. None for the name of a `@task`."""
+        return getattr(self.raw.nodes.get(node), "bound", None)
 
     @property
     def node_facts(self) -> dict[str, NodeFacts]:

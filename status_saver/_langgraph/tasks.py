@@ -20,7 +20,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.config import get_config
@@ -38,7 +38,7 @@ class QuestionListener(Protocol):
     def on_ask(self, position: int, question: Any) -> tuple[Any, ...]:
         """Returns `(answer,)`, or `()` if the task is to pause."""
 
-    def on_answer(self, position: int) -> None:
+    def on_answer(self, position: int, answer: Any) -> None:
         """The call has validated its answer against any `response_schema`, and returns it."""
 
     def on_retry(self) -> None: ...
@@ -56,6 +56,13 @@ class UnhookedCall(NamedTuple):
     question: Any
 
 
+class UnhookedAnswer(NamedTuple):
+    value: Any
+    """Never None, which on this path means "no answer" to `interrupt()`."""
+    on_answer: Callable[[], None]
+    """Called each time that `interrupt()` returns the value."""
+
+
 class RunningTask:
     __slots__ = ("_task", "config", "id")
 
@@ -63,6 +70,14 @@ class RunningTask:
         self._task = task
         self.id = task.id
         self.config = task.config
+
+    @property
+    def name(self) -> str:
+        return self._task.name
+
+    @property
+    def input(self) -> Any:
+        return self._task.input
 
     @property
     def will_run(self) -> bool:
@@ -101,12 +116,31 @@ class RunningTask:
         keys[lg.CONFIG_KEY_SEND] = resume.send
         object.__setattr__(self._scratchpad, "resume", resume)
 
-    def listen_to_unhooked_calls(self, on_ask: Callable[[UnhookedCall], Any]) -> None:
-        """`on_ask` returns the answer. On this path, `interrupt()` takes None for "no answer"."""
+    def watch_answers(self, on_answer: Callable[[int, Any], None]) -> None:
+        """For a task whose answers LangGraph delivers: report each position and answer."""
+        keys = self.config[lg.CONF]
+        send = keys[lg.CONFIG_KEY_SEND]
 
+        def watching_send(writes: Sequence[tuple[str, Any]]) -> None:
+            if writes and writes[0][0] == lg.RESUME:
+                index = sys._getframe(1).f_locals.get("idx")
+                if index is not None:
+                    on_answer(index, writes[0][1][index])
+            send(writes)
+
+        keys[lg.CONFIG_KEY_SEND] = watching_send
+
+    def listen_to_unhooked_calls(
+        self, on_ask: Callable[[UnhookedCall], UnhookedAnswer | None]
+    ) -> None:
         def get_null_resume(consume: bool = False) -> Any:
             call = _unhooked_call() if consume else None
-            return on_ask(call) if call else None
+            answer = on_ask(call) if call else None
+            if call is None or answer is None:
+                return None
+            answer.on_answer()
+            _RetriedResumeList.of(call.config).on_answer[call.position] = answer.on_answer
+            return answer.value
 
         object.__setattr__(self._scratchpad, "get_null_resume", get_null_resume)
 
@@ -174,10 +208,11 @@ class _ResumeList(list[Any]):
         if writes and writes[0][0] == lg.RESUME:
             if offered := self._offered.pop(threading.get_ident(), None):
                 position, answer = offered
-                self._consumed.append(answer)
-                self._listener.on_answer(position)
             else:  # LangGraph delivered this answer: a node has resumed its own subgraph
-                self._consumed.append(self[-1])
+                position = len(self._consumed)
+                answer = self[-1]
+            self._consumed.append(answer)
+            self._listener.on_answer(position, answer)
             writes = [(lg.RESUME, list(self._consumed))]
         self._send(writes)
         self._sent = len(self._writes)
@@ -189,6 +224,26 @@ class _ResumeList(list[Any]):
             self._first_index = None
             self._consumed = []
             self._listener.on_retry()
+
+
+class _RetriedResumeList(list[Any]):
+    """The `scratchpad.resume` of an unhooked task, from which a retry takes its answers again."""
+
+    def __init__(self, answers: Sequence[Any]) -> None:
+        super().__init__(answers)
+        self.on_answer: dict[int, Callable[[], None]] = {}  # by position
+
+    @classmethod
+    def of(cls, config: RunnableConfig) -> _RetriedResumeList:
+        scratchpad = config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD]
+        if not isinstance(scratchpad.resume, cls):
+            object.__setattr__(scratchpad, "resume", cls(scratchpad.resume))
+        return cast(_RetriedResumeList, scratchpad.resume)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and index in self.on_answer:
+            self.on_answer[index]()
+        return super().__getitem__(index)
 
 
 def _unhooked_call() -> UnhookedCall | None:

@@ -53,7 +53,7 @@ class Lock:
         self.check()
         yield from ()
 
-    def on_acquire_error(self, error: Exception) -> io.Op[Verdict]:
+    def on_acquire_error(self, error: Exception, *, is_required: bool) -> io.Op[Verdict]:
         """What a resume should do after `acquire` has raised. By default the error propagates."""
         yield from ()
         raise error

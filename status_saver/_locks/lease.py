@@ -39,6 +39,7 @@ class LockLease:
         self.thread_id = thread_id
         self.owner = owner  # the same object for all leases of one StatusSaver
         self.streamed: set[QuestionVersion] = set()  # the questions that the run has streamed
+        self.is_required = False  # the run must fail rather than go on without the lock
         self._key = (lock.store, thread_id)
         self._event_loop = asyncio.get_running_loop() if is_async else None
         self._mutex = threading.RLock()
@@ -78,7 +79,7 @@ class LockLease:
             try:
                 return (yield from self.take(deadline - time.monotonic()))
             except Exception as error:
-                verdict = yield from self.lock.on_acquire_error(error)
+                verdict = yield from self.lock.on_acquire_error(error, is_required=self.is_required)
             if verdict != "try again":
                 break
         if verdict == "wait" or not self._join_queue(behind_others=False):

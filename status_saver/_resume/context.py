@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._names import is_question_id
 from .._store.digest import UnserializedValue
-from .history import ClosedReason
+from .history import ClosedReason, closed_in
 from .questions import Match, QuestionState, ThreadFacts, restarts
 from .request import NO_ID, Request
 
@@ -18,6 +18,7 @@ class Guards(NamedTuple):
     require_ids: bool = False
     match_questions: bool = False
     protect_pauses: bool = False
+    protect_answers: bool = False
 
 
 class EditConflicts(NamedTuple):
@@ -43,12 +44,15 @@ class ResumeContext:
         *,
         changes_thread: bool = False,
         is_running: bool = False,
+        drops_approved_work: bool = False,
         conflicts: EditConflicts = NO_CONFLICTS,
     ) -> None:
         """
         Args:
             changes_thread: The Command has a `goto`, or an `update` that changes a value.
             is_running: A live run has the same answers, so this request did not wait for the lock.
+            drops_approved_work: The request is new input, and the thread has work left from an
+                answer. See `unfinished.py`.
         """
         self.request = request
         self.thread = thread
@@ -56,6 +60,7 @@ class ResumeContext:
         self.guards = guards
         self.changes_thread = changes_thread
         self.is_running = is_running
+        self.drops_approved_work = drops_approved_work
         self.conflicts = conflicts
         self.matches: dict[str, Match] = {
             id: thread.match_without_id(answer) if id == NO_ID else thread.match(id, answer)
@@ -87,6 +92,20 @@ class ResumeContext:
         found = any(match.since_last_input and match.state in states for match in matches)
         would_run = self.history.superseded or self.thread.crashed_or_failed
         return found and would_run and not self.thread.waited
+
+    @property
+    def replays_same_answers(self) -> bool:
+        """Whether the config names an old checkpoint, which has had all these answers before."""
+        if not self.thread.is_replay:
+            return False
+        step = self.history.step
+        closed = closed_in(step, None)
+        for id, answer in self.request.answers.items():
+            is_for_open_question = step.open if id == NO_ID else id in step.open
+            earlier = (question for question in closed if id in (NO_ID, question.id))
+            if is_for_open_question or not any(question.repeats(answer) for question in earlier):
+                return False
+        return True
 
     @property
     def open_before_edit(self) -> Collection[str]:

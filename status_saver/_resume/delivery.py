@@ -30,6 +30,7 @@ from langgraph.types import Interrupt
 
 from .._names import question_id
 from .._store.digest import UnserializedValue
+from .._store.keys import KeyedAnswer, keyed_answers
 from .._store.marks import was_made_in
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import PendingWrites, id_of
@@ -184,6 +185,24 @@ class Delivery:
         answers = self._running.get(task.id)
         unused = answers.unused if answers else ()
         return next((r.shown for r in unused if r.tracked and r.tracked.from_this_run), None)
+
+    def find_answer(
+        self, thread_id: str, task: Task, position: int, reply: Reply
+    ) -> KeyedAnswer | None:
+        """The answer on record behind the reply that the call at `position` has got."""
+        if reply.tracked:
+            *_, own = keyed_answers(thread_id, reply.tracked.record)
+            return own
+        on_record = [
+            keyed
+            for tracked in self._states.of_task(task.id)
+            for keyed in keyed_answers(thread_id, tracked.record)
+        ]
+        if reply.merged:
+            found = [keyed for keyed in on_record if keyed.answer is reply.merged]
+        else:  # the reply comes from the task's RESUME write
+            found = [k for k in on_record if k.outcome == "used" and k.answer.position == position]
+        return max(found, key=lambda keyed: keyed.answer.resume_no, default=None)
 
     # Starting a task
 
@@ -363,7 +382,7 @@ def _with_merged_answers(
         if answer.record.state != "held":
             merged.pop(answer.record.position, None)
     return [
-        *((old, Reply(old.value)) for old in merged.values()),
+        *((old, Reply(old.value, merged=old)) for old in merged.values()),
         *((answer.record, Reply(answer.value, answer)) for answer in recorded),
     ]
 

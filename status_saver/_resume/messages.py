@@ -107,8 +107,9 @@ NO_THREAD = Refuse(
 
 NEW_INPUT = Refuse(
     "new_input",
-    f"is waiting for an answer, and new input would drop its question. Answer with {_BY_ID}, or "
-    f"call saver.cancel(thread) first.",
+    f"is waiting for an answer, and new input would drop its question. First answer with {_BY_ID}. "
+    f"In a chat with an agent, answer with a rejection and pass interrupt_before=['model'], then "
+    f"send the message. In other graphs, saver.cancel(thread) also ends the question.",
 )
 _NO_SUCH_CHECKPOINT = (
     "has no checkpoint with the checkpoint_id in this config, so LangGraph would start the thread "
@@ -139,6 +140,15 @@ CANNOT_CARRY = Refuse(
     "handler has started and would run again; if an earlier answer is stored without its question; "
     "or, before LangGraph 1.2.9, if the step or the update writes to a DeltaChannel. Send the "
     "change with Command(update=...), or edit a subgraph through its own config.",
+)
+
+# `protect_answers` keeps approved work.
+
+UNFINISHED = Refuse(
+    "unfinished",
+    f"has work left from an answer, because its run failed or stopped, and new input would drop "
+    f"that work. Finish the work with saver.recover(graph, thread) if the worker died, or with "
+    f"{_CONTINUE}. To give the work up, call saver.cancel(thread).",
 )
 
 

@@ -97,6 +97,11 @@ class ThreadFacts:
         return self.history.head is not None and not (self.tasks or self.step.output)
 
     @property
+    def is_replay(self) -> bool:
+        """Whether the config names an old checkpoint of the thread, or a subgraph's checkpoint."""
+        return self.history.superseded or self._pinned_inside
+
+    @property
     def asking(self) -> dict[str, ListedQuestion]:
         """The open questions. A replay of an old checkpoint asks its answered questions again."""
         is_replay = self.history.superseded and not self.waited
@@ -136,7 +141,7 @@ class ThreadFacts:
     @property
     def stopped_on_purpose(self) -> bool:
         """Whether the thread is at a breakpoint, was just edited, or is being replayed."""
-        if self.step.at_breakpoint or self.history.superseded or self._pinned_inside:
+        if self.step.at_breakpoint or self.is_replay:
             return True
         has_unplaced_answer = None in self.step.answer_to
         return (self.history.edited or has_unplaced_answer) and not self.step.in_progress

@@ -62,6 +62,11 @@ def _for_first_question(c: ResumeContext) -> dict[str, Answer]:
 
 
 RUN = Allow("Allowed")
+RUN_WITH_WARNING = Allow(
+    "Allowed, with a warning",
+    warning="new input drops work that was left from an answer. Pass protect_answers=True to have "
+    "such input refused.",
+)
 CONTINUE = Allow("The run continues, and the answer is not delivered")
 DELIVER = Allow("The answer is delivered", _for_open_questions)
 DELIVER_TO_FIRST = Allow("The first question that the step asks gets it", _for_first_question)
@@ -123,9 +128,17 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("The request is `Command(resume=None)` and nothing else",
              lambda c: c.request.kind == "empty command",
              refuse.NO_ANSWER),
+        Rule("With `protect_answers`: new input after a run that took an answer failed or stopped, "
+             "unless `protect_pauses` has an open question to report",
+             lambda c: c.guards.protect_answers and c.drops_approved_work
+             and not (c.pause_is_protected and c.thread.open),
+             refuse.UNFINISHED),
         Rule("With `protect_pauses`: new input while a question is listed, unless it is a fork",
              lambda c: c.request.kind == "new input" and c.pause_is_protected and c.thread.listed,
              refuse.NEW_INPUT),
+        Rule("New input after a run that took an answer failed or stopped",
+             lambda c: c.drops_approved_work,
+             RUN_WITH_WARNING),
         Rule("New input, `None`, an edit, or a Command with only an `update` or `goto`",
              lambda c: True,
              RUN),
@@ -143,6 +156,9 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("The question was cancelled, and the Command answers no open question beside it",
              lambda c: c.has("cancelled") and (c.request.has_update_or_goto or not c.has("open")),
              refuse.CANCELLED),
+        Rule("With `protect_answers`: the config names an old checkpoint that has had this answer",
+             lambda c: c.guards.protect_answers and c.replays_same_answers,
+             refuse.REPEAT),
     ),
     BY_ID: (
         Rule("A question has a different, final answer, with which its task would now continue",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt
 
-from .._store.records import Answer
+from .._store.records import Answer, PreviousAnswer
 from .matching import QuestionMatcher
 
 TaskAncestry = tuple[str, ...]
@@ -46,6 +46,8 @@ class Reply(NamedTuple):
     """None for an old answer that has no record of its own."""
     shown: Interrupt | None = None
     """If set, only a question that matches this one may get the reply."""
+    merged: PreviousAnswer | None = None
+    """For a reply by value that has no record of its own: its entry in a later answer's record."""
 
 
 class TaskAnswers:

@@ -48,6 +48,7 @@ class Admission:
             require_ids=options.require_ids,
             match_questions=bool(options.match_questions),
             protect_pauses=options.protect_pauses,
+            protect_answers=options.protect_answers,
         )
         self._old_values = self._find_old_values() if self._request.has_update else {}
         # Taken now, because a reducer may change the old values in place.
@@ -95,6 +96,8 @@ class Admission:
         decision = decide(context)
         if isinstance(decision, Refuse):
             raise refusal_error(self._loop.thread_id, decision, context)
+        if decision.warning:
+            logger.warning("Thread %r: %s", self._loop.thread_id, decision.warning)
 
     def _context(self, tasks: Iterable[str], conflicts: EditConflicts) -> ResumeContext:
         waited = self._first.waited
@@ -112,6 +115,7 @@ class Admission:
             self._guards,
             changes_thread=self._request.has_goto or bool(self._old_values),
             is_running=waited is not None and waited.is_repeat,
+            drops_approved_work=self._first.drops_approved_work,
             conflicts=conflicts,
         )
 

@@ -6,6 +6,8 @@ them, because a run's tasks start and end on many threads, and turns changed rec
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import logging
 import threading
@@ -22,9 +24,11 @@ from .._resume.answer_states import AnswerStates
 from .._resume.delivery import Delivery, Task
 from .._resume.matching import QuestionMatcher
 from .._resume.task_answers import Reply, TaskAncestry, TaskAnswers, TrackedAnswer
+from .._store.answer_log import AnswerRecord, as_record
 from .._store.pending_writes import NO_WRITES_YET, PendingWrites, as_questions, id_of
 from .._store.put_writes import how_task_ended
 from .._store.records import Marker
+from .last_answer import set_last_answer, without_record
 from .write_queue import ExtraWrites, RecordWrite, record_write
 
 logger = logging.getLogger("status_saver")
@@ -119,9 +123,17 @@ class RunAnswers:
             self._warn_if_changed(reply.tracked, question)
         return reply
 
-    def consumed(self, answer: TrackedAnswer) -> None:
-        with self._mutex:
-            self._states.consumed(answer)
+    def consumed(self, task: Task, position: int, reply: Reply) -> None:
+        """A call of `interrupt()` is returning `reply`."""
+        if reply.tracked:
+            with self._mutex:
+                self._states.consumed(reply.tracked)
+        set_last_answer(task.ns, functools.partial(self._record_of, task, position, reply))
+
+    def delivered_by_langgraph(self, ns: str, position: int, answer: Any) -> None:
+        """`interrupt()` is returning an answer that did not pass through this class."""
+        make_record = functools.partial(without_record, self._thread_id, ns, position, answer)
+        set_last_answer(ns, make_record)
 
     def most_answers(self, task: Task) -> int:
         return self._delivery.most_answers(task) if self.is_open else 0
@@ -228,6 +240,13 @@ class RunAnswers:
                 self._states.spend(answer)
             yield from self.writes_for([answer])
 
+    def _record_of(self, task: Task, position: int, reply: Reply) -> AnswerRecord:
+        with self._mutex:
+            keyed = self._delivery.find_answer(self._thread_id, task, position, reply)
+        if keyed is None:
+            return without_record(self._thread_id, task.ns, position, reply.value)
+        return dataclasses.replace(as_record(keyed), answer=reply.value, outcome="used")
+
     def _warn_if_changed(self, answer: TrackedAnswer, question: Any) -> None:
         record = answer.record
         if not (record.question and record.id):
@@ -267,10 +286,9 @@ class _QuestionListener:
             reply = self._owner.ask(self._task, position, question)
         return (reply.value,) if reply else ()
 
-    def on_answer(self, position: int) -> None:
-        reply = self._answers.calls.get(position)
-        if reply and reply.tracked:
-            self._owner.consumed(reply.tracked)
+    def on_answer(self, position: int, answer: Any) -> None:
+        reply = self._answers.calls.get(position) or self._answers.by_position.get(position)
+        self._owner.consumed(self._task, position, reply or Reply(answer))
 
     def on_retry(self) -> None:
         self._answers.start_attempt()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command, Interrupt
@@ -13,7 +14,7 @@ from langgraph.types import Command, Interrupt
 from .. import _names as lg
 from .._langgraph.hooks import Batch, GraphEnd, Hooks, NewCheckpoint, Prepare, Writes
 from .._langgraph.loop import Loop, ancestry_of
-from .._langgraph.tasks import RunningTask, UnhookedCall
+from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
 from .._langgraph.versions import unsupported
 from .._options import Options
 from .._resume.context import RunFindings
@@ -27,6 +28,7 @@ from .._store.records import Breakpoint, Marker, Record
 from .._untracked.restore import UntrackedValues
 from .retries import Retries
 from .run import Run
+from .tool_calls import warn_if_calls_repeat
 from .write_queue import ExtraWrites, WriteQueue, record_write
 
 
@@ -143,6 +145,8 @@ class GraphRun:
         stored = self._stored_step
         for task in tasks:
             self._retries.prepare(task, stored)
+            if task.id in stored.asked and task.will_run and task.id not in self._skipped:
+                self._prepare_to_ask_again(task)
         if not self._answers.is_open:
             return None
         to_store = self._answers.unsaved() if new_step and is_top_level else []
@@ -172,6 +176,13 @@ class GraphRun:
             if losable := self.lock.losable:
                 losable.check()  # the next write, which would check too, may be far off
 
+    def _prepare_to_ask_again(self, running: RunningTask) -> None:
+        """A task starts that has asked in an earlier run."""
+        warn_if_calls_repeat(running.name, self._loop.runnable_of(running.name), running.input)
+        if not self._answers.concerns(ancestry_of(running.config, self._ancestry)):
+            on_answer = functools.partial(self._answers.delivered_by_langgraph, running.ns)
+            running.watch_answers(on_answer)
+
     def _give_answers(
         self, running: RunningTask, copies: tuple[RunnableConfig, ...]
     ) -> list[TrackedAnswer]:
@@ -197,15 +208,15 @@ class GraphRun:
             running.listen_to_unhooked_calls(self._answer_unhooked_call)
         return answers or []
 
-    def _answer_unhooked_call(self, call: UnhookedCall) -> Any:
+    def _answer_unhooked_call(self, call: UnhookedCall) -> UnhookedAnswer | None:
         ancestry = ancestry_of(call.config, cast(GraphRun, call.listener)._ancestry)
         id = "|".join(map(str, (ancestry[0], *call.location)))
         task = Task(id, call.config[lg.CONF]["checkpoint_ns"], ancestry, NO_WRITES_YET)
         reply = self._answers.ask(task, call.position, call.question)
         if reply is None or reply.tracked is None or reply.value is None:
             return None
-        self._answers.consumed(reply.tracked)
-        return reply.value
+        on_answer = functools.partial(self._answers.consumed, task, call.position, reply)
+        return UnhookedAnswer(reply.value, on_answer)
 
     # Tasks end
 

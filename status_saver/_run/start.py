@@ -7,6 +7,7 @@ LangGraph's `_first`, which is a plain function even in an async run.
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,8 +21,14 @@ from .._locks.lease import LockLease
 from .._locks.waiting import Advice, wait_for_lock
 from .._names import CONF, CONFIG_KEY_LEASE
 from .._options import Options
-from .._reads import config_at, read_all_subgraphs, read_history, read_subgraphs
-from .._resume.history import History
+from .._reads import (
+    config_at,
+    has_approved_work_left,
+    read_all_subgraphs,
+    read_history,
+    read_subgraphs,
+)
+from .._resume.history import MAX_LOOKBACK, History
 from .._resume.request import Request
 from .._resume.waiting import WaitingResume
 from .._store.digest import Reload
@@ -47,6 +54,7 @@ class FirstRead(NamedTuple):
     """Under `protect_pauses`: the step that the Command's `update` must be checked against."""
     subgraphs: Mapping[str, CheckpointTuple] = {}
     """The subgraphs that the tasks of `paused` have started."""
+    drops_approved_work: bool = False
 
 
 def first_read(
@@ -58,16 +66,16 @@ def first_read(
     locks: Locks | None,
 ) -> io.Op[FirstRead]:
     request = Request.of(loop.input, reload)
-    protects = options.protect_pauses
     lock, waited = yield from _take_lock(inner, config, loop, options, request, locks)
 
     saved = yield from io.get(inner, config)
     latest = None
-    if config[CONF].get("checkpoint_id") and (protects or (saved and request.answers)):
+    may_be_refused = options.guards_new_input or (saved and request.answers)
+    if config[CONF].get("checkpoint_id") and may_be_refused:
         latest = yield from io.get(inner, config_at(config, None))
     if saved:
         loop.convert_joins(saved.checkpoint)
-        if protects and not request.resumes and loop.reenters(saved.metadata):
+        if options.guards_new_input and not request.resumes and loop.reenters(saved.metadata):
             request = Request("no answer", {})
     history = History(
         saved, request, every_step=loop.stores_every_step, latest=latest, waited=bool(waited)
@@ -78,11 +86,33 @@ def first_read(
             yield from read_all_subgraphs(inner, config, history, loop.node_facts)
 
     first = FirstRead(request, history, lock, waited, latest.checkpoint["id"] if latest else "")
-    if protects and request.has_update and saved:
+    if not request.resumes:
+        drops = yield from _drops_approved_work(inner, config, loop, options, saved, latest)
+        return first._replace(drops_approved_work=drops)
+    if options.protect_pauses and request.has_update and saved:
         paused = PausedStep(saved, history.step, loop.node_facts)
         subgraphs = yield from read_subgraphs(inner, config, paused)
         return first._replace(paused=paused, subgraphs=subgraphs)
     return first
+
+
+def _drops_approved_work(
+    inner: io.Saver,
+    config: RunnableConfig,
+    loop: Loop,
+    options: Options,
+    saved: CheckpointTuple | None,
+    latest: CheckpointTuple | None,
+) -> io.Op[bool]:
+    """For new input. A fork from an earlier checkpoint is deliberate, and does not count."""
+    if not config[CONF].get("checkpoint_id"):
+        latest = saved
+    if latest is None or loop.reenters(latest.metadata):
+        return False
+    if saved and saved.checkpoint["id"] != latest.checkpoint["id"]:
+        return False
+    max_reads = math.inf if options.protect_answers else MAX_LOOKBACK  # for a mere warning
+    return (yield from has_approved_work_left(inner, config, latest, max_reads=max_reads))
 
 
 def _take_lock(
@@ -99,7 +129,7 @@ def _take_lock(
     if locks is None:
         return NO_LOCK, None
 
-    must_wait = request.resumes or options.protect_pauses
+    must_wait = request.resumes or options.guards_new_input
     lease = yield from locks.lease(loop.thread_id, is_async=loop.is_async, resumes=must_wait)
     lock = HeldRunLock(loop, lease)  # before taking the lease, so that any failure releases it
     holder = lease.holder()
@@ -109,6 +139,7 @@ def _take_lock(
         yield from _take_if_free(lease, loop.thread_id)
         return lock, None
     watcher = _ThreadWatcher(inner, config, loop, request, lease)
+    lease.is_required = options.protect_answers and request.resumes
     yield from wait_for_lock(lease, options.lock_timeout, watcher.before_retry)
     return lock, watcher.waited
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .._names import CONF
+from .keys import KeyedAnswer, keyed_answers
 from .pending_writes import PendingWrites
-from .records import Answer, Outcome, PreviousAnswer
+from .records import Answer, Outcome
 from .thread_status import parse_time
 
 
@@ -29,6 +30,8 @@ class AnswerRecord:
     at: datetime | None
     outcome: Outcome
     """`used` by its node, `replaced` by a correction, or `unused`: no node has received it."""
+    key: str = field(default="", compare=False)
+    """The question's idempotency key. It does not count when records are compared."""
 
 
 class AnswerLog:
@@ -36,10 +39,12 @@ class AnswerLog:
 
     def __init__(self) -> None:
         self.is_empty = True  # no checkpoint has been added
+        self._thread_id = ""
         self._checkpoints: dict[str, tuple[datetime, list[Answer]]] = {}
 
     def add(self, saved: CheckpointTuple) -> None:
         self.is_empty = False
+        self._thread_id = str(saved.config[CONF]["thread_id"])
         if saved.config[CONF].get("checkpoint_ns"):
             return  # a subgraph has only copies of the top-level records
         if answers := list(PendingWrites(saved.pending_writes).answers.values()):
@@ -54,33 +59,31 @@ class AnswerLog:
         records: dict[object, AnswerRecord] = {}
         order: dict[object, datetime] = {}
         for checkpoint_id, (time, answers) in sorted(self._checkpoints.items()):
-            for answer, outcome in _in_resume_order(answers):
-                record = _as_record(answer, outcome)
+            for keyed in in_resume_order(self._thread_id, answers):
+                record = as_record(keyed)
                 # Within one step `resume_no` is more reliable than the workers' clocks.
                 time = max(time, record.at or time)
-                identity = (answer.id or checkpoint_id, answer.resume_no, record.at)
+                identity = (record.id or checkpoint_id, keyed.answer.resume_no, record.at)
                 order.setdefault(identity, time)
                 records[identity] = record
         return [records[identity] for identity in sorted(records, key=order.__getitem__)]
 
 
-def _as_record(answer: Answer | PreviousAnswer, outcome: Outcome) -> AnswerRecord:
+def as_record(keyed: KeyedAnswer) -> AnswerRecord:
+    answer = keyed.answer
     return AnswerRecord(
         id=answer.id,
         question=answer.question[0] if answer.question else None,
         answer=answer.value,
         by=answer.by,
         at=parse_time(answer.at) if answer.at else None,
-        outcome=outcome,
+        outcome=keyed.outcome,
+        key=keyed.key,
     )
 
 
-def _in_resume_order(answers: Iterable[Answer]) -> list[tuple[Answer | PreviousAnswer, Outcome]]:
-    return sorted(_with_outcomes(answers), key=lambda pair: pair[0].resume_no)
-
-
-def _with_outcomes(answers: Iterable[Answer]) -> Iterator[tuple[Answer | PreviousAnswer, Outcome]]:
-    for answer in sorted(answers, key=lambda answer: answer.id or ""):
-        for previous in answer.previous:
-            yield previous, previous.outcome
-        yield answer, "used" if answer.was_used else "unused"
+def in_resume_order(thread_id: str, records: Iterable[Answer]) -> list[KeyedAnswer]:
+    """All the answers that one checkpoint's records hold."""
+    by_id = sorted(records, key=lambda record: record.id or "")
+    answers = (keyed for record in by_id for keyed in keyed_answers(thread_id, record))
+    return sorted(answers, key=lambda keyed: keyed.answer.resume_no)

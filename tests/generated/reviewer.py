@@ -1,5 +1,6 @@
 """Works a random graph to its end with random operations, and checks the promises after each."""
 
+import collections
 import contextlib
 import itertools
 
@@ -48,12 +49,19 @@ class Reviewer:
     def run(self, input):
         """Returns whether the run went without a failure, even one that a retry made good."""
         failures = self.world.failures
+        has_answers = isinstance(input, Command)
         with contextlib.suppress(Boom):
             result = self.g.invoke(input, THREAD)
             if self.world.failures == failures:
                 self.check_result(result)
         self.world.end_outage()
+        if has_answers and self.options.get("protect_answers") and self.has_failed_after(input):
+            self.send_a_message()
         return self.world.failures == failures
+
+    def has_failed_after(self, command):
+        was_received = any(answer in self.world.seen for answer in command.resume.values())
+        return was_received and self.app.status().state == "failed"
 
     # Operations
 
@@ -133,6 +141,8 @@ class Reviewer:
     def check_nodes(self):
         for answer, questions in self.world.seen.items():
             assert all(question == self.sent[answer].value for question in questions), answer
+        charged = collections.Counter(map(repr, self.world.charges.values()))
+        assert [question for question, times in charged.items() if times > 1] == []
         assert {n: paid for n, paid in self.world.payments.items() if len(paid) > 1} == {}
 
     def check_status(self):
@@ -154,6 +164,7 @@ class Reviewer:
         for record in records:
             question = self.sent[record.answer]
             assert (record.id, record.question) == (question.id, question.value)
+            assert self.world.keys.get(record.answer, {record.key}) == {record.key}
         used = {answer for answer, outcome in outcomes.items() if outcome == "used"}
         replaced = {answer for answer, outcome in outcomes.items() if outcome == "replaced"}
         assert used == self.world.seen.keys() - replaced
@@ -161,3 +172,4 @@ class Reviewer:
     def check_the_end(self):
         names = sorted(self.plan.questions("t"))
         assert sorted(self.world.payments) == sorted(self.g.log) == names
+        assert {question["name"] for question in self.world.charges.values()} == set(names)

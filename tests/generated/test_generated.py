@@ -20,6 +20,7 @@ def test_a_random_graph_keeps_the_promises(seed, tmp_path):
     store = random.choice(["memory", "sqlite"])
     is_async = random.random() < 0.5 and sys.version_info >= (3, 11)
     durability = random.choice(["sync", "async", "exit"])
+    options["protect_answers"] = random.random() < 0.5
     print(store, f"{is_async=}", durability, options, plan, sep="\n")
     with App(store, str(tmp_path / "runs.db"), is_async, durability) as app:
         Reviewer(app, plan, options, random).work()

@@ -4,6 +4,8 @@ import collections
 
 from langgraph.types import interrupt
 
+from status_saver import get_answer
+
 from ..support.graphs import Boom
 
 
@@ -12,6 +14,8 @@ class World:
         self.prices = collections.Counter()  # by question name; a deploy may raise one
         self.seen = {}  # the question at which a node received each answer
         self.payments = collections.defaultdict(list)  # the answers paid, by question name
+        self.charges = {}  # a bank that charges once for each key: the question, by key
+        self.keys = collections.defaultdict(set)  # the keys with which each answer was received
         self.entries = 0  # how often a node or @task has started
         self.failures = 0
         self._outage = None
@@ -31,6 +35,10 @@ class World:
         question = {"name": name, "price": self.prices[name]}
         answer = interrupt(question)
         self.seen.setdefault(answer, []).append(question)
+        record = get_answer()
+        assert (record.answer, record.question) == (answer, question)
+        self.keys[answer].add(record.key)
+        assert self.charges.setdefault(record.key, question) == question, "a charge was skipped"
         if answer.startswith("bad"):
             self._fail()
         self._pass("after the answer")

@@ -1,6 +1,7 @@
 """Small graphs and nodes."""
 
 import importlib.metadata
+import inspect
 import itertools
 import operator
 import os
@@ -18,6 +19,7 @@ from typing_extensions import TypedDict
 RELEASE = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("langgraph"))[:3]))
 NUMBERED_IDS = RELEASE >= (1, 2, 20)  # each question of a task has an id of its own
 STRIPS = RELEASE >= (1, 0, 2)  # LangGraph leaves untracked values out of Sends and writes
+TYPED_ANSWERS = "response_schema" in inspect.signature(interrupt).parameters
 STRICT_MSGPACK = os.environ.get("LANGGRAPH_STRICT_MSGPACK") == "true"
 UNKNOWN_ID = "ab" * 16
 

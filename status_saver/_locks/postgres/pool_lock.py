@@ -87,11 +87,11 @@ class PoolLock(ConnectionLock):
         failed_just_now = time.monotonic() < self._lock_connection.failed_at + _PAUSE_AFTER_FAILURE
         return self._is_hopeless() or (failed_just_now and not self._is_second_try)
 
-    def on_acquire_error(self, error: Exception) -> io.Op[Verdict]:
+    def on_acquire_error(self, error: Exception, *, is_required: bool) -> io.Op[Verdict]:
         """The server may refuse one more connection while the pool still works.
 
         Unwrapped, the run would succeed. So after a second try, the run may go without the lock,
-        provided that no other worker holds the lock.
+        provided that no other worker holds the lock, and that the lock is not `is_required`.
         """
         rows = yield from self._database.rows(
             (f"{LOCATION}, ({TRY_FOR_TRANSACTION}) AS free", [self._key])
@@ -103,6 +103,8 @@ class PoolLock(ConnectionLock):
             return "try again"
         if not self._is_hopeless():
             self._lock_connection.hopeless_at = time.monotonic()
+        if is_required:
+            raise error
         if not is_free:
             return "wait"
         logger.warning("Thread %r runs without its lock: %s", self._thread_id, error)
