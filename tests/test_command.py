@@ -302,6 +302,7 @@ def test_bad_input_gets_one_line(app, tmp_path):
 @SQLITE
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_closed_pipe_ends_it_quietly(app, flags):
     read, write = os.pipe()
     os.close(read)

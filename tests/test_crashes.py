@@ -122,6 +122,7 @@ def change_and_die(app, change, thread, moment):
 
 
 @pytest.mark.parametrize("change", ["edit", "cancel"])
+@pytest.mark.slow
 def test_an_edit_or_a_cancel_is_made_whole_or_not_at_all(app, change):
     g, outcomes = protected(app), []
     rest = ["name=Ada", "pay=yes", "b"]

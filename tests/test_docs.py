@@ -92,6 +92,7 @@ def test_the_demo_shows_refusal_and_then_recovery():
     assert "bare:    returned ['item 1 shipped on None']" in output
 
 
+@pytest.mark.slow
 def test_a_fan_out_finishes_in_a_second_process():
     assert run(ROOT / "examples/restore_connection.py").splitlines() == [
         "failed: the carrier is down",

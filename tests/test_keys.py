@@ -174,7 +174,7 @@ def test_a_changed_question_and_another_thread_have_other_keys(app):
 
 
 def test_an_answer_that_was_stored_unwrapped_has_a_stable_key(app):
-    blip = fails(2)
+    blip = fails()
     keys = []
 
     def pay(state):
@@ -191,7 +191,7 @@ def test_an_answer_that_was_stored_unwrapped_has_a_stable_key(app):
     wrapped = True
     g = app.compile(chain(pay=pay))
     g.fail(None)
-    g.fail(None)
+    g.invoke(None)
     answer_next(app, g, "ship")
     assert len(keys) == 4
     assert keys[0] == keys[1] == keys[2] != keys[3]

@@ -8,6 +8,7 @@ import warnings
 import psycopg
 import pytest
 from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.types import Command
 
 from status_saver import PostgresLock, StatusSaver, ThreadBusyError
 
@@ -264,3 +265,12 @@ def test_a_subclass_that_gets_its_connections_elsewhere_still_locks(pooled, post
         warnings.simplefilter("error", RuntimeWarning)
         Graph(app, builder.compile(checkpointer=saver)).invoke({"log": []})
     assert seen == [1]
+
+
+def test_under_protect_answers_no_resume_runs_without_its_lock(pooled, postgres, role):
+    sql(postgres, f"ALTER ROLE {role} CONNECTION LIMIT 2")
+    app = pooled(with_options(postgres, user=role, password="first"))
+    paused(app)
+    g = paying(app, protect_answers=True)
+    for _ in range(2):  # the second time, the failure to connect is remembered
+        g.refused(psycopg.OperationalError, Command(resume="yes"), match="too many connections")

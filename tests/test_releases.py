@@ -90,6 +90,7 @@ def test_where_something_has_moved_runs_raise_and_reads_work(tmp_path, pattern, 
     assert named in error and "pin langgraph" in error
 
 
+@pytest.mark.slow
 def test_an_unseen_release_that_behaves_runs_even_under_a_tracer(tmp_path):
     result = run_on_edited_copy(tmp_path, "Received no input", "Got no input")
     assert result.stdout == "{'n': 1} done\n{'n': 2}\n", result.stderr

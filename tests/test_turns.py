@@ -357,6 +357,7 @@ def test_a_run_whose_event_loop_has_closed_holds_no_lock(shutdown):
 
 @needs_async_context
 @pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.slow
 async def test_200_threads_resume_at_once_on_a_small_pool(postgres, size):
     import psycopg
 

@@ -22,6 +22,7 @@ from status_saver import (
     TaskStatus,
     ThreadState,
     ThreadStatus,
+    get_answer,
     read_task_statuses,
 )
 
@@ -91,7 +92,13 @@ def refusals() -> None:
         assert_type(error.reason, Reason)
 
 
+def paying() -> None:
+    assert_type(StatusSaver.for_approvals(inner, scrub=True), StatusSaver)
+    assert_type(get_answer().key, str)
+
+
 def mistakes() -> None:
+    StatusSaver.for_approvals(inner, require_id=False)  # type: ignore[call-arg]
     StatusSaver("runs.db")  # type: ignore[arg-type]
     StatusSaver(inner, lock="postgresql://db")  # type: ignore[arg-type]
     StatusSaver(inner, restore={"db": "a value"})  # type: ignore[dict-item]
