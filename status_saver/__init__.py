@@ -10,11 +10,13 @@ from ._errors import (
     ThreadBusyError,
     ThreadWaitingError,
 )
+from ._index.events import Event
 from ._locks.postgres.by_uri import PostgresLock
-from ._options import LostInput, QuestionKey, RestoreFactory, ThreadLock
+from ._options import LostInput, OptionKeywords, QuestionKey, RestoreFactory, ThreadLock
 from ._run.last_answer import get_answer
 from ._saver import StatusSaver
 from ._store.answer_log import AnswerRecord
+from ._store.listed import Question
 from ._store.pending_writes import TaskStatus, read_task_statuses
 from ._store.thread_status import ThreadState, ThreadStatus
 
@@ -23,9 +25,12 @@ _old_modules.register()
 __all__ = [
     "AmbiguousResumeError",
     "AnswerRecord",
+    "Event",
     "LostInput",
     "MissingInputError",
+    "OptionKeywords",
     "PostgresLock",
+    "Question",
     "QuestionKey",
     "Reason",
     "RestoreFactory",

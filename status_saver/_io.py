@@ -151,3 +151,9 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
+
+
+def is_plain_function(function: object) -> bool:
+    """Whether `function` can be called, and returns its result without being awaited."""
+    forms = (function, type(function).__call__)
+    return callable(function) and not any(map(inspect.iscoroutinefunction, forms))

@@ -37,7 +37,7 @@ _OLD_HOMES: dict[str, tuple[type, ...]] = {
 
 
 def _set_state_with_defaults(self: Any, values: list[Any]) -> None:
-    """A frozen dataclass with slots is pickled as the list of its fields, and new ones come last."""
+    """A frozen dataclass with slots is pickled as a list of its fields. New fields come last."""
     for index, field in enumerate(dataclasses.fields(self)):
         value = values[index] if index < len(values) else field.default
         object.__setattr__(self, field.name, value)

@@ -11,6 +11,7 @@ from . import _io as io
 from ._names import CONF
 from ._resume.history import History
 from ._resume.unfinished import has_unfinished_answer
+from ._store.listed import Question, questions_of
 from ._store.paused_step import NodeFacts, PausedStep
 from ._store.pending_writes import PendingWrites
 
@@ -64,6 +65,23 @@ def has_approved_work_left(
         saved = parent
         reads += 1
     return found
+
+
+def read_questions(inner: io.Saver, latest: CheckpointTuple) -> io.Op[list[Question]]:
+    step = PendingWrites(latest.pending_writes)
+    if not (step.open or step.correctable):
+        return []
+    # An edit by 0.2.0 recorded no times, so look for the checkpoint that first had the questions.
+    first = latest
+    earlier = step
+    while earlier.carried and not earlier.asked_at and first.parent_config:
+        parent = yield from io.get(inner, first.parent_config)
+        if parent is None or parent.checkpoint["id"] == first.checkpoint["id"]:
+            break
+        first = parent
+        earlier = PendingWrites(parent.pending_writes)
+    step.asked_at = {**earlier.asked_at, **step.asked_at}
+    return questions_of(latest, step, first.checkpoint["ts"])
 
 
 def read_subgraphs(

@@ -18,7 +18,7 @@ from collections.abc import (
     Sequence,
 )
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -43,6 +43,7 @@ from ._locks.waiting import after_any_run, with_thread_lock
 from ._mirror import mirror, unmirrored
 from ._names import CONF
 from ._options import OptionKeywords, Options, QuestionKey, RestoreFactory, ThreadLock, check_saver
+from ._query.index import forget_thread
 from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.run_lock import calling_lock
@@ -305,23 +306,28 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
 
     def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
         """Delete a thread, after waiting up to `lock_timeout` for a run that is using it."""
-        return io.run(self._delete_thread(thread_id, args, kwargs))
+        return cast(None, io.run(self._delete_thread(thread_id, args, kwargs)))
 
     async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
         """`delete_thread`, for `await`."""
-        return await io.arun(self._delete_thread(thread_id, args, kwargs))
+        return cast(None, await io.arun(self._delete_thread(thread_id, args, kwargs)))
 
     def _delete_thread(
         self, thread_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> io.Op[None]:
-        def delete() -> io.Op[None]:
+    ) -> io.Op[object]:
+        """Some savers return a value, although the base class does not."""
+
+        def delete() -> io.Op[object]:
             return io.call(
                 lambda: self.inner.delete_thread(thread_id, *args, **kwargs),
                 lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
             )
 
         timeout = self._options.lock_timeout
-        return after_any_run(self._locks, str(thread_id), timeout, delete, calling_lock().lease)
+        lease = calling_lock().lease
+        result = yield from after_any_run(self._locks, str(thread_id), timeout, delete, lease)
+        yield from forget_thread(self.inner, str(thread_id))
+        return result
 
     # Standing in for the inner saver
 

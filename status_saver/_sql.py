@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _io as io
@@ -22,12 +23,15 @@ Row = tuple[Any, ...]
 Statement = tuple[str, Sequence[object]]
 # On Postgres, a function can choose the statement for the connection that is about to run it.
 Query = str | Statement | Callable[["Connection"], Statement]
+Writes = Sequence[tuple[str, list[Row]]]  # each statement is run once for each row of parameters
 
 
 class Database:
     def __init__(self, saver: Any, kind: Literal["sqlite", "postgres"], *, is_async: bool) -> None:
         self.saver = saver
         self.kind = kind
+        self.param = "?" if kind == "sqlite" else "%s"
+        self.collate = "" if kind == "sqlite" else 'COLLATE "C"'  # to sort as Python does
         self._is_async = is_async
 
     @classmethod
@@ -67,6 +71,18 @@ class Database:
     def rows(self, query: Query) -> io.Op[list[Row]]:
         return io.call(self.query, self.aquery, query)
 
+    def named_rows(self, query: Query) -> io.Op[list[dict[str, Any]]]:
+        """Only on Postgres."""
+        return io.call(self._fetch, self._afetch, query)
+
+    def is_one_of(
+        self, column: str, values: Collection[str] | Collection[int]
+    ) -> tuple[str, object]:
+        """A condition, and its one parameter."""
+        if self.kind == "sqlite":
+            return f"({column} IN (SELECT value FROM json_each(?)))", json.dumps(list(values))
+        return f"({column} = ANY(%s))", list(values)
+
     def check_side(self, *, is_async: bool) -> None:
         """Raise where a sync call would block the event loop that has to run its query."""
         if self._is_async and not is_async and io.running_loop() is self.saver.loop:
@@ -76,34 +92,108 @@ class Database:
             )
 
     def query(self, query: Query) -> list[Row]:
+        return list(map(_values, self._fetch(query)))
+
+    async def aquery(self, query: Query) -> list[Row]:
+        return list(map(_values, await self._afetch(query)))
+
+    def _fetch(self, query: Query) -> list[Any]:
         saver = self.saver
         if self._is_async:
             self.check_side(is_async=False)
-            return asyncio.run_coroutine_threadsafe(self.aquery(query), saver.loop).result()
+            return asyncio.run_coroutine_threadsafe(self._afetch(query), saver.loop).result()
         if self.kind == "sqlite":
             with saver.cursor(transaction=False) as cursor:
-                return [tuple(row) for row in cursor.execute(*_statement(query, saver.conn))]
+                return list(cursor.execute(*_statement(query, saver.conn)))
         with saver._cursor(pipeline=bool(saver.pipe)) as cursor:
             if saver.pipe:
                 # Before this, the connection cannot tell if it is in a transaction.
                 saver.pipe.sync()
             sql, params = _statement(query, cursor.connection)
-            return [tuple(row.values()) for row in cursor.execute(sql, params or None).fetchall()]
+            return list(cursor.execute(sql, params or None).fetchall())
 
-    async def aquery(self, query: Query) -> list[Row]:
+    async def _afetch(self, query: Query) -> list[Any]:
         saver = self.saver
         if not self._is_async:
-            return await asyncio.to_thread(self.query, query)
+            return await asyncio.to_thread(self._fetch, query)
         if self.kind == "sqlite":
             await saver.setup()
             async with saver.lock, saver.conn.execute(*_statement(query, saver.conn)) as cursor:
-                return [tuple(row) for row in await cursor.fetchall()]
+                return list(await cursor.fetchall())
         async with saver._cursor(pipeline=bool(saver.pipe)) as cursor:
             if saver.pipe:
                 await saver.pipe.sync()
             sql, params = _statement(query, cursor.connection)
             await cursor.execute(sql, params or None)
-            return [tuple(row.values()) for row in await cursor.fetchall()]
+            return list(await cursor.fetchall())
+
+    # Writing
+
+    def transaction(self, writes: Writes, guard: Statement | None = None) -> io.Op[bool]:
+        """Make all the writes or none. If `guard` changes no row, make none and return False."""
+        return io.call(self._transaction, self._atransaction, writes, guard)
+
+    def _transaction(self, writes: Writes, guard: Statement | None) -> bool:
+        saver = self.saver
+        if self._is_async:
+            self.check_side(is_async=False)
+            work = self._atransaction(writes, guard)
+            return asyncio.run_coroutine_threadsafe(work, saver.loop).result()
+        if self.kind == "sqlite":
+            with saver.cursor(transaction=False) as cursor:
+                return io.run(_on_sqlite(saver.conn, cursor, writes, guard))
+        with saver._cursor() as cursor, cursor.connection.transaction():
+            return io.run(_execute(cursor, saver.pipe, writes, guard))
+
+    async def _atransaction(self, writes: Writes, guard: Statement | None) -> bool:
+        saver = self.saver
+        if not self._is_async:
+            return await asyncio.to_thread(self._transaction, writes, guard)
+        if self.kind == "sqlite":
+            await saver.setup()
+            async with saver.lock, saver.conn.cursor() as cursor:
+                return await io.arun(_on_sqlite(saver.conn, cursor, writes, guard))
+        async with saver._cursor() as cursor, cursor.connection.transaction():
+            return await io.arun(_execute(cursor, saver.pipe, writes, guard))
+
+
+def is_database_error(error: Exception) -> bool:
+    """Whether the error comes from the database or its driver, and not from one thread's data."""
+    return type(error).__module__.startswith(("psycopg", "sqlite3"))
+
+
+def _on_sqlite(conn: Any, cursor: Any, writes: Writes, guard: Statement | None) -> io.Op[bool]:
+    try:
+        if not conn.in_transaction:
+            yield from io.as_is(cursor.execute, "BEGIN IMMEDIATE")
+        is_wanted = yield from _execute(cursor, None, writes, guard)
+        yield from io.as_is(conn.commit)
+    except BaseException:
+        yield from io.as_is(conn.rollback)
+        raise
+    return is_wanted
+
+
+def _execute(cursor: Any, pipe: Any, writes: Writes, guard: Statement | None) -> io.Op[bool]:
+    """`cursor` is sync under `io.run`, and async under `io.arun`."""
+    if guard:
+        yield from io.as_is(cursor.execute, *guard)
+        if pipe:
+            yield from io.as_is(pipe.sync)
+        if cursor.rowcount < 1:
+            return False
+    for sql, rows in writes:
+        if rows == [()]:
+            yield from io.as_is(cursor.execute, sql)
+        elif len(rows) == 1:
+            yield from io.as_is(cursor.execute, sql, rows[0])
+        elif rows:
+            yield from io.as_is(cursor.executemany, sql, rows)
+    return True
+
+
+def _values(row: Any) -> Row:
+    return tuple(row.values() if isinstance(row, dict) else row)
 
 
 def _statement(query: Query, connection: Connection) -> Statement:

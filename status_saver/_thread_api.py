@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
-from datetime import timedelta
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
+from datetime import datetime, timedelta
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -12,18 +12,25 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.pregel import Pregel
 
 from . import _io as io
-from ._edit.cancel import cancel
+from ._edit.cancel import cancel, who_cancels
+from ._index.create import create_index, drop_index
+from ._index.events import Event
+from ._index.tables import Index
 from ._locks.choose import Locks
 from ._locks.waiting import with_thread_lock
 from ._names import CONF
 from ._options import Options, checked_ids
 from ._query.audit import list_answers
+from ._query.events import EventSearch
+from ._query.index import index_for_listing
+from ._query.questions import QuestionSearch
 from ._query.recover import recover
 from ._query.search import Search
 from ._query.status import status
 from ._reads import head_config
 from ._selftest import Feature
 from ._store.answer_log import AnswerRecord
+from ._store.listed import Question
 from ._store.thread_status import ThreadState, ThreadStatus
 
 
@@ -31,6 +38,7 @@ class ThreadMethods:
     inner: BaseCheckpointSaver[Any]
     _locks: Locks | None
     _options: Options
+    _catches_up = True  # whether a read may bring the index up to date
 
     def _check_supported(self, *features: Feature) -> None:
         """Raise if a feature does not work on the installed LangGraph."""
@@ -64,8 +72,18 @@ class ThreadMethods:
             after: The `cursor` of the last thread of the previous page.
             limit: The maximum number of threads.
         """
-        search = Search(self.inner, state, filter, older_than, oldest_first, after, limit)
-        return search.run(self._locks)
+        search = Search(
+            self.inner,
+            self._locks,
+            self._index,
+            state,
+            filter,
+            older_than,
+            oldest_first,
+            after,
+            limit,
+        )
+        return search.run()
 
     def athreads(
         self,
@@ -78,8 +96,18 @@ class ThreadMethods:
         limit: int | None = None,
     ) -> AsyncIterator[ThreadStatus]:
         """`threads`, for `async for`."""
-        search = Search(self.inner, state, filter, older_than, oldest_first, after, limit)
-        return search.arun(self._locks)
+        search = Search(
+            self.inner,
+            self._locks,
+            self._index,
+            state,
+            filter,
+            older_than,
+            oldest_first,
+            after,
+            limit,
+        )
+        return search.arun()
 
     def count_threads(
         self,
@@ -89,7 +117,7 @@ class ThreadMethods:
         older_than: timedelta | None = None,
     ) -> int:
         """How many threads `threads` would yield."""
-        return io.run(Search(self.inner, state, filter, older_than).count())
+        return io.run(Search(self.inner, None, self._index, state, filter, older_than).count())
 
     async def acount_threads(
         self,
@@ -99,7 +127,83 @@ class ThreadMethods:
         older_than: timedelta | None = None,
     ) -> int:
         """`count_threads`, for `await`."""
-        return await io.arun(Search(self.inner, state, filter, older_than).count())
+        return await io.arun(
+            Search(self.inner, None, self._index, state, filter, older_than).count()
+        )
+
+    def questions(
+        self,
+        *,
+        filter: dict[str, Any] | None = None,
+        where: Callable[[Question], object] | None = None,
+        older_than: timedelta | None = None,
+        oldest_first: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Question]:
+        """The open and correctable questions of all threads, the most recently asked first.
+
+        Args:
+            filter: Keys and values that the metadata of the question's thread must have.
+            where: Only questions for which this function returns true.
+            older_than: Only questions that were asked at least this long ago.
+            oldest_first: Reverse the order.
+            after: The `cursor` of the last question of the previous page.
+            limit: The maximum number of questions.
+        """
+        arguments = (filter, where, older_than, oldest_first, after, limit)
+        return QuestionSearch(self.inner, self._index, *arguments).run()
+
+    def aquestions(
+        self,
+        *,
+        filter: dict[str, Any] | None = None,
+        where: Callable[[Question], object] | None = None,
+        older_than: timedelta | None = None,
+        oldest_first: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[Question]:
+        """`questions`, for `async for`."""
+        arguments = (filter, where, older_than, oldest_first, after, limit)
+        return QuestionSearch(self.inner, self._index, *arguments).arun()
+
+    def events(
+        self, *, after: str | None = None, since: datetime | None = None, limit: int | None = None
+    ) -> Iterator[Event]:
+        """What has happened to the questions of all threads, oldest first. This needs the index.
+
+        Args:
+            after: The `cursor` of the last event that you have handled.
+            since: Only events at or after this time.
+            limit: The maximum number of events.
+        """
+        return EventSearch(self.inner, after, since, limit, catches_up=self._catches_up).run()
+
+    def aevents(
+        self, *, after: str | None = None, since: datetime | None = None, limit: int | None = None
+    ) -> AsyncIterator[Event]:
+        """`events`, for `async for`."""
+        return EventSearch(self.inner, after, since, limit, catches_up=self._catches_up).arun()
+
+    def create_index(self) -> None:
+        """Add tables and triggers to a SQLite or Postgres database, for fast listings and `events`.
+
+        It is safe to call this again, from several workers at once, and while runs are going on.
+        """
+        io.run(create_index(self.inner))
+
+    async def acreate_index(self) -> None:
+        """`create_index`, for `await`."""
+        await io.arun(create_index(self.inner))
+
+    def drop_index(self) -> None:
+        """Remove all that `create_index` added, including the events. No index is no error."""
+        io.run(drop_index(self.inner))
+
+    async def adrop_index(self) -> None:
+        """`drop_index`, for `await`."""
+        await io.arun(drop_index(self.inner))
 
     def list_answers(self, thread: str | RunnableConfig) -> list[AnswerRecord]:
         """Every answer that a thread has accepted, in subgraphs and forks too, oldest first."""
@@ -115,15 +219,16 @@ class ThreadMethods:
         """End all of a thread's open questions and remaining work. Its state and history stay.
 
         `ids` is a precondition: unless those questions are still open, this raises
-        `StaleResumeError` and changes nothing.
+        `StaleResumeError` and changes nothing. If `thread` is a config, the `answered_by` of its
+        metadata is recorded.
         """
-        return io.run(self._cancel(head_config(thread), checked_ids(ids)))
+        return io.run(self._cancel(thread, checked_ids(ids)))
 
     async def acancel(
         self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
     ) -> ThreadStatus:
         """`cancel`, for `await`."""
-        return await io.arun(self._cancel(head_config(thread), checked_ids(ids)))
+        return await io.arun(self._cancel(thread, checked_ids(ids)))
 
     def recover(
         self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, **kwargs: Any
@@ -140,8 +245,14 @@ class ThreadMethods:
         """`recover`, for `await`."""
         return await io.arun(recover(self.inner, self._locks, graph, thread, kwargs))
 
-    def _cancel(self, config: RunnableConfig, ids: Collection[str] | None) -> io.Op[ThreadStatus]:
+    def _index(self) -> io.Op[Index | None]:
+        return index_for_listing(self.inner, catches_up=self._catches_up)
+
+    def _cancel(
+        self, thread: str | RunnableConfig, ids: Collection[str] | None
+    ) -> io.Op[ThreadStatus]:
+        config = head_config(thread)
         self._check_supported("runs", "cancel")
-        work = functools.partial(cancel, self.inner, config, ids)
+        work = functools.partial(cancel, self.inner, config, ids, who_cancels(thread))
         thread_id = config[CONF]["thread_id"]
         return with_thread_lock(self._locks, thread_id, self._options.lock_timeout, work)

@@ -1,7 +1,5 @@
-import contextlib
 import gc
 import importlib.metadata
-import os
 import zlib
 
 import pytest
@@ -9,6 +7,9 @@ import pytest
 from .support import released, servers
 from .support.app import open_app
 from .support.savers import open_saver
+from .support.servers import required
+
+pytest.register_assert_rewrite("tests.support.listings")
 
 MAIN_STORES = "memory,sqlite,postgres"
 MORE_STORES = "pool,pipeline,encrypted,inside,outside,mongodb,mariadb"
@@ -76,15 +77,6 @@ def sample(items):
     return [group[zlib.crc32(group[0].nodeid.encode()) % len(group)] for group in groups.values()]
 
 
-@contextlib.contextmanager
-def required(server):
-    try:
-        with server as address:
-            yield address
-    except servers.NoServerError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-
-
 @pytest.fixture(scope="session")
 def postgres_server():
     with required(servers.postgres()) as uri:
@@ -106,6 +98,13 @@ def postgres(postgres_schema):
         for table in ("checkpoints", "checkpoint_blobs", "checkpoint_writes"):
             conn.execute(f"DELETE FROM {table}")
     return postgres_schema
+
+
+@pytest.fixture
+def own_schema(postgres_server):
+    """As `postgres`, for a test that changes the schema."""
+    with servers.schema(postgres_server) as conninfo:
+        yield conninfo
 
 
 @pytest.fixture(scope="session")

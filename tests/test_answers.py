@@ -335,12 +335,12 @@ def test_after_an_edit_a_question_of_another_class_is_another_question(app, amou
     assert g.resume({id: "yes"})["log"] == log
 
 
-def test_a_task_that_asks_in_a_loop_keeps_one_record(app):
+def test_a_task_that_asks_in_a_loop_keeps_one_answer_record_and_one_of_times(app):
     g = app.start(chain(n=ask(*range(6))))
     for n in range(5):
         g.resume(str(n))
     records = [value for _, _, value in app.stored()[0][2] if isinstance(value, dict)]
-    assert len(records) == 1
+    assert sorted(record.get("note", "answer") for record in records) == ["answer", "asked"]
     assert g.resume("5")["log"] == [f"{n}={n}" for n in range(6)]
 
 

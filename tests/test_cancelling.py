@@ -95,3 +95,10 @@ def test_a_delete_does_not_wait_for_the_run_that_calls_it(app, caplog):
     g = app.start(chain(forget=forget), lock_timeout=5)
     assert g.resume("yes")["amount"] is None
     assert "without its lock" not in caplog.text
+
+
+def test_cancel_records_who_did_it(app):
+    g = app.start(chain(pay=ask("pay")))
+    app.call(app.saver(), "cancel", {**T, "metadata": {"answered_by": {"name": "ann"}}})
+    assert g.state().metadata["answered_by"] == {"name": "ann"}
+    assert app.status().metadata == {}

@@ -258,3 +258,13 @@ def test_a_record_keeps_the_question_who_answered_when_and_what_it_replaced(app)
     assert [earlier.outcome for earlier in record.previous] == ["used", "replaced"]
     times = [began, *(datetime.fromisoformat(a.at) for a in answers), datetime.now(timezone.utc)]
     assert times == sorted(times)
+
+
+def test_a_correction_that_leads_a_subgraph_to_its_breakpoint_ends_the_failure(app):
+    team = chain(form=lambda s: {"log": [number("sum")]}, ship=say("ship"))
+    g = app.start(chain(team=team.compile(interrupt_before=["ship"])))
+    id = g.id_of("sum")
+    g.fail(Command(resume={id: "ten"}))
+    g.resume({id: 10})
+    assert (app.status().state, app.status().reason) == ("pending", "breakpoint")
+    assert g.invoke(None)["log"] == [10, "ship"]

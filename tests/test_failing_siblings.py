@@ -126,16 +126,18 @@ def test_a_subgraph_that_finished_is_not_run_again_when_its_caller_asks(app):
 
 
 def test_work_that_a_sibling_stores_after_a_bad_answer_does_not_prevent_its_correction(app):
-    rejected = []
+    noted, rejected = [], []
 
     def amount(state):
         if (answer := interrupt("amount")) == "ten":
+            while not noted:  # or an async run would cancel `note` before it had its answer
+                time.sleep(0.001)
             rejected.append(answer)
             raise Boom
         return {"log": [answer]}
 
     def note(state):
-        interrupt("note")
+        noted.append(interrupt("note"))
         while not rejected:
             time.sleep(0.001)
         time.sleep(0.05)
@@ -161,3 +163,40 @@ def test_a_finished_error_handler_does_not_run_again_when_a_sibling_is_resumed(a
     with contextlib.suppress(Boom):  # some releases raise a handled error beside a parallel task
         g.invoke({"log": []})
     assert (sorted(g.answer("b", "yes")["log"]), handled) == (["b=yes", "handled"], [1])
+
+
+@ASYNC
+@pytest.mark.parametrize("store", ["memory"])
+def test_a_sibling_that_fails_does_not_cancel_the_write_of_an_answer(app):
+    """psycopg closes the saver's connection if a query is cancelled twice."""
+    is_storing = asyncio.Event()
+    cancelled = []
+    put_writes = app.inner.aput_writes
+
+    async def slow_put_writes(config, writes, task_id, task_path=""):
+        record = writes[0][1]
+        if isinstance(record, dict) and record.get("value") == "pay it" and record["asker"]:
+            is_storing.set()
+            try:
+                await asyncio.sleep(0.05)
+            except asyncio.CancelledError:
+                cancelled.append(record)
+                raise
+        await put_writes(config, writes, task_id, task_path)
+
+    @task
+    async def approve():
+        return interrupt("pay")
+
+    async def pay(state):
+        await approve()
+
+    async def mail(state):
+        interrupt("mail")
+        await asyncio.wait_for(is_storing.wait(), 5)
+        raise Boom
+
+    app.inner.aput_writes = slow_put_writes
+    g = app.start(fan(pay=pay, mail=mail))
+    g.fail(Command(resume={g.id_of("pay"): "pay it", g.id_of("mail"): "yes"}))
+    assert cancelled == []

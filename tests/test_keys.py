@@ -269,3 +269,26 @@ def test_the_error_names_an_unwrapped_saver_or_a_call_outside_a_graph(app):
         g.invoke(Command(resume="yes"))
     with pytest.raises(LookupError, match="outside a graph"):
         get_answer()
+
+
+@ANY_OPTIONS
+def test_an_earlier_answer_keeps_its_key_after_a_later_answer_was_taken_back(app, options):
+    outage = []
+
+    def pay(state):
+        interrupt("first")
+        till.records.append(get_answer())
+        if outage:
+            raise outage.pop()
+        interrupt("second")
+
+    till = Till()
+    g = app.start(chain(pay=pay), **options)
+    answer_next(app, g, "yes")
+    outage.append(Boom)
+    with pytest.raises(Boom):
+        answer_next(app, g, "yes", "bob")
+    for _ in range(2):
+        g.invoke(None)
+    assert len(till.records) >= 3
+    assert {(record.key, record.by) for record in till.records} == {(app.answers()[0].key, "ann")}

@@ -1,4 +1,4 @@
-"""`protect_answers`: approved work is neither dropped by new input nor replayed by a second click."""
+"""`protect_answers`: new input does not drop approved work, nor does a second click replay it."""
 
 import threading
 

@@ -41,7 +41,7 @@ class ReviewedState(AgentState):
 
 
 class Review(HumanInTheLoopMiddleware):
-    """The middleware asks in one node and the tool runs in another, so the key goes into the state."""
+    """The middleware asks in one node and the tool runs in another, so the state has the key."""
 
     state_schema = ReviewedState
 

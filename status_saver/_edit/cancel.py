@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import json
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -42,7 +43,7 @@ class Cancelled(NamedTuple):
 
 
 def cancel(
-    inner: io.Saver, config: RunnableConfig, ids: Collection[str] | None, lock: Lock
+    inner: io.Saver, config: RunnableConfig, ids: Collection[str] | None, by: Any, lock: Lock
 ) -> io.Op[ThreadStatus]:
     """The caller holds the thread's `lock`."""
     saved = yield from read_existing(inner, config)
@@ -64,11 +65,21 @@ def cancel(
     metadata: Any = {"source": "update", "step": step_number, "parents": {}}
     metadata |= {key: value for key, value in saved.metadata.items() if key == lg.DELTA_COUNTERS}
     metadata[CANCELLED] = saved.checkpoint["id"]
+    if by is not None:
+        metadata["answered_by"] = by
     parent = saved.parent_config if result.is_sibling else saved.config
     parent = config_at(config, parent[lg.CONF].get("checkpoint_id") if parent else None)
     batches = [TaskWrites(result.updates, lg.NULL_TASK_ID)] if result.updates else []
     stored = yield from store(inner, lock, saved, parent, result.checkpoint, metadata, batches)
     return thread_status(stored)
+
+
+def who_cancels(thread: str | RunnableConfig) -> Any:
+    """The config's `answered_by`, as JSON can hold it, because it is stored in metadata."""
+    if not isinstance(thread, Mapping):
+        return None
+    given = {**(thread.get(lg.CONF) or {}), **(thread.get("metadata") or {})}
+    return json.loads(json.dumps(given.get("answered_by"), default=str))
 
 
 def cancelled(

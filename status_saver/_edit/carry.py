@@ -14,7 +14,7 @@ from .. import _names as lg
 from .._store.next_tasks import schedules_tasks
 from .._store.paused_step import PausedStep
 from .._store.pending_writes import PendingWrites, id_of
-from .._store.records import Answer, Marker, Record, Write, dump_record, is_record
+from .._store.records import Answer, AskedTimes, Marker, Record, Write, dump_record, is_record
 
 
 class TaskWrites(NamedTuple):
@@ -54,7 +54,8 @@ def carry(paused: PausedStep, checkpoint_id: str, step_number: int) -> list[Task
         path = lg.task_path(task.name, send_index)
         batches.append(TaskWrites(step.output.get(id, []), new_ids[id], path))
         batches.append(TaskWrites(control.get(id, []), new_ids[id], path))
-    batches += [TaskWrites(*dump_record(record)) for record in _records(step, new_ids)]
+    began = paused.saved.checkpoint["ts"]
+    batches += [TaskWrites(*dump_record(record)) for record in _records(step, new_ids, began)]
     return [batch for batch in batches if batch.writes]
 
 
@@ -78,7 +79,7 @@ def _control_writes(paused: PausedStep) -> dict[str, list[Write]]:
     return by_task
 
 
-def _records(step: PendingWrites, new_ids: Mapping[str, str]) -> Iterator[Record]:
+def _records(step: PendingWrites, new_ids: Mapping[str, str], began: str) -> Iterator[Record]:
     def moved(task: str | None) -> str | None:
         return new_ids.get(task or "", task)
 
@@ -86,6 +87,8 @@ def _records(step: PendingWrites, new_ids: Mapping[str, str]) -> Iterator[Record
         yield answer._replace(root_task=moved(answer.root_task), task=moved(answer.task))
     if carried := dict(_question_owners(step, new_ids)):
         yield Marker("carried", carried)
+    if ids := [*step.questions, *step.correctable]:
+        yield AskedTimes({id: step.asked_at.get(id, began) for id in ids})
     if step.reworded:
         yield Marker("reworded", step.reworded)
     if step.breakpoint:

@@ -18,7 +18,7 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -107,7 +107,7 @@ class Hooks:
         self._skipped: SkippedTasks | None = None
         self._background = BackgroundTasks()
         self._finished_late: set[str] = set()
-        self._subgraph_exits: set[asyncio.Future[object]] = set()
+        self._uncancellable: set[asyncio.Future[Any]] = set()  # the loop's exit waits for these
         self._step_tasks: Mapping[str, PregelExecutableTask] | None = None
         self._announced = 0  # how many of `_step_tasks` the listener knows
 
@@ -137,6 +137,9 @@ class Hooks:
             return False
 
         vars(loop.raw)["tick"] = last_tick
+
+    def clear_error(self, task: str) -> None:
+        self._keep(task, [(lg.ERROR, None)])
 
     def wait_for_calls_of(self, task: str) -> io.Op[None]:
         return self._background.wait_for_calls_of(task)
@@ -235,9 +238,13 @@ class Hooks:
             # The runner does not know of this `@task` yet. If we awaited the saver here, another
             # `@task` could pause the step meanwhile, and this one would run after the loop's exit.
             for task in added:
-                before_each_attempt(task, prepare)
+                before_each_attempt(task, functools.partial(self._prepare_in_task, prepare))
             return None
         return prepare
+
+    def _prepare_in_task(self, prepare: Prepare) -> io.Op[None]:
+        """psycopg closes a connection whose query is cancelled twice, as a task can be."""
+        return io.as_is(lambda: self._run_to_its_end(io.arun(prepare())))
 
     # Tasks end
 
@@ -316,8 +323,8 @@ class Hooks:
         if error is not None:
             message = error.args[:1] if isinstance(error, asyncio.CancelledError) else ()
             await io.arun(self._background.cancel_and_wait(*message))
-        if self._subgraph_exits:
-            await asyncio.wait(self._subgraph_exits)
+        if self._uncancellable:
+            await asyncio.wait(self._uncancellable)
         self._listener.on_end(self._how_it_ended(error))
 
     def _how_it_ended(self, error: BaseException | None) -> GraphEnd:
@@ -340,11 +347,11 @@ class Hooks:
         """
         stack: Any = self._loop.raw.stack
         unwind = stack.__aexit__
+        stack.__aexit__ = lambda *exc_info: parent._run_to_its_end(unwind(*exc_info))
 
-        def aexit(*exc_info: object) -> Awaitable[object]:
-            exiting = io.detach(unwind(*exc_info))
-            parent._subgraph_exits.add(exiting)
-            exiting.add_done_callback(parent._subgraph_exits.discard)
-            return io.shielded(exiting)
-
-        stack.__aexit__ = aexit
+    def _run_to_its_end(self, work: Coroutine[object, None, object]) -> Awaitable[object]:
+        """If the awaiting task is cancelled, `work` goes on, and this loop's exit waits for it."""
+        running = io.detach(work)
+        self._uncancellable.add(running)
+        running.add_done_callback(self._uncancellable.discard)
+        return io.shielded(running)

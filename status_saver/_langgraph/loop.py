@@ -212,6 +212,12 @@ class Loop:
         return {task.id for task in self._tasks if not _is_call(task)}
 
     @property
+    def node_tasks_without_output(self) -> set[str]:
+        """The ids of the tasks, other than `@task`s, that have neither finished nor failed."""
+        nodes = (task for task in self._tasks if not _is_call(task))
+        return {task.id for task in nodes if all(write[0] == lg.RESUME for write in task.writes)}
+
+    @property
     def awaits_handler(self) -> bool:
         """Whether a task has failed, and its error handler is not yet among the step's tasks."""
         tasks = self._tasks
@@ -234,7 +240,7 @@ class Loop:
     # Actions
 
     def keep_finished_tasks(self) -> None:
-        """Before 1.2.16, any config with a `checkpoint_id` key meant a replay, even a subgraph's."""
+        """Before 1.2.16, a `checkpoint_id` key in any config meant a replay, even a subgraph's."""
         if hasattr(self.raw, "skip_done_tasks"):
             self.raw.skip_done_tasks = True
         else:
@@ -269,7 +275,7 @@ class Loop:
         self.raw.input = dataclasses.replace(command, resume={}) if has_more else _EMPTY_RESUME
 
     def forget_stored_answer(self) -> None:
-        """Unwrapped, an answer without an id stays in the store, and goes to later questions too."""
+        """Unwrapped, an answer without an id stays stored, and goes to later questions too."""
         stale = (lg.NULL_TASK_ID, lg.RESUME)
         self.raw.checkpoint_pending_writes = [w for w in self.pending_writes if w[:2] != stale]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from types import EllipsisType
 
 from langgraph.checkpoint.memory import InMemorySaver
@@ -45,12 +46,18 @@ class Locks:
 
     def is_held(self, thread_id: str) -> io.Op[bool | None]:
         """Whether a run has the thread, without taking the lock. None if we cannot see that."""
-        if self._chosen is ... and self._postgres:
-            from .postgres import choose as postgres
-
-            return (yield from postgres.is_held(self._postgres, thread_id))
+        if looked := (yield from self.look_at_all([thread_id])):
+            return looked[thread_id]
         lock = yield from self._other_lock(thread_id, is_async=False)
         return is_held_here(lock.store, thread_id) or (yield from lock.is_held())
+
+    def look_at_all(self, thread_ids: Sequence[str]) -> io.Op[dict[str, bool | None]]:
+        """`is_held` for each thread, if one query can tell. Otherwise nothing."""
+        if not (self._chosen is ... and self._postgres):
+            return {}
+        from .postgres import choose as postgres
+
+        return (yield from postgres.are_held(self._postgres, thread_ids))
 
     def is_on_another_store_than(self, other: Locks) -> io.Op[bool]:
         """True only where that is certain: for stores in memory and SQLite files."""

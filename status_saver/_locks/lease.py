@@ -178,7 +178,7 @@ class LockLease:
                 self._retry_at = time.monotonic() + _RETRY_INTERVAL_AFTER_ERROR
 
     def _is_abandoned(self) -> bool:
-        """Whether the run's event loop has closed, so that the run can neither write nor clean up."""
+        """Whether the run's event loop has closed, so the run can neither write nor clean up."""
         return self._event_loop is not None and self._event_loop.is_closed()
 
     def _on_released(self, releasing: Future[None]) -> None:

@@ -6,11 +6,14 @@ The result may contain threads that do not match, but never lacks one that does.
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 
 from .. import _io as io
+from .._index.finished import MAY_BE_UNFINISHED
+from .._index.tables import Index
 from .._names import CONF, ERROR, INTERRUPT
 from .._sql import Database, Statement
 from .._store.cursor import Position
@@ -42,6 +45,12 @@ _POSTGRES_HEADS = """
         ) next
     )
 """
+_SOME_HEADS = """
+    heads(thread_id, checkpoint_id) AS (
+        SELECT thread_id, max(checkpoint_id) FROM checkpoints
+        WHERE {is_wanted} AND checkpoint_ns = '' GROUP BY thread_id
+    )
+"""
 _SEARCH = """
     WITH RECURSIVE {heads}
     SELECT checkpoint_id, thread_id FROM heads h WHERE checkpoint_id IS NOT NULL {conditions}
@@ -69,11 +78,40 @@ class Wanted(NamedTuple):
     most: int | None  # the maximum number of candidates
 
 
-def candidates(inner: io.Saver, wanted: Wanted) -> io.Op[list[Position]]:
-    """In the order that `wanted` asks for."""
+def candidates(inner: io.Saver, wanted: Wanted, index: Index | None) -> io.Op[list[Position]]:
+    """In the order that `wanted` asks for. The index has only unfinished threads."""
+    if index is None:
+        return (yield from scan_threads(inner, wanted))
+    changed = yield from index.changed_thread_ids()
+    found = yield from changed_threads(index.database, wanted, changed)
+    found += yield from index.threads(
+        wanted.states,
+        leaving_out=changed,
+        on_checkpoint=metadata_condition(index.database, wanted.filter),
+        oldest_first=wanted.oldest_first,
+        after=wanted.after,
+        most=wanted.most,
+    )
+    return sorted(found, reverse=not wanted.oldest_first)[: wanted.most]
+
+
+def changed_threads(
+    database: Database, wanted: Wanted, thread_ids: Collection[str]
+) -> io.Op[list[Position]]:
+    """The candidates among the threads that are in the index's change log."""
+    if not thread_ids:
+        return []
+    is_changed, param = database.is_one_of("thread_id", thread_ids)
+    sql, params = _query(database, wanted, _SOME_HEADS.format(is_wanted=is_changed))
+    return list(map(Position._make, (yield from database.rows((sql, [param, *params])))))
+
+
+def scan_threads(inner: io.Saver, wanted: Wanted) -> io.Op[list[Position]]:
+    """The candidates among all threads."""
     database = Database.of(inner)
     if database and database.keeps_history:
-        rows = yield from database.rows(_query(database, wanted))
+        heads = _SQLITE_HEADS if database.kind == "sqlite" else _POSTGRES_HEADS
+        rows = yield from database.rows(_query(database, wanted, heads))
         return list(map(Position._make, rows))
     found = yield from _list_every_checkpoint(inner, without_nones(wanted.filter))
     if after := wanted.after:
@@ -100,28 +138,29 @@ def _list_every_checkpoint(inner: io.Saver, filter: dict[str, Any]) -> io.Op[set
     return heads.positions() & matching.positions()
 
 
-def _query(database: Database, wanted: Wanted) -> Statement:
+def _query(database: Database, wanted: Wanted, heads: str) -> Statement:
     is_sqlite = database.kind == "sqlite"
-    collate = "" if is_sqlite else 'COLLATE "C"'  # so that Postgres sorts as Python does
+    collate = database.collate
     conditions = ""
     params: list[object] = []
     if wanted.after:
         comparison = ">" if wanted.oldest_first else "<"
-        placeholders = "?, ?" if is_sqlite else "%s, %s"
         conditions += f"AND (checkpoint_id {collate}, thread_id {collate}) "
-        conditions += f"{comparison} ({placeholders})"
+        conditions += f"{comparison} ({database.param}, {database.param})"
         params += wanted.after
     if wanted.states <= _ROW_OF_STATE.keys():
         indexes = ", ".join(str(_ROW_OF_STATE[state]) for state in sorted(wanted.states))
         table = "writes" if is_sqlite else "checkpoint_writes"
         conditions += _HAS_ROW.format(table=table, condition=f"idx IN ({indexes})")
-    condition, values = _metadata_condition(database, wanted.filter)
+    elif "done" not in wanted.states and not is_sqlite:
+        conditions += MAY_BE_UNFINISHED
+    condition, values = metadata_condition(database, wanted.filter)
     if condition:
         conditions += _HAS_ROW.format(table="checkpoints", condition=condition)
         params += values
     direction = "ASC" if wanted.oldest_first else "DESC"
     sql = _SEARCH.format(
-        heads=_SQLITE_HEADS if is_sqlite else _POSTGRES_HEADS,
+        heads=heads,
         conditions=conditions,
         order=f"checkpoint_id {collate} {direction}, thread_id {collate} {direction}",
         limit=f"LIMIT {wanted.most}" if wanted.most else "",
@@ -129,7 +168,7 @@ def _query(database: Database, wanted: Wanted) -> Statement:
     return sql, params
 
 
-def _metadata_condition(database: Database, filter: dict[str, Any] | None) -> Statement:
+def metadata_condition(database: Database, filter: dict[str, Any] | None) -> Statement:
     """The condition that the saver's own `list(filter=...)` would use."""
     if database.kind == "postgres":
         required = without_nones(filter)

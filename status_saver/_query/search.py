@@ -7,37 +7,46 @@ results, and the caller's loop is free to resume the threads.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from datetime import datetime, timedelta, timezone
+from itertools import islice
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
+from .._index.tables import Index
 from .._locks.choose import Locks
 from .._reads import head_config
 from .._sql import Database
 from .._store.cursor import Position
 from .._store.records import LaterFormatError
 from .._store.thread_status import STATES, ThreadState, ThreadStatus, last_activity, thread_status
-from .candidates import Wanted, candidates, without_nones
+from .candidates import Wanted, candidates, changed_threads, metadata_condition, without_nones
+from .read_ahead import ReadAhead
 from .status import with_reason
 
 logger = logging.getLogger("status_saver")
 
 States = ThreadState | Collection[ThreadState] | None
 
+OpenIndex = Callable[[], io.Op[Index | None]]
+
+# How many candidates beyond `limit` the first query asks for, because some will not match.
 _SPARE = 1000
-"""How many candidates beyond `limit` the first query asks for, because some will not match."""
+_SPARE_WITH_INDEX = 50
 
 
 class Search:
     def __init__(
         self,
         inner: io.Saver,
+        locks: Locks | None,
+        open_index: OpenIndex,
         state: States,
         filter: dict[str, Any] | None,
         older_than: timedelta | None,
@@ -47,35 +56,56 @@ class Search:
     ) -> None:
         check_arguments(filter, older_than, oldest_first, limit)
         start = None if after is None else Position.of(after)
-        first_batch = None if limit is None or limit > 100 * _SPARE else limit + _SPARE
         self._inner = inner
+        self._locks = locks
+        self._open_index = open_index
         self._states = _checked_states(state)
         self._filter = filter or {}
         self._older_than = older_than
         self._remaining = limit
-        self._listed: Iterator[Position] = iter(())
-        self._next_query: Wanted | None = Wanted(
-            self._states, filter, oldest_first, start, first_batch
-        )
+        self._reader = ReadAhead(inner, locks)
+        self._listed: collections.deque[Position] = collections.deque()
+        self._wanted = Wanted(self._states, filter, oldest_first, start, None)
+        self._has_listed = False
+        self._may_be_more = True
 
-    def run(self, locks: Locks | None) -> Iterator[ThreadStatus]:
-        while status := io.run(self._next(locks)):
+    def run(self) -> Iterator[ThreadStatus]:
+        while status := io.run(self._next()):
+            self._reader.caller_takes_over()
             yield status
+            self._reader.caller_is_back()
 
-    async def arun(self, locks: Locks | None) -> AsyncIterator[ThreadStatus]:
-        while status := await io.arun(self._next(locks)):
+    async def arun(self) -> AsyncIterator[ThreadStatus]:
+        while status := await io.arun(self._next()):
+            self._reader.caller_takes_over()
             yield status
+            self._reader.caller_is_back()
 
     def count(self) -> io.Op[int]:
-        count = 0
-        while (yield from self._next(None)):
+        count = yield from self._count_in_index()
+        while (yield from self._next()):
             count += 1
         return count
 
-    def _next(self, locks: Locks | None) -> io.Op[ThreadStatus | None]:
+    def _count_in_index(self) -> io.Op[int]:
+        """Count the threads for which the index is up to date, and leave the others listed."""
+        needs_loading = self._older_than is not None or None in self._filter.values()
+        if needs_loading or not (index := (yield from self._index())):
+            return 0
+        changed = yield from index.changed_thread_ids()
+        self._listed.extend((yield from changed_threads(index.database, self._wanted, changed)))
+        self._may_be_more = False
+        on_checkpoint = metadata_condition(index.database, self._filter)
+        return (
+            yield from index.count_threads(
+                self._states, leaving_out=changed, on_checkpoint=on_checkpoint
+            )
+        )
+
+    def _next(self) -> io.Op[ThreadStatus | None]:
         while self._remaining != 0 and (position := (yield from self._next_candidate())):
             try:
-                status = yield from self._load_if_it_matches(position, locks)
+                status = yield from self._load_if_it_matches(position)
             except LaterFormatError as error:
                 logger.warning("Skipped thread %r. %s", position.thread_id, error)
                 continue
@@ -87,18 +117,27 @@ class Search:
         return None
 
     def _next_candidate(self) -> io.Op[Position | None]:
-        while not (position := next(self._listed, None)) and (query := self._next_query):
-            found = yield from candidates(self._inner, query)
-            may_be_more = len(found) == query.most
-            self._next_query = query._replace(after=found[-1], most=None) if may_be_more else None
-            self._listed = iter(found)
-        return position
+        """The first query lists little more than `limit`. A second, if needed, lists all."""
+        if not self._listed and self._may_be_more:
+            index = yield from self._index()
+            most = None
+            if self._remaining and self._remaining <= 100 * _SPARE and not self._has_listed:
+                most = self._remaining + (_SPARE_WITH_INDEX if index else _SPARE)
+            found = yield from candidates(self._inner, self._wanted._replace(most=most), index)
+            self._listed.extend(found)
+            self._has_listed = True
+            self._may_be_more = len(found) == most
+            if found:
+                self._wanted = self._wanted._replace(after=found[-1])
+        return self._listed.popleft() if self._listed else None
 
-    def _load_if_it_matches(
-        self, position: Position, locks: Locks | None
-    ) -> io.Op[ThreadStatus | None]:
+    def _index(self) -> io.Op[Index | None]:
+        return None if "done" in self._states else (yield from self._open_index())
+
+    def _load_if_it_matches(self, position: Position) -> io.Op[ThreadStatus | None]:
         config = head_config(position.thread_id)
-        saved = yield from io.get(self._inner, config)
+        upcoming = islice(self._listed, self._remaining and min(self._remaining - 1, _SPARE))
+        saved = yield from self._reader.head(position.thread_id, (p.thread_id for p in upcoming))
         if saved is None:
             return None  # deleted since it was listed
         status = thread_status(saved)
@@ -108,7 +147,9 @@ class Search:
             return None
         if not (yield from self._is_old_enough(saved, status)):
             return None
-        status = yield from with_reason(self._inner, locks, config, status)
+        status = yield from with_reason(
+            self._inner, self._locks, config, status, self._reader.is_held
+        )
         return status if status.state in self._states else None
 
     def _is_old_enough(self, saved: CheckpointTuple, status: ThreadStatus) -> io.Op[bool]:

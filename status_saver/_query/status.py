@@ -18,11 +18,21 @@ def status(inner: io.Saver, locks: Locks | None, config: RunnableConfig) -> io.O
 
 
 def with_reason(
-    inner: io.Saver, locks: Locks | None, config: RunnableConfig, status: ThreadStatus
+    inner: io.Saver,
+    locks: Locks | None,
+    config: RunnableConfig,
+    status: ThreadStatus,
+    looked: dict[str, bool | None] | None = None,
 ) -> io.Op[ThreadStatus]:
-    """Set the reason to "running" if a run holds the lock, or turn "unknown" into "stopped"."""
+    """Set the reason to "running" if a run holds the lock, or turn "unknown" into "stopped".
+
+    `looked` may have the result of a look at the lock, taken after `status` was read.
+    """
     while locks:
-        is_held = yield from locks.is_held(status.thread_id)
+        if looked and status.thread_id in looked:
+            is_held = looked.pop(status.thread_id)
+        else:
+            is_held = yield from locks.is_held(status.thread_id)
         if is_held:
             return dataclasses.replace(status, reason="running")
         if is_held is None or status.reason != "unknown":

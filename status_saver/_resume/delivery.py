@@ -70,6 +70,11 @@ class Task(NamedTuple):
             return True
         return self.step.carried.get(id) == self.id or is_asked_in(self.ns, id, most_answers)
 
+    def is_asker_of(self, record: Answer, position: int) -> bool:
+        if record.task is None:  # the task never started in the run that stored the record
+            return self.asked_itself(record.id or "", position)
+        return record.task == self.id
+
 
 class Delivery:
     def __init__(self, states: AnswerStates, matcher: QuestionMatcher) -> None:
@@ -193,11 +198,11 @@ class Delivery:
         if reply.tracked:
             *_, own = keyed_answers(thread_id, reply.tracked.record)
             return own
-        on_record = [
-            keyed
-            for tracked in self._states.of_task(task.id)
-            for keyed in keyed_answers(thread_id, tracked.record)
-        ]
+        records = [tracked.record for tracked in self._states.of_task(task.id)]
+        # A run does not track the answers that a task is past, unless the task has a new one.
+        stored = (*self._states.step.answers.values(), *task.step.answers.values())
+        records += [record for record in stored if task.is_asker_of(record, position)]
+        on_record = [keyed for record in records for keyed in keyed_answers(thread_id, record)]
         if reply.merged:
             found = [keyed for keyed in on_record if keyed.answer is reply.merged]
         else:  # the reply comes from the task's RESUME write
@@ -322,7 +327,7 @@ class Delivery:
         return reply
 
     def _any_id_answer(self, task: Task, question: Any) -> TrackedAnswer | None:
-        """An answer that may go to this question, although it was given under another id or none."""
+        """An answer that may go to this question, though it was given under another id or none."""
         if not task.takes_any_id:
             return None
         for answer in self._states.within_reach_of(task.ancestry[0]):

@@ -55,7 +55,7 @@ class ClosedQuestion(NamedTuple):
 
 
 class History:
-    """The checkpoint that a run starts from (`head`), and as much of its past as a request needs."""
+    """The checkpoint that a run starts from (`head`), and as much of its past as is needed."""
 
     def __init__(
         self,

@@ -159,7 +159,7 @@ class ThreadFacts:
         )
 
     def match_without_id(self, answer: UnserializedValue) -> Match:
-        """An answer without an id is for the one open question, if its sender can have seen that."""
+        """An answer without an id is for the one open question, if its sender could see it."""
         if self.history.cancelled:
             return Match("cancelled")
         if len(self.asking) == 1:

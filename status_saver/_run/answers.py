@@ -130,10 +130,9 @@ class RunAnswers:
                 self._states.consumed(reply.tracked)
         set_last_answer(task.ns, functools.partial(self._record_of, task, position, reply))
 
-    def delivered_by_langgraph(self, ns: str, position: int, answer: Any) -> None:
-        """`interrupt()` is returning an answer that did not pass through this class."""
-        make_record = functools.partial(without_record, self._thread_id, ns, position, answer)
-        set_last_answer(ns, make_record)
+    def delivered_by_langgraph(self, task: Task, position: int, answer: Any) -> None:
+        """`interrupt()` is returning an answer from the task's RESUME write."""
+        self.consumed(task, position, Reply(answer))
 
     def most_answers(self, task: Task) -> int:
         return self._delivery.most_answers(task) if self.is_open else 0

@@ -23,9 +23,10 @@ from .._resume.skipping import tasks_to_skip
 from .._resume.task_answers import TaskAncestry, TrackedAnswer
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import NO_WRITES_YET, PendingWrites, as_questions, id_of
-from .._store.put_writes import amend, how_task_ended
+from .._store.put_writes import TaskEnd, amend, how_task_ended
 from .._store.records import Breakpoint, Marker, Record
 from .._untracked.restore import UntrackedValues
+from .asked_times import AskedTimesRecorder
 from .retries import Retries
 from .run import Run
 from .tool_calls import warn_if_calls_repeat
@@ -67,6 +68,7 @@ class GraphRun:
 
         self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
         self._queue = WriteQueue(loop, self._hooks, run.lock)
+        self._asked_times = AskedTimesRecorder(loop, run, self._queue)
         self._untracked: UntrackedValues = UntrackedValues(
             loop, options or run.options, parent._untracked if parent else None
         )
@@ -180,8 +182,8 @@ class GraphRun:
         """A task starts that has asked in an earlier run."""
         warn_if_calls_repeat(running.name, self._loop.runnable_of(running.name), running.input)
         if not self._answers.concerns(ancestry_of(running.config, self._ancestry)):
-            on_answer = functools.partial(self._answers.delivered_by_langgraph, running.ns)
-            running.watch_answers(on_answer)
+            task = Task(running.id, running.ns, (), self._stored_step)
+            running.watch_answers(functools.partial(self._answers.delivered_by_langgraph, task))
 
     def _give_answers(
         self, running: RunningTask, copies: tuple[RunnableConfig, ...]
@@ -237,13 +239,24 @@ class GraphRun:
         how = how_task_ended(writes)
         if how == "paused" and task not in self._skipped:
             writes = self._task_asked(task, writes)
+            if not self._loop.is_nested:
+                stored = None if self._has_moved_on else self._stored_step
+                questions = as_questions(writes[0][1])
+                self._asked_times.task_paused(task, questions, stored, self._skipped)
         elif how == "failed":
             self._task_failed(task, error=writes[-1][1])
         if task in self._tasks:
             self._answers.task_ended(self._tasks[task].ancestry, writes)
-        if not self.lock.releases_early:
+        if self._asked_times.has_unsaved:
+            self._asked_times.task_ended(task)
+        if self.lock.releases_early:
+            self._keep_in_stream(task, writes, how, keep)
+        else:
             keep(task, writes)
-            return
+
+    def _keep_in_stream(
+        self, task: str, writes: Writes, how: TaskEnd, keep: Callable[[str, Writes], None]
+    ) -> None:
         if how == "paused":  # before `keep`, which puts the questions into the stream
             ids = map(id_of, as_questions(writes[0][1]))
             self.lock.questions_streamed(map(self.run.version_of_new_question, ids))
@@ -333,6 +346,12 @@ class GraphRun:
     # The graph ends
 
     def on_end(self, how: GraphEnd) -> None:
+        # LangGraph stores nothing for a task whose subgraph reaches a breakpoint. If the task had
+        # raised on an answer that has now been corrected, the thread would still look failed.
+        for task in self.run.tasks_at_breakpoints & self._unchanged_tasks:
+            if self._stored_step.failed(task) and task in self._stored_step.asked:
+                self._unchanged_tasks.discard(task)
+                self._hooks.clear_error(task)
         if self._loop.is_nested:
             self._subgraph_ended(how)
         else:
@@ -342,7 +361,7 @@ class GraphRun:
         if how in ("finished", "breakpoint"):
             self._stop_if_an_answer_is_lost(self._ancestry)
         if how == "breakpoint":
-            self.run.subgraph_reached_breakpoint()
+            self.run.tasks_at_breakpoints.update(self._ancestry)
         elif how == "finished" and self._was_stored and self._caller_may_not_finish():
             # Under durability="exit", LangGraph does not store a subgraph that finishes. A caller
             # that runs again would find the subgraph still paused, and repeat the approved work.
@@ -357,6 +376,7 @@ class GraphRun:
 
     def _run_ended(self, how: GraphEnd) -> None:
         answers = self._answers
+        self._asked_times.store()
         if how == "drained" and not self._has_moved_on:
             self._store_answers(answers.unsaved())  # no task has started, so none is stored yet
             return
@@ -372,7 +392,7 @@ class GraphRun:
 
         lost_answer = self.run.has_lost_an_answer(())
         if how == "paused":
-            if self.run.a_subgraph_is_at_a_breakpoint:
+            if self.run.tasks_at_breakpoints:
                 self._store_breakpoint(lost_answer=False)
         elif how == "breakpoint" or lost_answer:
             self._store_breakpoint(lost_answer=lost_answer)
@@ -400,7 +420,7 @@ class GraphRun:
         self._queue.add_records([record_write(self._loop.write_config, record)])
 
     def _stop_if_an_answer_is_lost(self, ancestry: TaskAncestry) -> None:
-        """Let nothing follow a task under `ancestry` that finished without asking for its answer."""
+        """Stop if a task under `ancestry` has finished without asking for its answer."""
         if self.run.has_lost_an_answer(ancestry):
             self.run.report_lost_answer()
             self._loop.pause(())

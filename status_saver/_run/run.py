@@ -52,7 +52,7 @@ class Run:
         self._admitted = Admitted()
         self._newest_checkpoint_id = first.latest_id
         self._a_task_has_failed = False
-        self._a_subgraph_reached_a_breakpoint = False
+        self.tasks_at_breakpoints: set[str] = set()  # a subgraph below each has reached one
         self._has_logged_never_consumed = False
 
     @classmethod
@@ -66,10 +66,7 @@ class Run:
     # Starting
 
     def start(self, apply_input: Callable[[], None]) -> bool:
-        """Apply the input of the top-level graph, and admit the run.
-
-        False if it must run nothing.
-        """
+        """Apply the top-level graph's input, and admit the run. False if it must run nothing."""
         loop = self._loop
         history = self.first.history
         loaded_id = loop.checkpoint["id"]
@@ -125,7 +122,7 @@ class Run:
         return error_for(self._loop.thread_id, refuse.reason, refuse.problem, open_ids)
 
     def has_lost_an_answer(self, ancestry: TaskAncestry) -> bool:
-        """Whether a task under `ancestry` has finished without the answer that it had to ask for."""
+        """Whether a task under `ancestry` has finished without asking for its answer."""
         return self.matcher.is_on and self.answers.any_never_consumed(ancestry)
 
     def report_lost_answer(self) -> None:
@@ -153,13 +150,6 @@ class Run:
     @property
     def a_task_has_failed(self) -> bool:
         return self._a_task_has_failed
-
-    def subgraph_reached_breakpoint(self) -> None:
-        self._a_subgraph_reached_a_breakpoint = True
-
-    @property
-    def a_subgraph_is_at_a_breakpoint(self) -> bool:
-        return self._a_subgraph_reached_a_breakpoint
 
     def version_of_new_question(self, id: str) -> QuestionVersion:
         """The version that a question which was just asked will have, once it is stored."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -17,15 +18,25 @@ class Position(NamedTuple):
 
     @property
     def cursor(self) -> str:
-        data = json.dumps([_VERSION, *self]).encode()
-        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+        return encode_cursor(*self)
 
     @classmethod
     def of(cls, cursor: str) -> Position:
-        try:
-            match json.loads(base64.urlsafe_b64decode(cursor + "==")):
-                case [version, str(checkpoint_id), str(thread_id)] if version == _VERSION:
-                    return cls(checkpoint_id, thread_id)
-        except (TypeError, ValueError):
-            pass
+        match decode_cursor(cursor):
+            case [str(checkpoint_id), str(thread_id)]:
+                return cls(checkpoint_id, thread_id)
         raise ValueError("after must be the cursor of a thread from an earlier page, unchanged.")
+
+
+def encode_cursor(*parts: str | int) -> str:
+    data = json.dumps([_VERSION, *parts]).encode()
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+def decode_cursor(cursor: str) -> list[object]:
+    """The parts that were encoded, or none if this is not a cursor."""
+    with contextlib.suppress(TypeError, ValueError):
+        match json.loads(base64.urlsafe_b64decode(cursor + "==")):
+            case [version, *parts] if version == _VERSION:
+                return parts
+    return []

@@ -111,7 +111,7 @@ def _triggered_nodes(
 
 
 def _possible_ids(task: ScheduledTask, step: PendingWrites, unclaimed: list[str]) -> Iterator[str]:
-    """The `unclaimed` task ids that could belong to `task` and not to a `@task`, likeliest first."""
+    """The `unclaimed` task ids that may belong to `task` and not to a `@task`, likeliest first."""
     channels = {id: [channel for channel, _ in step.output[id]] for id in unclaimed}
     if task.path == (PULL, START):
         yield from (id for id in unclaimed if END in channels[id])

@@ -30,7 +30,7 @@ No question is open. `mail` is finished, `pay` has failed, and "How much?" is co
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ from .._names import (
     handler_ids,
     is_question_id,
 )
-from .records import Answer, Attempt, Breakpoint, Record, Write, is_record, load_record
+from .records import Answer, AskedTimes, Attempt, Breakpoint, Record, Write, is_record, load_record
 
 QuestionVersion = tuple[str, int]
 """A question's id, and the `resume_no` of the last answer under that id (0 if there is none).
@@ -101,6 +101,7 @@ class PendingWrites:
         # Our records.
         self.answers: dict[str, Answer] = {}  # by `Answer.key`
         self.attempts: dict[str, Attempt] = {}  # by task id
+        self.asked_at: Mapping[str, str] = {}  # by question id; see `listed.py`
         self.breakpoint: Breakpoint | None = None
         self.out_of_steps = False
         self.carried: dict[str, str] = {}  # see `Marker`
@@ -259,6 +260,8 @@ class PendingWrites:
             self.breakpoint = record
         elif isinstance(record, Attempt):
             self.attempts[record.task] = record
+        elif isinstance(record, AskedTimes):
+            self.asked_at = record.by_id
         elif record.kind == "carried":
             self.carried.update(record.tasks)
         elif record.kind == "reworded":

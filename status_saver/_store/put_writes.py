@@ -103,7 +103,8 @@ def amend(
 def _amend_failure(writes: Sequence[Write], reload: Reload, *, keeps_resume: bool) -> list[Write]:
     amended = []
     for channel, value in writes:
-        if channel == ERROR and UnserializedValue(value, reload).as_stored == (None,):
+        is_error = channel == ERROR and value is not None
+        if is_error and UnserializedValue(value, reload).as_stored == (None,):
             amended.append((ERROR, repr(value)))  # None would read as an error that was cleared
         elif channel != RESUME or keeps_resume:
             # With RESUME stored, "raised on answer 1" and "failed on the way to question 2" would

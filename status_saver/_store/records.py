@@ -170,7 +170,13 @@ class Attempt(NamedTuple):
     subgraphs: int
 
 
-Record = Answer | Breakpoint | Marker | Attempt
+class AskedTimes(NamedTuple):
+    """When questions were asked, for those that were not asked at their checkpoint's time."""
+
+    by_id: Mapping[str, str]
+
+
+Record = Answer | Breakpoint | Marker | Attempt | AskedTimes
 
 # The stored key of each field of `Answer`. These are always stored.
 ANSWER_KEYS = {
@@ -226,6 +232,10 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
     elif isinstance(record, Marker):
         key = f"{record.kind}-{min(record.tasks, default='')}"
         stored = _dump_marker(key, record.kind, record.tasks)
+    elif isinstance(record, AskedTimes):
+        key = "asked"
+        stored = _dump_marker(key, "asked", {})
+        stored["asked_at"] = dict(record.by_id)
     else:
         key = f"attempt-{record.task}"
         stored = _dump_marker(key, "attempt", {})
@@ -246,6 +256,8 @@ def load_record(stored: Mapping[str, Any]) -> Record:
     if "attempt" in stored:
         task, calls, subgraphs = stored["attempt"]
         return Attempt(task, calls, subgraphs)
+    if "asked_at" in stored:
+        return AskedTimes(stored["asked_at"])
     if "note" in stored:
         return Marker(stored["note"], stored["tasks"])
     return _load_answer(stored)

@@ -67,7 +67,7 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         thread_id=thread_id,
         state=state,
         next=tuple(task.name for id, task in tasks.items() if not step.finished(id)),
-        interrupts=_listed_questions(saved, step, tasks),
+        interrupts=listed_questions(saved, step, tasks),
         tasks=_task_statuses(step, tasks),
         updated_at=parse_time(saved.checkpoint["ts"]),
         reason=_reason(saved, step, state),
@@ -132,7 +132,7 @@ def _reason(saved: CheckpointTuple, step: PendingWrites, state: ThreadState) -> 
     return "unknown"
 
 
-def _listed_questions(
+def listed_questions(
     saved: CheckpointTuple, step: PendingWrites, tasks: dict[str, ScheduledTask]
 ) -> tuple[Interrupt, ...]:
     """In the order of `get_state`, followed by the questions that only a `@task` lists."""

@@ -22,9 +22,8 @@ def trail(*steps, ns=""):
     for second, *records in reversed(steps):
         rows = [(task, *write) for (write,), task in map(dump_record, records)]
         checkpoint = {"id": f"{second:02}", "ts": at(second)}
-        found.add(
-            CheckpointTuple({"configurable": {"checkpoint_ns": ns}}, checkpoint, {}, None, rows)
-        )
+        config = {"configurable": {"thread_id": "order", "checkpoint_ns": ns}}
+        found.add(CheckpointTuple(config, checkpoint, {}, None, rows))
     return [(record.answer, record.outcome) for record in found.records()]
 
 

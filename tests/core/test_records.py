@@ -54,6 +54,12 @@ def test_the_stored_keys_do_not_follow_the_names_of_the_fields():
     assert set(records.PREVIOUS_ANSWER_ORDER) == set(PreviousAnswer._fields)
 
 
+def test_asked_times_are_stored_as_a_note_that_older_releases_pass_over():
+    (((_, stored),), _) = dump_record(records.AskedTimes({"id": "time"}))
+    assert (stored["kind"], stored["state"], stored["key"]) == ("answer", "unseen", "asked")
+    assert (stored["note"], stored["tasks"], stored["asked_at"]) == ("asked", {}, {"id": "time"})
+
+
 def test_a_breakpoint_is_stored_as_it_was():
     value = {"__status_saver__": 1, "kind": "breakpoint", "round": 2}
     assert dump_record(Breakpoint(2)) == ([(GIVEN, value)], "a00bb4e9-5451-4311-7d2f-86eebdf3bb92")
@@ -69,6 +75,7 @@ def test_a_breakpoint_is_stored_as_it_was():
         Breakpoint(2, True),
         FULL._replace(was_taken=True, was_correctable=True, missed=True),
         records.Attempt("task", 1, 2),
+        records.AskedTimes({"id": "time"}),
         Marker("carried", {"id": "task"}),
     ],
 )

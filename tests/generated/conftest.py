@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.generated.reviewer")
+pytest.register_assert_rewrite(
+    *(f"tests.generated.{name}" for name in ("follower", "reviewer", "world"))
+)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+from random import Random
 
 import pytest
 from langgraph.types import Command
@@ -11,13 +12,14 @@ from status_saver import StaleResumeError, ThreadWaitingError
 
 from ..support.graphs import UNKNOWN_ID, Boom, config
 from .building import build
+from .follower import Follower
 from .world import World
 
 THREAD = {**config(), "recursion_limit": 200}
 
 
 class Reviewer:
-    def __init__(self, app, plan, options, random):
+    def __init__(self, app, plan, options, random, seed):
         self.app, self.plan, self.options, self.random = app, plan, options, random
         self.world = World()
         builder = build(plan, self.world, app.is_async)
@@ -25,6 +27,8 @@ class Reviewer:
         self.sent = {}  # the question that each answer was given for
         self.notes = []
         self.numbers = itertools.count()
+        has_index = app.kind != "memory"
+        self.follower = Follower(app, self.world, Random(seed)) if has_index else None
 
     def work(self):
         self.run({"where": "t"})
@@ -137,6 +141,8 @@ class Reviewer:
         self.check_nodes()
         self.check_status()
         self.check_audit_trail()
+        if self.follower:
+            self.follower.check(self.status)
 
     def check_nodes(self):
         for answer, questions in self.world.seen.items():

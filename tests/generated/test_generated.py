@@ -13,7 +13,7 @@ OPTIONS = ["require_ids", "match_questions", "protect_pauses"]
 
 
 @pytest.mark.parametrize("seed", range(FIRST, END))
-def test_a_random_graph_keeps_the_promises(seed, tmp_path):
+def test_a_random_graph_keeps_the_promises(seed, tmp_path, request):
     random = Random(seed)
     plan = draw_plan(random)
     options = {option: True for option in OPTIONS if random.random() < 0.5}
@@ -21,6 +21,9 @@ def test_a_random_graph_keeps_the_promises(seed, tmp_path):
     is_async = random.random() < 0.5 and sys.version_info >= (3, 11)
     durability = random.choice(["sync", "async", "exit"])
     options["protect_answers"] = random.random() < 0.5
+    address = str(tmp_path / "runs.db")
+    if seed % 8 == 7:
+        store, address = "postgres", request.getfixturevalue("own_schema")
     print(store, f"{is_async=}", durability, options, plan, sep="\n")
-    with App(store, str(tmp_path / "runs.db"), is_async, durability) as app:
-        Reviewer(app, plan, options, random).work()
+    with App(store, address, is_async, durability) as app:
+        Reviewer(app, plan, options, random, seed).work()

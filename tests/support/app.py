@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -119,8 +120,26 @@ class App:
         self.needs_listing()
         return self.call(StatusSaver(self.inner), "count_threads", *args, **kwargs)
 
+    def questions(self, **kwargs):
+        self.needs_listing()
+        return list(self.iterate(StatusSaver(self.inner), "questions", **kwargs))
+
+    def events(self, **kwargs):
+        return list(self.iterate(StatusSaver(self.inner), "events", **kwargs))
+
     def answers(self, thread=T):
         return self.call(StatusSaver(self.inner), "list_answers", thread)
+
+    def sql(self, statement):
+        """Run a statement on a connection of its own, and return any rows."""
+        if self.kind in ("sqlite", "encrypted"):
+            with contextlib.closing(sqlite3.connect(self.address, isolation_level=None)) as conn:
+                return conn.execute(statement).fetchall()
+        import psycopg
+
+        with psycopg.connect(self.address, autocommit=True) as conn:
+            cursor = conn.execute(statement)
+            return cursor.fetchall() if cursor.description else []
 
     def stored(self, thread=T):
         """Everything that the store holds for a thread."""

@@ -14,6 +14,7 @@ CONTEXT.set_forkserver_preload(
         "langgraph.checkpoint.postgres.aio",
         "tests.support.payments",
         "tests.test_crashes",
+        "tests.test_feed_crashes",
         "tests.test_recover",
         "tests.test_workers",
     ]

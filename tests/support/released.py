@@ -1,4 +1,4 @@
-"""Earlier releases, installed from this repository's history, and a worker process that runs one."""
+"""Earlier releases, installed from this repository's history, and a worker that runs one."""
 
 import pickle
 import subprocess

@@ -22,6 +22,18 @@ class NoServerError(Exception):
     """The program is not installed."""
 
 
+@contextlib.contextmanager
+def required(server):
+    """If the server is not installed, skip the test. In CI, fail it."""
+    import pytest
+
+    try:
+        with server as address:
+            yield address
+    except NoServerError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
 def find(program, package):
     folders = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
     if path := shutil.which(program, path=os.pathsep.join(folders)):

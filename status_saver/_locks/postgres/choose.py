@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, cast
 
@@ -64,12 +64,12 @@ def lock_for(database: Database, thread_id: str, *, resumes: bool) -> io.Op[Lock
     return lock
 
 
-def is_held(database: Database, thread_id: str) -> io.Op[bool | None]:
+def are_held(database: Database, thread_ids: Sequence[str]) -> io.Op[dict[str, bool | None]]:
     """One query, on the saver's own connection. None if the server would not show a run's lock."""
     source = _sources.get(database.source)
     pids = []
     if source and not source.can_lock:
-        return True if is_held_here(source.address, thread_id) else None
+        return {id: is_held_here(source.address, id) or None for id in thread_ids}
 
     def statement(connection: Connection) -> Statement:
         pids.append(connection.info.backend_pid)
@@ -78,10 +78,10 @@ def is_held(database: Database, thread_id: str) -> io.Op[bool | None]:
     try:
         ((schema, pid, allowed, is_standby, held),) = yield from database.rows(statement)
     except (psycopg.ProgrammingError, psycopg.NotSupportedError):
-        return None
-    if str(lock_key(schema, thread_id)) in (held or "").split():
-        return True
-    return False if allowed and pid == pids[0] and not is_standby else None
+        return dict.fromkeys(thread_ids)
+    keys = set((held or "").split())
+    otherwise = False if allowed and pid == pids[0] and not is_standby else None
+    return {id: str(lock_key(schema, id)) in keys or otherwise for id in thread_ids}
 
 
 def check_transaction(database: Database, thread_id: str, *, resumes: bool) -> io.Op[None]:
