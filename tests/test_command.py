@@ -17,7 +17,7 @@ import pytest
 from langgraph.types import Command, interrupt
 
 from status_saver import StatusSaver
-from status_saver._cli.commands import _Duration
+from status_saver._cli.arguments import Duration
 from status_saver._cli.stores import open_saver
 
 from .support import servers
@@ -115,7 +115,7 @@ def test_several_states_ages_pages_and_the_count(app):
 
 @pytest.mark.parametrize("text", ["90m", "1.5h", "1h30m", " 90 Minutes", "1 hour, 30 mins"])
 def test_a_duration_as_people_type_it(text):
-    assert _Duration().convert(text, None, None) == timedelta(minutes=90)
+    assert Duration().convert(text, None, None) == timedelta(minutes=90)
 
 
 @BOTH

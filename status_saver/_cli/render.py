@@ -1,9 +1,11 @@
-"""Printing statuses and answers, as tables for people and as JSON for programs."""
+"""Printing results, as tables for people and as JSON for programs."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -12,10 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import AnswerRecord, TaskStatus, ThreadStatus
+from .. import AnswerRecord, Event, Question, TaskStatus, ThreadStatus
 from .text import as_json, escaped, shown
 
 _SUMMARY_LENGTH = 200
+_EVENTS_IN_TABLE = 1000
 _ADVICE: dict[str | None, str] = {
     "running": "A run is using the thread now. If that run stops here:",
     "breakpoint": "A run stopped here on purpose. To continue:",
@@ -107,6 +110,83 @@ def print_threads(statuses: Sequence[ThreadStatus], *, is_full_page: bool) -> No
         print(f"\nFor the next page, add: --after {statuses[-1].cursor}")
 
 
+def print_questions_json(questions: Iterable[Question]) -> None:
+    for question in questions:
+        _print_object(
+            {
+                "id": question.id,
+                "value": question.value,
+                "thread_id": question.thread_id,
+                "asked_at": question.asked_at.isoformat(),
+                "correctable": question.correctable,
+                "metadata": question.config["metadata"],
+                "cursor": question.cursor,
+            }
+        )
+
+
+def print_questions(questions: Sequence[Question], *, is_full_page: bool) -> None:
+    rows = [
+        (
+            escaped(question.thread_id),
+            escaped(question.id),
+            "correctable" if question.correctable else "open",
+            _age(question.asked_at),
+            _shortened(shown(question.value)),
+        )
+        for question in questions
+    ]
+    if rows:
+        _print_table(("THREAD", "ID", "STATE", "AGE", "QUESTION"), rows)
+    else:
+        print("No questions match.")
+    if rows and is_full_page:
+        print(f"\nFor the next page, add: --after {questions[-1].cursor}")
+
+
+class EventPrinter:
+    """Prints a feed that may be long, and may come in several parts."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self.count = 0
+        self.last_cursor: str | None = None
+        self._as_json = as_json
+
+    def print(self, events: Iterator[Event]) -> None:
+        while batch := list(itertools.islice(events, _EVENTS_IN_TABLE)):
+            if self._as_json:
+                for event in batch:
+                    _print_object({**_fields_of(event), "at": event.at.isoformat()})
+            else:
+                headings = ("AT", "EVENT", "THREAD", "BY", "ANSWER", "QUESTION")
+                _print_table(headings, map(_event_row, batch), show_headings=not self.count)
+            self.count += len(batch)
+            self.last_cursor = batch[-1].cursor
+
+    def finish(self) -> None:
+        if self._as_json:
+            return
+        if self.last_cursor:
+            print(f"\nFor later events, add: --after {self.last_cursor}")
+        else:
+            print("No events match.")
+
+
+def _fields_of(event: Event) -> dict[str, Any]:
+    return {field.name: getattr(event, field.name) for field in dataclasses.fields(event)}
+
+
+def _event_row(event: Event) -> tuple[str, ...]:
+    return (
+        event.at.isoformat(timespec="seconds"),
+        event.kind,
+        escaped(event.thread_id),
+        "" if event.by is None else shown(event.by),
+        _shortened(shown(event.answer)) if event.kind == "answered" else "",
+        _shortened(shown(event.question)),
+    )
+
+
 def print_thread(status: ThreadStatus) -> None:
     print(f"Thread {escaped(status.thread_id)}: {_label(status)}, {_age(status.updated_at)} old")
     if status.tasks:
@@ -146,8 +226,10 @@ def _resume_line(status: ThreadStatus) -> str:
     return f"graph.invoke({input}, {config!r})"
 
 
-def _print_table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:
-    table = Table(box=None, pad_edge=False)
+def _print_table(
+    headings: tuple[str, ...], rows: Iterable[tuple[str, ...]], *, show_headings: bool = True
+) -> None:
+    table = Table(box=None, pad_edge=False, show_header=show_headings)
     for heading in headings:
         # Ids are there to be copied, so the last column gives way first.
         table.add_column(heading, overflow="fold", no_wrap=heading in ("ID", "STATE", "AGE"))
@@ -165,8 +247,12 @@ def _summary(status: ThreadStatus) -> str:
     found = found or [_error(task) for task in status.tasks.values() if task.error is not None]
     if not found:
         return ""
-    text = found[0] if len(found[0]) <= _SUMMARY_LENGTH else found[0][:_SUMMARY_LENGTH] + "..."
+    text = _shortened(found[0])
     return text if len(found) == 1 else f"{text} (+{len(found) - 1} more)"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SUMMARY_LENGTH else text[:_SUMMARY_LENGTH] + "..."
 
 
 def _state(task: TaskStatus) -> str:

@@ -1,4 +1,4 @@
-"""Opens the database that a person names, for reading only."""
+"""Opens the database that a person names."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from .. import StatusSaver
 from .serde import PlainSerializer
 from .text import CommandError
 
@@ -29,23 +30,31 @@ _CONNECTION_PROBLEMS = {
 }
 
 
-def open_saver(database: str) -> contextlib.AbstractContextManager[BaseCheckpointSaver[Any]]:
+class ReadingSaver(StatusSaver):
+    """Never brings the index up to date, which would store values without their classes."""
+
+    _catches_up = False
+
+
+def open_saver(
+    database: str, *, may_write: bool = False
+) -> contextlib.AbstractContextManager[BaseCheckpointSaver[Any]]:
     database = database.strip()
     scheme, _, rest = database.partition("://") if "://" in database else ("", "", database)
     dialect = scheme.lower().removeprefix("jdbc:").partition("+")[0]
     if dialect in ("postgres", "postgresql"):
         return _postgres(f"postgresql://{rest}")
     if dialect == "sqlite":
-        return _sqlite(rest.removeprefix("/").partition("?")[0])
+        return _sqlite(rest.removeprefix("/").partition("?")[0], may_write)
     if dialect:
         raise CommandError("The database must be a SQLite path or URL, or a Postgres URI.", 2)
     if re.match(r"\w+\s*=", database) and not os.path.exists(database):
         return _postgres(database)
-    return _sqlite(database)
+    return _sqlite(database, may_write)
 
 
 @contextlib.contextmanager
-def _sqlite(name: str) -> Iterator[BaseCheckpointSaver[Any]]:
+def _sqlite(name: str, may_write: bool) -> Iterator[BaseCheckpointSaver[Any]]:
     try:
         from langgraph.checkpoint.sqlite import SqliteSaver
     except ImportError as error:
@@ -53,12 +62,12 @@ def _sqlite(name: str) -> Iterator[BaseCheckpointSaver[Any]]:
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise CommandError(f"There is no file {name}. Check the path.")
+    path = path.resolve()
+    writes = may_write and _is_writable(path)
+    location = contextlib.nullcontext(f"{path.as_uri()}?mode=rw") if writes else _read_only(path)
     try:
-        with (
-            _read_only(path.resolve()) as uri,
-            contextlib.closing(sqlite3.connect(uri, uri=True)) as conn,
-        ):
-            conn.execute("PRAGMA query_only = ON")
+        with location as uri, contextlib.closing(sqlite3.connect(uri, uri=True)) as conn:
+            conn.execute(f"PRAGMA query_only = {not writes}")
             columns = [row[1] for row in conn.execute("PRAGMA table_info(writes)")]
             if (
                 "idx" not in columns
@@ -85,12 +94,16 @@ def _read_only(path: Path) -> Iterator[str]:
     written = path.stat().st_mtime_ns
     if not uses_wal or wal.exists():
         yield f"{path.as_uri()}?mode=ro"
-    elif os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+    elif _is_writable(path):
         yield f"{path.as_uri()}?mode=rw"  # `ro` would make the WAL files too, but not remove them
     else:
         yield f"{path.as_uri()}?mode=ro&immutable=1"
         if wal.exists() or path.stat().st_mtime_ns != written:
             raise CommandError(f"An app opened {path} while it was read. Run this again.")
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import dataclasses
 import json
 import math
 import re
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 # Control codes, line separators, marks that reorder text, and halves of a surrogate pair.
@@ -34,6 +36,13 @@ def escaped(text: str) -> str:
 
 def one_line(message: str) -> str:
     return "status-saver: " + escaped(_PASSWORD.sub("***", " ".join(message.split())))
+
+
+def report(problems: Sequence[str]) -> int:
+    """Returns the exit status."""
+    for problem in problems:
+        print(one_line(problem), file=sys.stderr)
+    return 1 if problems else 0
 
 
 def shown(value: Any) -> str:

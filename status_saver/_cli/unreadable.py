@@ -22,7 +22,7 @@ class UnreadableThreads:
         self, inner: BaseCheckpointSaver[Any], on_read: Callable[[], None] = lambda: None
     ) -> None:
         self.ids_by_cause: dict[str, dict[str, None]] = {}  # the inner dicts are ordered sets
-        self._inner = inner
+        self.saver = inner
         self._on_read = on_read
         self._get_tuple = inner.get_tuple
         self._list = inner.list
@@ -30,7 +30,7 @@ class UnreadableThreads:
 
     def also_in_lists(self) -> None:
         """For a search by age, which lists each thread's checkpoints to find a subgraph's."""
-        vars(self._inner)["list"] = self._list_while_readable
+        vars(self.saver)["list"] = self._list_while_readable
 
     def messages(self) -> list[str]:
         return [cannot_read(list(ids), cause) for cause, ids in self.ids_by_cause.items()]
