@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support import servers
 
-from . import costs, peer, ratios, rough, search, soak
+from . import costs, index, peer, ratios, rough, search, soak
 
 PARTS = {
     "ratios": ratios.run,
@@ -16,11 +16,14 @@ PARTS = {
     "growth": costs.growth,
     "memory": costs.memory,
     "threads": search.threads,
-    "inbox": search.inbox,
+    "index": index.reads,
+    "triggers": index.approval,
     "status": search.status,
     "soak": soak.run,
     "rough": rough.run,
+    "million": index.million,
 }
+OPTIONAL = {"million"}
 
 
 def cell(value):
@@ -41,7 +44,7 @@ async def measure(options, postgres):
         "langgraph": importlib.metadata.version("langgraph"),
         "python": platform.python_version(),
     }
-    for part in options.parts or PARTS:
+    for part in options.parts or [part for part in PARTS if part not in OPTIONAL]:
         print(f"\n{part} (LangGraph {results['langgraph']}, Python {results['python']})")
         rows = results[part] = []
         async for row in PARTS[part](options, postgres):
@@ -54,9 +57,11 @@ async def measure(options, postgres):
 
 def main():
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks", description="Wrapped beside bare."
+        prog="python -m benchmarks", description="Wrapped beside unwrapped."
     )
-    parser.add_argument("parts", nargs="*", help=f"from {', '.join(PARTS)}; all by default")
+    parser.add_argument(
+        "parts", nargs="*", help=f"from {', '.join(PARTS)}; by default all but million"
+    )
     parser.add_argument("--seconds", type=float, default=4, help="for each ratio (default: 4)")
     parser.add_argument("--only", action="append", default=[], help="only rows with this text")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

@@ -50,6 +50,22 @@ def address(store, postgres):
             yield f"{folder}/runs.db"
 
 
+def is_wanted(options, label):
+    return all(word in label for word in options.only)
+
+
+def ready(function, *args):
+    """For `compare`: a plain function that needs no preparing."""
+
+    async def work():
+        function(*args)
+
+    async def prepare():
+        return work
+
+    return prepare
+
+
 async def timed(work):
     gc.collect(1)
     began = time.perf_counter()
@@ -57,22 +73,19 @@ async def timed(work):
     return time.perf_counter() - began
 
 
-async def compare(prepare_bare, prepare_wrapped, seconds, least=6):
+async def compare(prepare_base, prepare_ours, seconds, least=6):
     """Time both in pairs, in alternating order. Each `prepare` returns the work to time."""
     pairs, deadline = [], time.monotonic() + seconds
     gc.collect()
     gc.freeze()
     while len(pairs) < least + (least > 2) or time.monotonic() < deadline:
         order = 1 if len(pairs) % 2 else -1
-        works = [await prepare() for prepare in (prepare_bare, prepare_wrapped)[::order]]
+        works = [await prepare() for prepare in (prepare_base, prepare_ours)[::order]]
         pairs.append([await timed(work) for work in works][::order])
         await asyncio.sleep(0)
     gc.unfreeze()
     pairs = pairs[least > 2 :]  # the first warms up, unless it is too long for that to matter
-    ratios = [wrapped / bare for bare, wrapped in pairs] * (2 if len(pairs) == 1 else 1)
+    ratios = [ours / base for base, ours in pairs] * (2 if len(pairs) == 1 else 1)
     low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    bare, wrapped = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
-    return {
-        **{"ratio": ratio, "low": low, "high": high},
-        **{"bare_ms": bare, "wrapped_ms": wrapped, "pairs": len(pairs)},
-    }
+    base, ours = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+    return {"ratio": ratio, "low": low, "high": high, "base_ms": base, "ours_ms": ours}

@@ -14,8 +14,8 @@ from status_saver import StatusSaver
 from tests.support.graphs import ask, chain
 from tests.support.savers import open_saver
 
-from .measure import Side, address, compare
-from .search import copy_rows, fill
+from .fill import fill
+from .measure import Side, address, compare, is_wanted
 from .works import ALL, new_thread, node
 
 APPROVALS, DAY = 100_000, 86_400
@@ -74,8 +74,7 @@ async def beside(theirs, ours, seconds):
     async def prepare_ours():
         return ours
 
-    figures = await compare(prepare_theirs, prepare_ours, seconds)
-    return {"dbos_ms": figures.pop("bare_ms"), "ours_ms": figures.pop("wrapped_ms"), **figures}
+    return await compare(prepare_theirs, prepare_ours, seconds)
 
 
 async def approval(call, postgres, settings, seconds):
@@ -97,11 +96,22 @@ async def approval(call, postgres, settings, seconds):
             return await beside(theirs, ours, seconds)
 
 
+def copy_rows(conn, table, waiting, done):
+    """Make copies under new ids: one in a hundred of `waiting`, and the others of `done`."""
+    columns = [c[0] for c in conn.execute(f"SELECT * FROM {table} LIMIT 0").description]
+    changed = {"workflow_uuid": "'t' || n", "created_at": "created_at + n"}
+    values = ", ".join(changed.get(name, f'"{name}"') for name in columns)
+    conn.execute(
+        f"INSERT INTO {table} SELECT {values} FROM generate_series(1, {APPROVALS}) n JOIN {table} "
+        f"ON workflow_uuid = CASE WHEN n % 100 = 0 THEN '{waiting}' ELSE '{done}' END"
+    )
+
+
 def fill_dbos(conn):
     done, waiting = approve(), DBOS.start_workflow(gate)
     DBOS.get_event(waiting.workflow_id, "question")
     for table in TABLES:
-        copy_rows(conn, table, "workflow_uuid", waiting.workflow_id, done, APPROVALS)
+        copy_rows(conn, table, waiting.workflow_id, done)
     DBOS.send(waiting.workflow_id, "yes", "answer")
     waiting.get_result()
     conn.execute(f"ANALYZE {', '.join(TABLES)}")
@@ -127,10 +137,11 @@ async def inbox(postgres, seconds):
         fill("postgres", inner, chain(gate=ask("pay")).compile(checkpointer=inner), APPROVALS)
         await asyncio.to_thread(fill_dbos, conn)
         saver = StatusSaver(inner)
+        saver.create_index()
 
         async def ours():
-            page = saver.threads("waiting", oldest_first=True, limit=50)
-            assert [thread.interrupts[0].value for thread in page] == ["pay"] * 50
+            page = saver.questions(oldest_first=True, limit=50)
+            assert [question.value for question in page] == ["pay"] * 50
 
         return {
             name: await beside(partial(asyncio.to_thread, theirs), ours, seconds)
@@ -146,7 +157,9 @@ def alone(work):
 async def run(options, postgres):
     for side in ("sync", "async"):
         for name, settings in SETTINGS.items():
-            work = approval(Side(side == "async"), postgres, settings, options.seconds)
-            yield {"work": "approval", "side": side, "dbos": name, **await alone(work)}
-    for name, figures in (await alone(inbox(postgres, options.seconds))).items():
-        yield {"work": "inbox", "side": "sync", "dbos": name, **figures}
+            if is_wanted(options, "approval"):
+                work = approval(Side(side == "async"), postgres, settings, options.seconds)
+                yield {"work": "approval", "side": side, "dbos": name, **await alone(work)}
+    if is_wanted(options, "inbox"):
+        for name, figures in (await alone(inbox(postgres, options.seconds))).items():
+            yield {"work": "inbox", "side": "sync", "dbos": name, **figures}

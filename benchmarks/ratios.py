@@ -2,7 +2,7 @@
 
 from status_saver import StatusSaver
 
-from .measure import Side, address, compare
+from .measure import Side, address, compare, is_wanted
 from .works import WORKS
 
 
@@ -10,7 +10,7 @@ async def run(options, postgres):
     for name, (work, flags, stores, pairs) in WORKS.items():
         for store in stores:
             for side in ("sync", "async"):
-                if all(word in f"{name} {store} -{side}" for word in options.only):
+                if is_wanted(options, f"{name} {store} -{side}"):
                     call = Side(side == "async")
                     with address(store, postgres) as place:
                         async with call.saver(store, place) as inner:
