@@ -81,7 +81,9 @@ class Database:
         """A condition, and its one parameter."""
         if self.kind == "sqlite":
             return f"({column} IN (SELECT value FROM json_each(?)))", json.dumps(list(values))
-        return f"({column} = ANY(%s))", list(values)
+        # With `= ANY(...)`, a prepared statement may compare every row with every value.
+        kind = "bigint" if isinstance(next(iter(values), ""), int) else "text"
+        return f"({column} IN (SELECT unnest(%s::{kind}[])))", list(values)
 
     def check_side(self, *, is_async: bool) -> None:
         """Raise where a sync call would block the event loop that has to run its query."""

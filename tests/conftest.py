@@ -169,8 +169,10 @@ def app(store, address, side, durability):
         yield app
 
 
-@pytest.fixture(scope="session")
-def old_worker(tmp_path_factory):
-    site = released.install("0.1.0", tmp_path_factory.mktemp("0.1.0"))
+@pytest.fixture(scope="session", params=released.COMMITS)
+def old_worker(request, tmp_path_factory):
+    """A process that runs an earlier release."""
+    site = released.install(request.param, tmp_path_factory.mktemp(request.param))
     with released.OldWorker(site) as worker:
+        worker.version = request.param
         yield worker

@@ -116,20 +116,17 @@ def test_a_deadline_leaves_what_a_person_answers_at_the_same_moment(
 ):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, code in blocks(ROOT / "docs/production.md"):
-        if language == "python" and ("saver = StatusSaver" in code or f"def {recipe}" in code):
+    for language, code in blocks(ROOT / "docs/inbox.md"):
+        if language == "python" and recipe not in names:
             exec(code.partition("\n\n\n# Try it")[0], names)
-            if recipe in names:
-                break
-    saver, graph, thread = names["saver"], names["graph"], {"configurable": {"thread_id": "t"}}
-    graph.invoke({}, thread)
+    saver = names["saver"]
 
-    def answered_once_found(*args, **kwargs):
-        for found in type(saver).threads(saver, *args, **kwargs):
-            graph.invoke(names["Command"](resume={found.interrupts[0].id: "yes"}), found.config)
-            yield found
+    def answered_once_found(**arguments):
+        for question in type(saver).questions(saver, **arguments):
+            names["answer"](question, "yes", by="bo")
+            yield question
 
-    saver.threads = answered_once_found
+    saver.questions = answered_once_found
     names[recipe](names["timedelta"](0))
-    assert capsys.readouterr().out.endswith("t was left: conflict\n")
-    assert graph.get_state(thread).values == {"verdict": "yes"}
+    assert capsys.readouterr().out.endswith("order-2 was left: conflict\n")
+    assert [record.answer for record in saver.list_answers("order-2")] == ["yes"]

@@ -13,6 +13,7 @@ from status_saver import MissingInputError, StaleResumeError, StatusSaver
 from .support import stored, stored_with_options
 from .support.app import App
 from .support.graphs import STRIPS, ask, chain, config, fails, fan, fan_out
+from .support.listings import assert_index_agrees
 
 STORES = sorted(Path(__file__).with_name("stores").glob("*.sql"))
 
@@ -90,3 +91,18 @@ def test_a_store_from_an_earlier_release_opens_and_finishes(app, dump):
     stored.check_and_finish_all(app)
     if dump.name != "format-1.sql":  # 0.1.0 had no options
         stored_with_options.check_and_finish_all(app)
+
+
+@pytest.mark.parametrize("store", ["sqlite"])
+def test_the_feed_of_a_stored_index_continues(app):
+    with contextlib.closing(sqlite3.connect(app.address)) as conn:
+        conn.executescript(STORES[0].with_name("format-1-with-index.sql").read_text())
+    assert_index_agrees(app)
+    before = app.events()
+    stories = [(e.kind, e.question, e.answer) for e in before if e.thread_id == "second question"]
+    assert stories == [("asked", "a", None), ("answered", "a", "yes"), ("asked", "b", None)]
+    assert [e.kind for e in before if e.thread_id == "cancelled"][-2:] == ["cancelled"] * 2
+
+    app.compile(stored.CASES["second question"].build(None)).resume("no", config("second question"))
+    (new,) = app.events(after=before[-1].cursor)
+    assert (new.kind, new.question, new.answer) == ("answered", "b", "no")

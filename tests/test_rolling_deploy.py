@@ -1,4 +1,4 @@
-"""Workers on 0.1.0 and on this release share one store."""
+"""Workers on an earlier release and on this one share one store."""
 
 import itertools
 
@@ -10,9 +10,15 @@ from status_saver import StaleResumeError, ThreadBusyError
 from .support import stored
 from .support.app import open_app
 from .support.graphs import NUMBERED_IDS, Boom, ask, chain, config
+from .support.listings import assert_index_agrees
 from .support.payments import paused, paying, until
 
 pytestmark = [pytest.mark.processes, pytest.mark.parametrize("store", ["sqlite", "postgres"])]
+
+
+@pytest.fixture
+def postgres(own_schema):
+    return own_schema
 
 
 def form(state):
@@ -35,9 +41,16 @@ def send(app, thread, input):
 @pytest.mark.parametrize("turns", ["on", "no", "onn", "noo", "oonn", "nnoo"])
 def test_old_and_new_workers_take_turns_at_one_thread(app, old_worker, turns):
     workers = itertools.cycle(turns)
+    has_index = len(turns) != 3
+    if has_index:
+        app.call(app.saver(), "create_index")
 
     def step(input):
-        return old_worker(app, send, "t", input) if next(workers) == "o" else send(app, "t", input)
+        is_old = next(workers) == "o"
+        result = old_worker(app, send, "t", input) if is_old else send(app, "t", input)
+        if has_index:
+            assert_index_agrees(app)
+        return result
 
     ids, _ = step({"log": []})
     name = Command(resume={ids["name"]: "Ada"})
@@ -116,3 +129,18 @@ def test_what_the_options_store_opens_in_an_old_worker(app, old_worker, change):
         app.call(app.saver(), "cancel", "t")
     log = ["pay 2=pay 2", "memo=memo"] * (change == "edit")
     assert old_worker(app, answer_all) == ("done", log)
+
+
+def approve_as_ann(app):
+    g = app.start(chain(n=ask("pay")))
+    g.resume({g.id_of("pay"): "yes"}, {**config(), "metadata": {"answered_by": "ann"}})
+
+
+@pytest.mark.parametrize("old_worker", ["0.2.0"], indirect=True)
+def test_the_feed_has_what_an_old_worker_did(app, old_worker):
+    app.call(app.saver(), "create_index")
+    assert old_worker(app, approve_as_ann) is None
+    assert [(event.kind, event.question, event.answer, event.by) for event in app.events()] == [
+        ("asked", "pay", None, None),
+        ("answered", "pay", "yes", "ann"),
+    ]

@@ -29,6 +29,8 @@ _TABLES = """
         checkpoint_id TEXT NOT NULL,  -- empty if only the thread is known
         is_deleted INTEGER NOT NULL DEFAULT 0  -- the thread's last checkpoint was deleted
     );
+    CREATE INDEX IF NOT EXISTS status_saver_changes_by_thread
+        ON {schema}status_saver_changes (thread_id);
     CREATE TABLE IF NOT EXISTS {schema}status_saver_threads (
         thread_id TEXT PRIMARY KEY,
         checkpoint_id {text} NOT NULL,

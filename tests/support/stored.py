@@ -172,6 +172,8 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as folder,
         App("sqlite", f"{folder}/db", False, "sync") as app,
     ):
+        app.saver().create_index()
         pause_all(app)
+        app.events()  # the index catches up here, and the later threads stay in its change log
         stored_with_options.pause_all(app)
         Path(sys.argv[1]).write_text("\n".join(app.inner.conn.iterdump()) + "\n")

@@ -12,9 +12,11 @@ from typing_extensions import assert_type
 
 from status_saver import (
     AnswerRecord,
+    Event,
     LostInput,
     MissingInputError,
     PostgresLock,
+    Question,
     Reason,
     ResumeError,
     StaleResumeError,
@@ -81,6 +83,27 @@ async def async_calls() -> None:
     assert_type(await saver.acancel(config), ThreadStatus)
 
 
+def inbox() -> None:
+    saver.create_index()
+    for question in saver.questions(where=lambda q: q.value["assignee"] == "ann", limit=50):
+        assert_type(question, Question)
+        assert_type(question.asked_at, datetime)
+        graph.invoke(Command(resume={question.id: "yes"}), question.config)
+    for event in saver.events(since=datetime.now(), limit=100):
+        assert_type(event, Event)
+        saver.events(after=event.cursor)
+    saver.drop_index()
+
+
+async def async_inbox() -> None:
+    await saver.acreate_index()
+    async for question in saver.aquestions(older_than=timedelta(days=2)):
+        assert_type(question.correctable, bool)
+    async for event in saver.aevents():
+        assert_type(event.at, datetime)
+    await saver.adrop_index()
+
+
 def refusals() -> None:
     try:
         graph.invoke(Command(resume="yes"), config)
@@ -104,4 +127,5 @@ def mistakes() -> None:
     StatusSaver(inner, restore={"db": "a value"})  # type: ignore[dict-item]
     saver.threads("paused")  # type: ignore[arg-type]
     saver.threads(older_than=3600)  # type: ignore[arg-type]
+    saver.events(since=timedelta(days=1))  # type: ignore[arg-type]
     saver.recover("order-7", graph)  # type: ignore[arg-type]
