@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tests.support import servers
 
-from . import costs, index, peer, ratios, rough, search, soak
+from . import costs, index, load, peer, ratios, rough, search, soak
 
 PARTS = {
     "ratios": ratios.run,
+    "load": load.run,
     "peer": peer.run,
     "storage": costs.storage,
     "growth": costs.growth,

@@ -24,6 +24,8 @@ from typing import Any, TypeVar, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
+from ._habits import repaired
+
 T = TypeVar("T")
 Saver = BaseCheckpointSaver[Any]  # its versions are of the user's type
 _Call = tuple[Callable[..., object], Callable[..., Awaitable[object]], tuple[object, ...]]
@@ -79,7 +81,8 @@ def sleep(seconds: float) -> Op[None]:
 
 
 def get(saver: Saver, config: RunnableConfig) -> Op[CheckpointTuple | None]:
-    return call(saver.get_tuple, saver.aget_tuple, config)
+    saved = yield from call(saver.get_tuple, saver.aget_tuple, config)
+    return saved and repaired(saved)
 
 
 def put_writes(
@@ -125,11 +128,11 @@ def scan(
 
     def each() -> None:
         for saved in saver.list(config, filter=filter, limit=limit):
-            visit(saved)
+            visit(repaired(saved))
 
     async def aeach() -> None:
         async for saved in saver.alist(config, filter=filter, limit=limit):
-            visit(saved)
+            visit(repaired(saved))
 
     return call(each, aeach)
 

@@ -34,6 +34,7 @@ from typing_extensions import Unpack
 from . import _io as io
 from . import _selftest
 from ._edit.update_state import update_state
+from ._habits import repaired
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
@@ -389,15 +390,16 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
 def _as_shown_to(
     reader: caller.Reader, saved: CheckpointTuple | None, config: RunnableConfig
 ) -> CheckpointTuple | None:
+    saved = saved and repaired(saved)
     if reader.unknown and caller.is_hidden_run(config):
-        return saved  # that run needs LangGraph's writes exactly as they were stored
+        return saved  # that run needs all of LangGraph's writes
     if not (saved and saved.pending_writes):
         return saved
     return view(saved, latest=not config[CONF].get("checkpoint_id"), for_state=reader.for_state)
 
 
 def _as_history(saved: CheckpointTuple) -> CheckpointTuple:
-    return view(saved, latest=False, for_state=True)
+    return view(repaired(saved), latest=False, for_state=True)
 
 
 async def _aas_history(

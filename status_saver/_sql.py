@@ -25,6 +25,8 @@ Statement = tuple[str, Sequence[object]]
 Query = str | Statement | Callable[["Connection"], Statement]
 Writes = Sequence[tuple[str, list[Row]]]  # each statement is run once for each row of parameters
 
+_BYTEA = 17  # the oid of that Postgres type
+
 
 class Database:
     def __init__(self, saver: Any, kind: Literal["sqlite", "postgres"], *, is_async: bool) -> None:
@@ -112,7 +114,7 @@ class Database:
                 # Before this, the connection cannot tell if it is in a transaction.
                 saver.pipe.sync()
             sql, params = _statement(query, cursor.connection)
-            return list(cursor.execute(sql, params or None).fetchall())
+            return _with_text_decoded(cursor, cursor.execute(sql, params or None).fetchall())
 
     async def _afetch(self, query: Query) -> list[Any]:
         saver = self.saver
@@ -127,7 +129,7 @@ class Database:
                 await saver.pipe.sync()
             sql, params = _statement(query, cursor.connection)
             await cursor.execute(sql, params or None)
-            return list(await cursor.fetchall())
+            return _with_text_decoded(cursor, await cursor.fetchall())
 
     # Writing
 
@@ -192,6 +194,15 @@ def _execute(cursor: Any, pipe: Any, writes: Writes, guard: Statement | None) ->
         elif rows:
             yield from io.as_is(cursor.executemany, sql, rows)
     return True
+
+
+def _with_text_decoded(cursor: Any, rows: list[Any]) -> list[Any]:
+    """On a database with the encoding SQL_ASCII, psycopg gives text as bytes."""
+    if cursor.connection.pgconn.parameter_status(b"client_encoding") == b"SQL_ASCII":
+        names = [column.name for column in cursor.description if column.type_code != _BYTEA]
+        for row in rows:
+            row.update({name: row[name].decode() for name in names if type(row[name]) is bytes})
+    return rows
 
 
 def _values(row: Any) -> Row:

@@ -114,6 +114,7 @@ def answer_first(app):
 
 @pytest.mark.processes
 @pytest.mark.parametrize("store", ["sqlite"])
+@pytest.mark.parametrize("old_worker", ["0.1.0"], indirect=True)
 def test_a_record_of_the_first_release_has_what_it_stored(app, old_worker):
     assert old_worker(app, answer_first) is None
     app.compile(chain(n=ask("a", "b"))).resume("new", by("bob"))

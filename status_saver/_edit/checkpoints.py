@@ -33,10 +33,7 @@ def with_values(old: Checkpoint, new: Checkpoint, keys: Collection[str]) -> Chec
 
 
 def state_updates(step: PendingWrites) -> list[Write]:
-    """What the `update` of earlier Commands wrote to a step.
-
-    The checkpoint does not have it yet.
-    """
+    """What the `update` of earlier Commands wrote to a step, and its checkpoint still lacks."""
     return [
         (channel, value)
         for channel, value in step.command_writes

@@ -203,6 +203,10 @@ class Loop:
         return _is_call(self.raw.tasks[task])
 
     @property
+    def has_one_task(self) -> bool:
+        return len(getattr(self.raw, "tasks", ())) == 1
+
+    @property
     def task_ids(self) -> set[str]:
         return {task.id for task in self._tasks}
 

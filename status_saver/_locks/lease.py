@@ -54,10 +54,7 @@ class LockLease:
         return _first_in_queue(self._key)
 
     def take(self, patience: float) -> io.Op[bool]:
-        """Take the thread if it is free.
-
-        Also False if the lock does not reply within `patience`.
-        """
+        """Returns False if the thread is taken, or the lock does not reply within `patience`."""
         if not self._join_queue(behind_others=False):
             return False
         try:
@@ -70,10 +67,7 @@ class LockLease:
                 self._leave_queue()
 
     def take_or_do_without(self, patience: float) -> io.Op[bool]:
-        """As `take`.
-
-        But if asking for the lock fails, the lock may let the run go on without it.
-        """
+        """As `take`, but if asking for the lock fails, the run may be let go on without it."""
         deadline = time.monotonic() + patience
         while True:
             try:

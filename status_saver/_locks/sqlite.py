@@ -13,6 +13,9 @@ from .. import _io as io
 from .base import Lock, lock_key, warn
 
 _FLOCK = "hhqqi4x"  # Linux's `struct flock`: type, whence, start, length and pid
+# Linux's own numbers, because some builds of Python, such as conda-forge's 3.12.3, lack the names.
+_F_OFD_GETLK = 36
+_F_OFD_SETLK = 37
 
 if sys.platform == "win32":
     import msvcrt
@@ -29,7 +32,7 @@ elif sys.platform == "linux":
         # closed any descriptor of the file, as a backup does. The two kinds exclude each other, so
         # this also keeps out 0.1.0, which takes the classic kind.
         kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, kind, 0, offset, 1, 0))
+        fcntl.fcntl(descriptor, _F_OFD_SETLK, struct.pack(_FLOCK, kind, 0, offset, 1, 0))
 
 else:
     import fcntl
@@ -60,7 +63,7 @@ class FileLock(Lock):
         try:
             with open(self._path, "rb") as file:
                 wanted = struct.pack(_FLOCK, fcntl.F_WRLCK, 0, self._offset, 1, 0)
-                found = struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_OFD_GETLK, wanted))
+                found = struct.unpack(_FLOCK, fcntl.fcntl(file, _F_OFD_GETLK, wanted))
                 return bool(found[0] != fcntl.F_UNLCK)
         except OSError as error:
             return False if isinstance(error, FileNotFoundError) else None

@@ -417,6 +417,7 @@ class GraphRun:
             self._queue.add_records(self._answers.writes_for(answers))
 
     def _store_record(self, record: Record) -> None:
+        self._loop.store_now()  # a record must not be stored before its checkpoint
         self._queue.add_records([record_write(self._loop.write_config, record)])
 
     def _stop_if_an_answer_is_lost(self, ancestry: TaskAncestry) -> None:

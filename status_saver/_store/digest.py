@@ -17,11 +17,14 @@ import datetime
 import decimal
 import enum
 import hashlib
+import io
+import pickle
 import types
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from langgraph.types import Interrupt
 from pydantic import BaseModel  # LangGraph requires it
 
 Reload = Callable[[Any], Any]
@@ -63,12 +66,44 @@ class UnserializedValue:
 
 
 def same(first: Any, second: Any) -> bool:
-    return first is second or _canonical_repr(first) == _canonical_repr(second)
+    if first is second or _is_identical_plain_data(first, second):
+        return True
+    return _canonical_repr(first) == _canonical_repr(second)
 
 
 def digest(value: Any) -> str:
     """Records hold these digests, so `_canonical_repr` is part of the stored format."""
     return hashlib.blake2b(_canonical_repr(value).encode(), digest_size=16).hexdigest()
+
+
+class _PlainPickler(pickle.Pickler):
+    """Refuses all but the built-in scalars and containers, and `Interrupt`s of those."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is Interrupt or type(value) is Interrupt:
+            return NotImplemented
+        raise pickle.PicklingError
+
+
+def _is_identical_plain_data(first: Any, second: Any) -> bool:
+    """A shortcut for large values, many times as fast as `_canonical_repr`. False proves nothing.
+
+    Unlike `==`, equal pickles tell True from 1. The pickles are only compared, and never loaded.
+    """
+    if type(first) in _SCALARS:
+        return False
+    try:
+        return _plain_pickle(first) == _plain_pickle(second)
+    except (pickle.PicklingError, ValueError, RecursionError):  # the last two for a cycle
+        return False
+
+
+def _plain_pickle(value: Any) -> bytes:
+    file = io.BytesIO()
+    pickler = _PlainPickler(file, protocol=5)
+    pickler.fast = True  # otherwise the bytes would depend on which parts are the same object
+    pickler.dump(value)
+    return file.getvalue()
 
 
 def _canonical_repr(value: Any, parents: tuple[int, ...] = ()) -> str:

@@ -104,10 +104,16 @@ def _amend_failure(writes: Sequence[Write], reload: Reload, *, keeps_resume: boo
     amended = []
     for channel, value in writes:
         is_error = channel == ERROR and value is not None
-        if is_error and UnserializedValue(value, reload).as_stored == (None,):
-            amended.append((ERROR, repr(value)))  # None would read as an error that was cleared
+        if is_error and _loses_its_text(value, reload):
+            amended.append((ERROR, repr(value)))
         elif channel != RESUME or keeps_resume:
             # With RESUME stored, "raised on answer 1" and "failed on the way to question 2" would
             # look alike. The answer's record tells them apart only if RESUME is left as it was.
             amended.append((channel, value))
     return amended
+
+
+def _loses_its_text(error: object, reload: Reload) -> bool:
+    """Some serializers load an error as a dict, or as None, which would read as a cleared error."""
+    loaded = UnserializedValue(error, reload).as_stored
+    return any(not isinstance(each, str | BaseException) for each in loaded)

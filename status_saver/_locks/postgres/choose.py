@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, cast
 import psycopg
 
 from ... import _io as io
-from ..._sql import Database, Row, Statement
+from ..._sql import Database, Statement
 from ..base import Lock, lock_key, warn
 from ..lease import is_held_here
 from ..worker import Worker, wait
 from .lock_connection import LockConnection
 from .own_connection import OwnConnection, OwnConnectionLock, check_isolation, in_transaction
-from .pool_lock import LOCATION, PoolLock
+from .pool_lock import LOCATION, PoolFacts, PoolLock
 from .raw_connection import HELD_KEYS, SCHEMA, USE_A_DIRECT_LOCK, RawConnection, copy_of, keep_apart
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class _Source:
     def __init__(self, source: object, address: tuple[object, ...], schema: str) -> None:
         self.address = address
         self.can_lock = True
-        self.locations: dict[Row, Row] = {}  # see `PoolLock.locate`
+        self.pool_facts = PoolFacts()
         self.own = OwnConnection(address, schema)
         alive = weakref.ref(source)
         self.lock_connection = LockConnection(
@@ -59,8 +59,8 @@ def lock_for(database: Database, thread_id: str, *, resumes: bool) -> io.Op[Lock
         return Lock(source.address)
     if not database.is_pool:
         return OwnConnectionLock(database, source.own, thread_id, resumes=resumes)
-    lock = PoolLock(database, source.lock_connection, thread_id)
-    yield from lock.locate(source.locations)
+    lock = PoolLock(database, source.lock_connection, source.pool_facts, thread_id)
+    yield from lock.locate()
     return lock
 
 
@@ -108,10 +108,8 @@ def _probe(database: Database) -> io.Op[_Source]:
         ((schema, pid, allowed),) = yield from database.rows(statement)
         if database.is_pool:
             yield from database.rows(LOCATION)
-    except (
-        psycopg.ProgrammingError,
-        psycopg.NotSupportedError,
-    ):  # a server that only resembles Postgres
+    except (psycopg.ProgrammingError, psycopg.NotSupportedError):
+        # The server only resembles Postgres.
         schema = ""
         pid = None
         allowed = False

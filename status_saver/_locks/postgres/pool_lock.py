@@ -3,7 +3,8 @@
 The lock is held on one extra connection (`lock_connection.py`), which is opened with the pool's own
 settings. The danger is a failover: the pool moves to a new server while the lock stays on the old
 one, where it keeps nobody out. So each run asks the pool which server it is on, and asks again
-before any write that may be sent on a new connection.
+before any write that may be sent on a new connection. The runs share that second answer: under
+load, a query for each write would double the time of an approval.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import psycopg
 
@@ -49,20 +50,36 @@ _PAUSE_AFTER_FAILURE = 1.0
 _PAUSE_WHEN_HOPELESS = 5.0
 
 
+class PoolFacts:
+    """What the runs on one pool have found out about its server."""
+
+    def __init__(self) -> None:
+        self.locations: dict[Row, Row] = {}  # by fingerprint
+        self.confirmed: tuple[int, str] | None = None  # `_PoolState.turnover` and the server then
+
+
+class _PoolState(NamedTuple):
+    turnover: int
+    """A count that changes whenever the pool makes or loses a connection."""
+    may_connect: bool
+    """The next query may get a connection that does not exist yet."""
+
+
 class PoolLock(ConnectionLock):
-    def __init__(self, database: Database, lock_connection: LockConnection, thread_id: str) -> None:
+    def __init__(
+        self, database: Database, lock_connection: LockConnection, facts: PoolFacts, thread_id: str
+    ) -> None:
         super().__init__(None, lock_connection, thread_id, self._connect)
+        self._facts = facts
         self._database = database
         self._pool = cast("ConnectionPool[Any]", database.source)
         self._event_loop = database.event_loop
         self._is_second_try = False  # a second try ignores `_PAUSE_AFTER_FAILURE`
 
-    def locate(self, locations: dict[Row, Row]) -> io.Op[None]:
-        """Find the pool's server and schema, which a failover or a `search_path` can change.
-
-        `locations` caches the result by fingerprint, across runs.
-        """
-        self._connections_made, _ = self._pool_counts()
+    def locate(self) -> io.Op[None]:
+        """Find the pool's server and schema, which a failover or a `search_path` can change."""
+        locations = self._facts.locations
+        self._turnover = self._pool_state().turnover
         (fingerprint,) = yield from self._database.rows(_FINGERPRINT)
         if fingerprint not in locations or None in fingerprint:
             (locations[fingerprint],) = yield from self._database.rows(LOCATION)
@@ -74,12 +91,12 @@ class PoolLock(ConnectionLock):
         return self._key
 
     def confirm(self) -> io.Op[None]:
-        made, idle = self._pool_counts()
-        if self._raw and (
-            made != self._connections_made or not idle
-        ):  # the write may get a new connection
+        turnover, may_connect = self._pool_state()
+        is_known = turnover == self._turnover or self._facts.confirmed == (turnover, self.server)
+        if self._raw and (may_connect or not is_known):
             ((_, server),) = yield from self._database.rows(LOCATION)
-            self._connections_made = made
+            self._turnover = turnover
+            self._facts.confirmed = (turnover, server)
             self._lost = self._lost or server != self.server
         self.check()
 
@@ -117,10 +134,15 @@ class PoolLock(ConnectionLock):
     def _is_hopeless(self) -> bool:
         return time.monotonic() < self._lock_connection.hopeless_at + _PAUSE_WHEN_HOPELESS
 
-    def _pool_counts(self) -> tuple[int, int]:
-        """How many connections the pool has ever made, and how many are idle now."""
+    def _pool_state(self) -> _PoolState:
         stats: dict[str, int] = getattr(self._pool, "get_stats", dict)()
-        return stats.get("connections_num", 0), stats.get("pool_available", 1)
+        counters = ("connections_num", "connections_lost", "returns_bad")
+        has_idle_connection = stats.get("pool_available", 1) > 0
+        is_full = 0 < stats.get("pool_max", 0) <= stats.get("pool_size", 0)  # 0 means no limit
+        return _PoolState(
+            turnover=sum(stats.get(name, 0) for name in counters),
+            may_connect=not (has_idle_connection or is_full),
+        )
 
     def _connect(self) -> RawConnection:
         raw = RawConnection(self._resolved(self._connect_function()))
@@ -135,10 +157,7 @@ class PoolLock(ConnectionLock):
         return raw
 
     def _connect_function(self) -> Callable[[], object]:
-        """How the pool connects.
-
-        This is read each time, because passwords rotate and hosts move.
-        """
+        """How the pool connects now, for passwords rotate and hosts move."""
         pool = self._pool
         if hasattr(pool, "connection_class"):
             conninfo = self._resolved(pool.conninfo)
@@ -162,10 +181,7 @@ class PoolLock(ConnectionLock):
         return cast("list[Row]", self._resolved(lambda: run(query)))
 
     def _resolved(self, value: Any) -> Any:
-        """A pool's setting may be a function.
-
-        An async pool's function must run on its event loop.
-        """
+        """A pool's setting may be a function, which an async pool runs on its event loop."""
 
         async def on_loop() -> Any:
             result = value()

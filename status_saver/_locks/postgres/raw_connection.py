@@ -85,7 +85,7 @@ class RawConnection:
     def is_readable(self) -> bool:
         """Whether the server has sent something unasked, as it does to end a session.
 
-        Thread-safe.
+        Unlike the other methods, this may be called from any thread.
         """
         try:
             return not self.is_busy and self._ready(selectors.EVENT_READ, 0)
@@ -93,10 +93,7 @@ class RawConnection:
             return True
 
     def set_up(self, previous: RawConnection | None) -> None:
-        """Prepare to hold locks.
-
-        End the `previous` session, which the server may think is alive.
-        """
+        """Prepare to hold locks. End the `previous` session, as the server may think it lives."""
         self.query(_SETUP)
         if previous and previous.is_direct:
             with contextlib.suppress(psycopg.DatabaseError):
