@@ -12,9 +12,10 @@ from psycopg.rows import dict_row
 
 from status_saver import StatusSaver
 from tests.support.graphs import ask, chain
-from tests.support.savers import open_saver
+from tests.support.savers import aopen_saver, open_saver
 
 from .fill import fill
+from .load import AT_ONCE, approvals_at_once
 from .measure import Side, address, compare, is_wanted
 from .works import ALL, new_thread, node
 
@@ -96,6 +97,19 @@ async def approval(call, postgres, settings, seconds):
             return await beside(theirs, ours, seconds)
 
 
+async def at_once(postgres, seconds):
+    """Many approvals at once, each side with a pool of ten."""
+    settings = {"sys_db_pool_size": 10, **SETTINGS["1 ms"]}
+    with address("pool", postgres) as place, launched(postgres, **settings):
+        async with aopen_saver("pool", place, pool_size=10) as inner:
+            ours = await approvals_at_once(StatusSaver.for_approvals(inner))()
+
+            def theirs():
+                return asyncio.gather(*(aapprove() for _ in range(AT_ONCE)))
+
+            return await beside(theirs, ours, seconds)
+
+
 def copy_rows(conn, table, waiting, done):
     """Make copies under new ids: one in a hundred of `waiting`, and the others of `done`."""
     columns = [c[0] for c in conn.execute(f"SELECT * FROM {table} LIMIT 0").description]
@@ -160,6 +174,9 @@ async def run(options, postgres):
             if is_wanted(options, "approval"):
                 work = approval(Side(side == "async"), postgres, settings, options.seconds)
                 yield {"work": "approval", "side": side, "dbos": name, **await alone(work)}
+    if is_wanted(options, "at_once"):
+        figures = await alone(at_once(postgres, options.seconds))
+        yield {"work": "200 at once", "side": "async", "dbos": "1 ms", **figures}
     if is_wanted(options, "inbox"):
         for name, figures in (await alone(inbox(postgres, options.seconds))).items():
             yield {"work": "inbox", "side": "sync", "dbos": name, **figures}

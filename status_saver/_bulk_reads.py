@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from langgraph.checkpoint.base import CheckpointTuple
 
 from . import _io as io
+from ._habits import repaired
 from ._sql import Database
 
 CheckpointKey = tuple[str, str | None]
@@ -24,12 +25,8 @@ _CURRENT_FORMAT = 4  # the saver migrates older checkpoints as it reads them, wi
 
 
 def can_read_in_bulk(inner: io.Saver) -> bool:
-    """False also if the app has replaced how its Postgres saver reads, which we must not bypass."""
     database = Database.of(inner)
-    if not (database and database.kind == "postgres" and database.keeps_history):
-        return False
-    readers = (inner.get_tuple, inner.aget_tuple)
-    return all(getattr(r, "__module__", "").startswith("langgraph.checkpoint.") for r in readers)
+    return bool(database and database.kind == "postgres" and database.has_standard_reads)
 
 
 def read_in_bulk(inner: io.Saver, keys: Sequence[CheckpointKey]) -> io.Op[list[CheckpointTuple]]:
@@ -46,5 +43,5 @@ def read_in_bulk(inner: io.Saver, keys: Sequence[CheckpointKey]) -> io.Op[list[C
     for row in rows:
         with contextlib.suppress(Exception):  # the saver's own read raises it, for that thread
             if row["checkpoint"]["v"] >= _CURRENT_FORMAT:
-                loaded.append(PostgresSaver._load_checkpoint_tuple(saver, row))
+                loaded.append(repaired(PostgresSaver._load_checkpoint_tuple(saver, row)))
     return loaded

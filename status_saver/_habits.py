@@ -1,4 +1,4 @@
-"""Repairs the checkpoints of savers that do not give back what LangGraph stored. This is pure.
+"""The habits of savers that do not give back what LangGraph stored. This is pure.
 
     Saver                          What it gives back
     Postgres, with SQL_ASCII       the ids in a config as bytes
@@ -6,7 +6,7 @@
     Some releases for Redis        a question as a dict with "value" and "id"
     Redis                          an error as a dict that names its class
 
-Every read of the inner saver passes through `repaired`, so no other module knows these habits.
+Every read of the inner saver passes through `repaired`, so no other module knows these four.
 """
 
 from __future__ import annotations
@@ -15,13 +15,29 @@ import dataclasses
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, PendingWrite
 from langgraph.types import Interrupt
 
 from ._names import CONF, ERROR, INTERRUPT
 
+SEARCH_LIMIT = 10_000
+"""The number of checkpoints at which the Redis saver silently cuts a listing off."""
+
+_WELL_KNOWN = tuple(
+    f"langgraph.checkpoint.{name}" for name in ("memory", "sqlite", "postgres", "mongodb", "mysql")
+)
 _EMPTY_NAMESPACE = "__empty__"
 _QUESTION_FIELDS = frozenset(field.name for field in dataclasses.fields(Interrupt))
+
+
+def lists_everything(saver: BaseCheckpointSaver[Any]) -> bool:
+    """Whether the saver's `list` is known to leave nothing out."""
+    return getattr(saver.list, "__module__", "").startswith(_WELL_KNOWN)
+
+
+def may_renew_on_read(saver: BaseCheckpointSaver[Any]) -> bool:
+    """Whether `get_tuple` may renew a thread's time to live, as with Redis's `refresh_on_read`."""
+    return not getattr(saver.get_tuple, "__module__", "").startswith(_WELL_KNOWN)
 
 
 def repaired(saved: CheckpointTuple) -> CheckpointTuple:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from . import _io as io
-from ._names import CONF
+from ._habits import SEARCH_LIMIT, lists_everything
+from ._names import CONF, INTERRUPT, RESUME
 from ._resume.history import History
 from ._resume.unfinished import has_unfinished_answer
+from ._sql import Database
 from ._store.listed import Question, questions_of
 from ._store.paused_step import NodeFacts, PausedStep
 from ._store.pending_writes import PendingWrites
+from ._thin_reads import read_links, read_special_writes
+
+# With one of these in its config, `list` leaves checkpoints out. Only Redis looks at `run_id`.
+_NARROWING_KEYS = ("checkpoint_id", "checkpoint_ns", "run_id")
 
 
 def head_config(thread: object) -> RunnableConfig:
@@ -42,11 +48,61 @@ def unknown_thread(config: RunnableConfig) -> LookupError:
     return LookupError(f"Thread {thread_id!r} has no checkpoint. Check the id and the database.")
 
 
+def scan_thread(
+    inner: io.Saver, config: RunnableConfig, visit: Callable[[CheckpointTuple], None]
+) -> io.Op[None]:
+    """Pass each checkpoint of a thread to `visit`, in any order."""
+    keys = {key: value for key, value in config[CONF].items() if key not in _NARROWING_KEYS}
+    count = 0
+
+    def counting(saved: CheckpointTuple) -> None:
+        nonlocal count
+        count += 1
+        visit(saved)
+
+    yield from io.scan(inner, {"configurable": keys}, counting)
+    if count == SEARCH_LIMIT and not lists_everything(inner):
+        raise NotImplementedError(
+            f"{type(inner).__name__} stopped listing thread {keys['thread_id']!r} at "
+            f"{SEARCH_LIMIT:,} checkpoints, so the result would be incomplete."
+        )
+
+
+def read_latest_by_listing(inner: io.Saver, thread_id: str) -> io.Op[CheckpointTuple | None]:
+    """Unlike `get_tuple`, a listing does not renew the thread's time to live on Redis."""
+    latest: list[CheckpointTuple] = []
+
+    def keep_latest(saved: CheckpointTuple) -> None:
+        if not saved.config[CONF].get("checkpoint_ns"):
+            latest[:] = [max([*latest, saved], key=lambda each: each.checkpoint["id"])]
+
+    yield from io.scan(inner, {"configurable": {"thread_id": thread_id}}, keep_latest)
+    return next(iter(latest), None)
+
+
 def read_history(inner: io.Saver, config: RunnableConfig, history: History) -> io.Op[None]:
     """Load the earlier checkpoints that `history` asks for."""
+    links: dict[str, CheckpointTuple] | None = None
     while parent := history.wanted():
-        saved = yield from io.get(inner, config_at(config, parent[CONF]["checkpoint_id"]))
-        history.add(saved)
+        if links is None and history.searches_far:
+            links = yield from _links_to_sought_ids(inner, history)
+            continue
+        id = parent[CONF]["checkpoint_id"]
+        history.add((links or {}).get(id) or (yield from io.get(inner, config_at(config, id))))
+
+
+def _links_to_sought_ids(inner: io.Saver, history: History) -> io.Op[dict[str, CheckpointTuple]]:
+    """Stand-ins for the checkpoints that a long search only passes through, by id."""
+    database = Database.of(inner)
+    keys = history.head.config[CONF] if history.head else {}
+    if not (database and database.has_standard_reads) or keys.get("checkpoint_ns") != "":
+        return {}
+    writes = yield from read_special_writes(database, keys["thread_id"], [INTERRUPT, RESUME])
+    places = history.narrow_search(writes)
+    if not places:
+        return {}
+    links = yield from read_links(database, keys["thread_id"], after=min(places))
+    return {id: link for id, link in links.items() if id not in places}
 
 
 def has_approved_work_left(
@@ -102,8 +158,7 @@ def read_all_subgraphs(
     inner: io.Saver, config: RunnableConfig, history: History, nodes: Mapping[str, NodeFacts]
 ) -> io.Op[None]:
     """Give `history` the subgraphs of its step at any depth, to find hidden questions."""
-    keys = {k: v for k, v in config[CONF].items() if k not in ("checkpoint_id", "checkpoint_ns")}
-    yield from io.scan(inner, {"configurable": keys}, history.add_subgraph)
+    yield from scan_thread(inner, config, history.add_subgraph)
     if history.subgraphs or not history.head:
         return
     # Valkey's saver lists only the top level, so look in the namespaces of the step's tasks.

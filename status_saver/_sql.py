@@ -70,6 +70,14 @@ class Database:
         shallow = ("ShallowPostgresSaver", "AsyncShallowPostgresSaver")
         return not any(_is_a(self.saver, "postgres.shallow", name) for name in shallow)
 
+    @property
+    def has_standard_reads(self) -> bool:
+        """Whether a query of ours may stand in for the saver's reads, which apps can replace."""
+        saver = self.saver
+        readers = (saver.get_tuple, saver.aget_tuple, saver.list, saver.alist)
+        modules = (getattr(reader, "__module__", "") for reader in readers)
+        return self.keeps_history and all(m.startswith("langgraph.checkpoint.") for m in modules)
+
     def rows(self, query: Query) -> io.Op[list[Row]]:
         return io.call(self.query, self.aquery, query)
 

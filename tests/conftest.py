@@ -12,7 +12,7 @@ from .support.servers import required
 pytest.register_assert_rewrite("tests.support.listings")
 
 MAIN_STORES = "memory,sqlite,postgres"
-MORE_STORES = "pool,pipeline,encrypted,inside,outside,mongodb,mariadb"
+MORE_STORES = "pool,pipeline,encrypted,inside,outside,habits,mongodb,mariadb"
 
 
 def pytest_addoption(parser):

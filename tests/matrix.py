@@ -18,14 +18,15 @@ PYTHONS = ["python3.10", "python3.15"]
 
 
 def requirements(name):
-    if name in ("newest", *PYTHONS):
-        # Without the `sqlite` extra, which holds aiosqlite back.
-        return ["--upgrade", "-e", ".[postgres,cli]"]
     project = ["-e", ".[sqlite,postgres,cli]"]
+    if name in ("newest", *PYTHONS):
+        return ["--upgrade", *project]
+    if name in ("lowest", "1.0.0"):
+        project = ["-e", ".[postgres,cli]", "aiosqlite<0.22"]  # as the manual says for 1.0.0
     if name == "lowest":
-        options = ["--all-extras", "--no-deps", "--resolution=lowest-direct", "--no-annotate"]
-        command = [*UV, "pip", "compile", "pyproject.toml", "--no-header", *options]
-        floors = subprocess.check_output(command, cwd=ROOT, text=True).split()
+        options = ["--extra=postgres", "--extra=cli", "--no-deps", "--resolution=lowest-direct"]
+        command = [*UV, "pip", "compile", "pyproject.toml", "--no-header", "--no-annotate"]
+        floors = subprocess.check_output([*command, *options], cwd=ROOT, text=True).split()
         return [*project, *floors, "langgraph-prebuilt==1.0.0", "langchain-core==1.0.0"]
     release, pins = tuple(map(int, name.split("."))), [f"langgraph=={name}"]
     # These allow a newer langgraph-prebuilt than they can import.

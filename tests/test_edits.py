@@ -119,6 +119,7 @@ def test_an_edit_keeps_finished_work_earlier_answers_and_updates(app, schema):
 
 
 def test_an_edit_keeps_sends_a_failure_and_the_threads_metadata(app):
+    app.needs_metadata()
     builder = chain().add_node("w", lambda name: {"log": [number(name)]})
     g = app.compile(
         builder.add_conditional_edges(START, lambda s: [Send("w", n) for n in "ab"]), **PROTECT

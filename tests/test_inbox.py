@@ -85,6 +85,7 @@ def test_an_answer_or_a_subgraphs_step_makes_a_thread_young_again(app):
 
 
 def test_its_config_keeps_the_metadata_but_not_who_answered(app, g):
+    app.needs_metadata()
     g.resume("yes", {**config("a"), "metadata": {"tenant": "acme", "answered_by": "ann"}})
     status = app.status("a")
     assert status.metadata == {"tenant": "acme"}

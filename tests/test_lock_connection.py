@@ -1,7 +1,9 @@
 """The connection that holds the locks, on servers that move, fail and fall silent."""
 
+import asyncio
 import contextlib
 import socket
+import threading
 import uuid
 import warnings
 
@@ -274,3 +276,41 @@ def test_under_protect_answers_no_resume_runs_without_its_lock(pooled, postgres,
     g = paying(app, protect_answers=True)
     for _ in range(2):  # the second time, the failure to connect is remembered
         g.refused(psycopg.OperationalError, Command(resume="yes"), match="too many connections")
+
+
+@pytest.mark.parametrize("side", ["ainvoke"])
+def test_runs_that_queue_for_a_pool_share_their_questions_to_the_server(pooled, postgres):
+    app = pooled(postgres)
+    graph = paying(app).graph
+    runs = 40
+
+    async def approval(n):
+        await graph.ainvoke({"log": []}, config(f"t{n}"))
+        return await graph.ainvoke(Command(resume="yes"), config(f"t{n}"))
+
+    async def all_at_once():
+        return await asyncio.gather(*map(approval, range(runs)))
+
+    app.wait(approval("first"))
+    before = app.inner.conn.get_stats()["requests_num"]
+    assert app.wait(all_at_once()) == [PAID] * runs
+    queries = app.inner.conn.get_stats()["requests_num"] - before
+    assert queries < 11 * runs  # an approval's reads and writes are nine
+    assert [holders(postgres, thread_id=f"t{n}") for n in range(runs)] == [[]] * runs
+
+
+def test_requests_that_share_a_query_each_get_their_own_result(postgres):
+    with (
+        contextlib.closing(PostgresLock(postgres)) as ours,
+        contextlib.closing(PostgresLock(postgres)) as theirs,
+    ):
+        assert theirs.acquire("taken")
+        gate = threading.Event()
+        ours._lock_connection.worker.submit(gate.wait)  # so that the requests queue up
+        locks = [ours._lock_on(thread_id) for thread_id in ("a", "taken", "b", "a")]
+        attempts = [lock.acquire() for lock in locks]
+        gate.set()
+        assert [attempt.result() for attempt in attempts] == [True, False, True, False]
+        for release in [lock.release() for lock in locks[1:]]:
+            release.result()
+        assert (theirs.acquire("a"), theirs.acquire("b")) == (False, True)

@@ -47,6 +47,8 @@ def now():
 
 
 def test_questions_are_ordered_filtered_and_can_be_answered_as_they_are(app, desk):
+    app.needs_metadata()
+
     def is_anns(question):
         return question.value["assignee"] == "ann"
 

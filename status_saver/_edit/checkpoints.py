@@ -12,8 +12,8 @@ from .. import _names as lg
 from .._locks.base import Lock
 from .._reads import config_at
 from .._store.next_tasks import schedules_tasks
-from .._store.pending_writes import PendingWrites
-from .._store.records import Write
+from .._store.pending_writes import PendingWrites, abandoned_by_leaving
+from .._store.records import Write, dump_record
 from .._store.thread_status import user_metadata
 from .carry import TaskWrites
 
@@ -64,6 +64,8 @@ def store(
     given_now = {*parent.get("metadata", ()), *parent[lg.CONF]}
     kept = {key: value for key, value in user_metadata(old).items() if key not in given_now}
 
+    if abandoned := abandoned_by_leaving(old):
+        batches = [*batches, TaskWrites(*dump_record(abandoned))]
     for batch in batches:
         yield from io.put_writes(inner, config_at(parent, checkpoint["id"]), *batch)
     yield from lock.confirm()

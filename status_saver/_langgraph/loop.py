@@ -37,7 +37,15 @@ class NextTask(NamedTuple):
 
 
 class Loop:
-    __slots__ = ("_next_tasks", "is_async", "is_nested", "raw", "streams", "updated_channels")
+    __slots__ = (
+        "_has_deltas",
+        "_next_tasks",
+        "is_async",
+        "is_nested",
+        "raw",
+        "streams",
+        "updated_channels",
+    )
 
     def __init__(
         self, raw: SyncPregelLoop | AsyncPregelLoop, *, is_async: bool, streams: bool
@@ -48,6 +56,7 @@ class Loop:
         self.streams = streams  # the caller gets control back before the run has ended
         self.updated_channels: set[str] | None = None  # the channels that trigger the first step
         self._next_tasks: dict[str, NextTask] | None = None
+        self._has_deltas: bool | None = None
 
     # Attaching to the loop
 
@@ -203,8 +212,11 @@ class Loop:
         return _is_call(self.raw.tasks[task])
 
     @property
-    def has_one_task(self) -> bool:
-        return len(getattr(self.raw, "tasks", ())) == 1
+    def next_checkpoint_replaces_writes(self) -> bool:
+        """Whether the step ends with its one task, and no DeltaChannel is rebuilt from writes."""
+        if self._has_deltas is None:
+            self._has_deltas = bool(graphs.delta_keys(self.raw.specs))
+        return len(getattr(self.raw, "tasks", ())) == 1 and not self._has_deltas
 
     @property
     def task_ids(self) -> set[str]:

@@ -5,13 +5,25 @@ from __future__ import annotations
 from langchain_core.runnables import RunnableConfig
 
 from .. import _io as io
-from .._reads import unknown_thread
+from .._names import CONF, RESUME
+from .._reads import scan_thread, unknown_thread
+from .._sql import Database
 from .._store.answer_log import AnswerLog, AnswerRecord
+from .._thin_reads import read_special_writes, thread_exists
 
 
 def list_answers(inner: io.Saver, config: RunnableConfig) -> io.Op[list[AnswerRecord]]:
     log = AnswerLog()
-    yield from io.scan(inner, config, log.add)
-    if log.is_empty:
+    database = Database.of(inner)
+    if database and database.has_standard_reads:
+        thread_id = config[CONF]["thread_id"]
+        writes = yield from read_special_writes(database, thread_id, [RESUME])
+        for checkpoint_id in writes:
+            log.add_writes(thread_id, checkpoint_id, writes[checkpoint_id])
+        exists = bool(writes) or (yield from thread_exists(database, thread_id))
+    else:
+        yield from scan_thread(inner, config, log.add)
+        exists = not log.is_empty
+    if not exists:
         raise unknown_thread(config)
     return log.records()

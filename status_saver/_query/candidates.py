@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
 
 from .. import _io as io
+from .._habits import SEARCH_LIMIT, lists_everything
 from .._index.finished import MAY_BE_UNFINISHED
 from .._index.tables import Index
 from .._names import CONF, ERROR, INTERRUPT
 from .._sql import Database, Statement
 from .._store.cursor import Position
-from .._store.thread_status import ThreadState
+from .._store.thread_status import ThreadState, is_known_to_be_done
 
 # The latest top-level checkpoint of every thread. Both queries skip along the primary key from one
 # thread to the next, so they read one row for each thread and not one for each checkpoint.
@@ -63,12 +64,6 @@ _HAS_ROW = """
 # A thread in one of these states has a pending write with this `idx` on its latest checkpoint.
 _ROW_OF_STATE = {"waiting": WRITES_IDX_MAP[INTERRUPT], "failed": WRITES_IDX_MAP[ERROR]}
 
-# Savers whose `list(None)` is known to go through every thread.
-_LISTS_ALL = tuple(
-    f"langgraph.checkpoint.{name}" for name in ("memory", "sqlite", "postgres", "mongodb", "mysql")
-)
-_SEARCH_LIMIT = 10_000  # where the Redis saver silently cuts a listing off
-
 
 class Wanted(NamedTuple):
     states: frozenset[ThreadState]
@@ -113,7 +108,7 @@ def scan_threads(inner: io.Saver, wanted: Wanted) -> io.Op[list[Position]]:
         heads = _SQLITE_HEADS if database.kind == "sqlite" else _POSTGRES_HEADS
         rows = yield from database.rows(_query(database, wanted, heads))
         return list(map(Position._make, rows))
-    found = yield from _list_every_checkpoint(inner, without_nones(wanted.filter))
+    found = yield from _list_every_checkpoint(inner, wanted)
     if after := wanted.after:
         found = {each for each in found if (each > after if wanted.oldest_first else each < after)}
     return sorted(found, reverse=not wanted.oldest_first)[: wanted.most]
@@ -124,18 +119,26 @@ def without_nones(filter: dict[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (filter or {}).items() if value is not None}
 
 
-def _list_every_checkpoint(inner: io.Saver, filter: dict[str, Any]) -> io.Op[set[Position]]:
+def _list_every_checkpoint(inner: io.Saver, wanted: Wanted) -> io.Op[set[Position]]:
     heads = _Heads(inner)
     try:
         yield from io.scan(inner, None, heads.add)
     except (NotImplementedError, ValueError) as error:
         raise heads.cannot_list(f"its list(None) raised {type(error).__name__}") from error
     heads.check_complete()
+    found = heads.positions() if "done" in wanted.states else heads.positions() - heads.done
+    filter = without_nones(wanted.filter)
     if not filter:
-        return heads.positions()
+        return found
     matching = _Heads(inner)
-    yield from io.scan(inner, None, matching.add, filter=filter)
-    return heads.positions() & matching.positions()
+    try:
+        yield from io.scan(inner, None, matching.add, filter=filter)
+    except ValueError as error:
+        raise NotImplementedError(
+            f"{type(inner).__name__} cannot filter by the metadata keys {sorted(filter)}. Leave "
+            f"out the filter. You can put such values into the thread id, or into the question."
+        ) from error
+    return found & matching.positions()
 
 
 def _query(database: Database, wanted: Wanted, heads: str) -> Statement:
@@ -186,26 +189,30 @@ class _Heads:
         self._inner = inner
         self._heads: dict[str, str] = {}
         self._listed = 0
+        self.done: set[Position] = set()
 
     def add(self, saved: CheckpointTuple) -> None:
         self._listed += 1
         if not saved.config[CONF].get("checkpoint_ns"):
             id = str(saved.config[CONF]["thread_id"])
-            self._heads[id] = max(saved.checkpoint["id"], self._heads.get(id, ""))
+            if saved.checkpoint["id"] > self._heads.get(id, ""):
+                self._heads[id] = saved.checkpoint["id"]
+                if is_known_to_be_done(saved):
+                    self.done.add(Position(saved.checkpoint["id"], id))
 
     def positions(self) -> set[Position]:
         return {Position(head, id) for id, head in self._heads.items()}
 
     def check_complete(self) -> None:
         """Some savers return a short list instead of raising."""
-        if getattr(self._inner.list, "__module__", "").startswith(_LISTS_ALL):
+        if lists_everything(self._inner):
             return
         if self._listed == 0:
             raise self.cannot_list(
                 "its list(None) gave nothing, which some savers do when they are not empty"
             )
-        if self._listed == _SEARCH_LIMIT:
-            raise self.cannot_list(f"its list(None) stopped at {_SEARCH_LIMIT:,} checkpoints")
+        if self._listed == SEARCH_LIMIT:
+            raise self.cannot_list(f"its list(None) stopped at {SEARCH_LIMIT:,} checkpoints")
 
     def cannot_list(self, why: str) -> NotImplementedError:
         return NotImplementedError(

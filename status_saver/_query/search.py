@@ -19,13 +19,21 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
+from .._habits import may_renew_on_read
 from .._index.tables import Index
 from .._locks.choose import Locks
-from .._reads import head_config
+from .._reads import head_config, read_latest_by_listing
 from .._sql import Database
 from .._store.cursor import Position
 from .._store.records import LaterFormatError
-from .._store.thread_status import STATES, ThreadState, ThreadStatus, last_activity, thread_status
+from .._store.thread_status import (
+    STATES,
+    ThreadState,
+    ThreadStatus,
+    is_known_to_be_done,
+    last_activity,
+    thread_status,
+)
 from .candidates import Wanted, candidates, changed_threads, metadata_condition, without_nones
 from .read_ahead import ReadAhead
 from .status import with_reason
@@ -57,6 +65,7 @@ class Search:
         check_arguments(filter, older_than, oldest_first, limit)
         start = None if after is None else Position.of(after)
         self._inner = inner
+        self._database = Database.of(inner)
         self._locks = locks
         self._open_index = open_index
         self._states = _checked_states(state)
@@ -136,8 +145,7 @@ class Search:
 
     def _load_if_it_matches(self, position: Position) -> io.Op[ThreadStatus | None]:
         config = head_config(position.thread_id)
-        upcoming = islice(self._listed, self._remaining and min(self._remaining - 1, _SPARE))
-        saved = yield from self._reader.head(position.thread_id, (p.thread_id for p in upcoming))
+        saved = yield from self._load(position.thread_id)
         if saved is None:
             return None  # deleted since it was listed
         status = thread_status(saved)
@@ -152,14 +160,22 @@ class Search:
         )
         return status if status.state in self._states else None
 
+    def _load(self, thread_id: str) -> io.Op[CheckpointTuple | None]:
+        if "done" in self._states and may_renew_on_read(self._inner) and not self._database:
+            saved = yield from read_latest_by_listing(self._inner, thread_id)
+            if saved and is_known_to_be_done(saved):
+                return saved  # a search must not keep finished threads from expiring
+        upcoming = islice(self._listed, self._remaining and min(self._remaining - 1, _SPARE))
+        return (yield from self._reader.head(thread_id, (each.thread_id for each in upcoming)))
+
     def _is_old_enough(self, saved: CheckpointTuple, status: ThreadStatus) -> io.Op[bool]:
         if self._older_than is None:
             return True
         now = datetime.now(timezone.utc)
         times = [last_activity(saved)]
         if status.state != "done" and now - times[0] >= self._older_than:
-            # A subgraph may have been active since. Only the SQL savers list the newest first.
-            limit = 1 if Database.of(self._inner) else None
+            # A subgraph may have been active since. Not all savers list the newest first.
+            limit = 1 if self._database and self._database.keeps_history else None
             thread: RunnableConfig = {"configurable": {"thread_id": status.thread_id}}
             yield from io.scan(self._inner, thread, lambda s: times.append(last_activity(s)), limit)
         return now - max(times) >= self._older_than

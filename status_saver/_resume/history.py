@@ -9,17 +9,17 @@ question needs no earlier checkpoint at all.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 
 from .._names import CONF, EDIT_SOURCES, RESUME
 from .._store.digest import UnserializedValue
 from .._store.marks import cancelled_checkpoint_id
 from .._store.next_tasks import scheduled
-from .._store.pending_writes import ListedQuestion, PendingWrites
+from .._store.pending_writes import ListedQuestion, PendingWrites, ids_mentioned_in
 from .._store.records import Answer, PreviousAnswer
 from .._store.thread_status import may_have_stopped
 from .request import NO_ID, Request
@@ -93,6 +93,7 @@ class History:
         self._loaded = 0
         self._since_last_input = True
         self._reached_a_gap = False
+        self._never_asked: set[str] = set()  # the request's ids that no checkpoint mentions
         self._only_edits_so_far = self.edited and not (self.step.questions or self.cancelled)
 
     def find(self, id: str) -> ClosedQuestion | None:
@@ -166,6 +167,26 @@ class History:
         for question in closed:
             self._closed_by_id.setdefault(question.id, question)
 
+    @property
+    def searches_far(self) -> bool:
+        """Whether only the search for an id goes on, which may lead to the thread's beginning."""
+        has_seen_a_question = bool(self._closed_by_id or self.step.questions)
+        is_only_search = self._names_ids and not self._only_edits_so_far
+        # Without a question so far, `may_be_pruned` depends on where the history ends.
+        knows_if_pruned = has_seen_a_question or not self._since_last_input
+        return is_only_search and knows_if_pruned and self._loaded >= MAX_LOOKBACK
+
+    def narrow_search(self, writes: Mapping[str, Sequence[PendingWrite]]) -> set[str]:
+        """Takes the INTERRUPT and RESUME writes of the whole thread, by checkpoint id.
+
+        Returns the checkpoints that mention an id which is still sought. For any other checkpoint,
+        `add` needs only the id, the parent and the metadata.
+        """
+        sought = set(self._unknown_ids())
+        mentions = {id: sought & ids_mentioned_in(each) for id, each in writes.items()}
+        self._never_asked = sought.difference(*mentions.values())
+        return {id for id, found in mentions.items() if found}
+
     def wants_subgraphs(self) -> bool:
         """Whether the answer may be for a `hidden` question. If so, call `add_subgraph`."""
         step = self.step
@@ -208,7 +229,7 @@ class History:
         step = self.step
         if self._names_ids:
             matters = self._request.has_update_or_goto or not self._answers_an_open_question
-            return matters and bool(self._unknown_ids())
+            return matters and not self._never_asked.issuperset(self._unknown_ids())
         if self._only_edits_so_far:
             return True
         stopped_unexpectedly = step.any_failed or not (step.open or step.breakpoint)

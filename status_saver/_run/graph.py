@@ -22,7 +22,13 @@ from .._resume.delivery import Task
 from .._resume.skipping import tasks_to_skip
 from .._resume.task_answers import TaskAncestry, TrackedAnswer
 from .._store.paused_step import is_asked_in
-from .._store.pending_writes import NO_WRITES_YET, PendingWrites, as_questions, id_of
+from .._store.pending_writes import (
+    NO_WRITES_YET,
+    PendingWrites,
+    abandoned_by_leaving,
+    as_questions,
+    id_of,
+)
 from .._store.put_writes import TaskEnd, amend, how_task_ended
 from .._store.records import Breakpoint, Marker, Record
 from .._untracked.restore import UntrackedValues
@@ -100,7 +106,9 @@ class GraphRun:
             elif not self.run.start(apply_and_check):
                 self._run_nothing()
                 return
-            if not (self._has_moved_on and loop.took_input):
+            if self._has_moved_on and loop.took_input:
+                self._abandon_loaded_step()
+            else:
                 self._prepare_to_resume()
 
     def _note_what_was_loaded(self) -> None:
@@ -123,6 +131,11 @@ class GraphRun:
         step = self._loaded_step
         self._queue.discard_all()
         self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
+
+    def _abandon_loaded_step(self) -> None:
+        head = self.run.first.history.head
+        if head and not self._loop.is_nested and (record := abandoned_by_leaving(head)):
+            self._queue.add_records([record_write(self._loop.write_config, record)])
 
     def _prepare_to_resume(self) -> None:
         loop = self._loop

@@ -104,9 +104,9 @@ class WriteQueue:
         job = self._checkpoint_job
         if job is None or job.done() or isinstance(write, NewCheckpoint):
             return None
-        # The output of a step's only task need not wait, as the next checkpoint will hold it.
+        # Output that no later run will read need not wait, which keeps a routine step fast.
         is_output = write is not None and how_task_ended(write.writes) == "finished"
-        return None if is_output and self._loop.has_one_task else job
+        return None if is_output and self._loop.next_checkpoint_replaces_writes else job
 
     def _store(
         self, write: Batch | NewCheckpoint | None, extra: ExtraWrites, first: _Job | None

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 
 from .._names import CONF
+from .checkpoint_ids import time_in
 from .keys import KeyedAnswer, keyed_answers
 from .pending_writes import PendingWrites
 from .records import Answer, Outcome
@@ -40,15 +41,21 @@ class AnswerLog:
     def __init__(self) -> None:
         self.is_empty = True  # no checkpoint has been added
         self._thread_id = ""
-        self._checkpoints: dict[str, tuple[datetime, list[Answer]]] = {}
+        self._checkpoints: dict[str, list[Answer]] = {}
 
     def add(self, saved: CheckpointTuple) -> None:
         self.is_empty = False
-        self._thread_id = str(saved.config[CONF]["thread_id"])
-        if saved.config[CONF].get("checkpoint_ns"):
-            return  # a subgraph has only copies of the top-level records
-        if answers := list(PendingWrites(saved.pending_writes).answers.values()):
-            self._checkpoints[saved.checkpoint["id"]] = parse_time(saved.checkpoint["ts"]), answers
+        keys = saved.config[CONF]
+        if not keys.get("checkpoint_ns"):  # a subgraph has only copies of the top-level records
+            self.add_writes(str(keys["thread_id"]), saved.checkpoint["id"], saved.pending_writes)
+
+    def add_writes(
+        self, thread_id: str, checkpoint_id: str, writes: Iterable[PendingWrite] | None
+    ) -> None:
+        """The writes of a top-level checkpoint. Only its RESUME writes are needed."""
+        self._thread_id = thread_id
+        if answers := list(PendingWrites(writes).answers.values()):
+            self._checkpoints[checkpoint_id] = answers
 
     def records(self) -> list[AnswerRecord]:
         """Oldest first.
@@ -58,7 +65,8 @@ class AnswerLog:
         """
         records: dict[object, AnswerRecord] = {}
         order: dict[object, datetime] = {}
-        for checkpoint_id, (time, answers) in sorted(self._checkpoints.items()):
+        for checkpoint_id, answers in sorted(self._checkpoints.items()):
+            time = time_in(checkpoint_id)
             for keyed in in_resume_order(self._thread_id, answers):
                 record = as_record(keyed)
                 # Within one step `resume_no` is more reliable than the workers' clocks.

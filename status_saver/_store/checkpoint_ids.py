@@ -9,8 +9,10 @@ unfinished, and `recover` runs the approved work again.
 from __future__ import annotations
 
 import re
+from datetime import datetime, timedelta, timezone
 
 _UUID6 = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})(-[0-9a-f]{4}-[0-9a-f]{12})")
+_UUID_EPOCH = datetime(1582, 10, 15, tzinfo=timezone.utc)
 
 
 def id_after(previous: str, new: str) -> str:
@@ -27,3 +29,10 @@ def id_after(previous: str, new: str) -> str:
     timestamp = int("".join(previous_parts.group(1, 2, 3)), 16) + 1
     digits = f"{timestamp:015x}"
     return f"{digits[:8]}-{digits[8:12]}-6{digits[12:]}{new_parts[4]}"
+
+
+def time_in(id: str) -> datetime:
+    """When an id was made. An id of another format counts as older than any other."""
+    parts = _UUID6.fullmatch(id)
+    ticks = int("".join(parts.group(1, 2, 3)), 16) if parts else 0  # of 100 nanoseconds
+    return _UUID_EPOCH + timedelta(microseconds=ticks // 10)

@@ -48,7 +48,17 @@ from .._names import (
     handler_ids,
     is_question_id,
 )
-from .records import Answer, AskedTimes, Attempt, Breakpoint, Record, Write, is_record, load_record
+from .records import (
+    Abandoned,
+    Answer,
+    AskedTimes,
+    Attempt,
+    Breakpoint,
+    Record,
+    Write,
+    is_record,
+    load_record,
+)
 
 QuestionVersion = tuple[str, int]
 """A question's id, and the `resume_no` of the last answer under that id (0 if there is none).
@@ -106,6 +116,7 @@ class PendingWrites:
         self.out_of_steps = False
         self.carried: dict[str, str] = {}  # see `Marker`
         self.reworded: dict[str, str] = {}
+        self.abandoned: set[str] = set()
 
         # What follows from both.
         self.answer_to: dict[str | None, Answer] = {}  # the latest answer, by question id
@@ -117,6 +128,9 @@ class PendingWrites:
 
         for task, channel, value in writes or ():
             self._add_write(str(task), channel, value)
+        for task in self.abandoned:
+            for by_task in (self.output, self.asked, self.resume_values, self.errors, self.handled):
+                by_task.pop(task, None)
         if self.asked or self.answers:
             self._find_open_questions()
             self._find_correctable_questions()
@@ -127,7 +141,7 @@ class PendingWrites:
         return bool(self.output.get(task or ""))
 
     def will_not_rerun(self, task: str | None) -> bool:
-        return self.finished(task) or task in self.handled
+        return self.finished(task) or task in self.handled or task in self.abandoned
 
     def waiting(self, task: str | None) -> bool:
         return task in self.unanswered
@@ -262,6 +276,8 @@ class PendingWrites:
             self.attempts[record.task] = record
         elif isinstance(record, AskedTimes):
             self.asked_at = record.by_id
+        elif isinstance(record, Abandoned):
+            self.abandoned.update(record.tasks)
         elif record.kind == "carried":
             self.carried.update(record.tasks)
         elif record.kind == "reworded":
@@ -329,6 +345,21 @@ def read_task_statuses(pending_writes: Iterable[PendingWrite] | None) -> dict[st
     """The status of each task that has writes in a `CheckpointTuple.pending_writes`, by task id."""
     step = PendingWrites(pending_writes)
     return {task: step.status(task) for task in step.output}
+
+
+def abandoned_by_leaving(saved: CheckpointTuple) -> Abandoned | None:
+    """The record for a checkpoint that follows `saved` without finishing its step, if any."""
+    if saved.parent_config:
+        return None  # a saver that keeps history also keeps each checkpoint's writes apart
+    step = PendingWrites(saved.pending_writes)
+    tasks = sorted(task for task in step.output if not step.finished(task))
+    return Abandoned(tasks) if tasks else None
+
+
+def ids_mentioned_in(writes: Iterable[PendingWrite]) -> set[str | None]:
+    """The id of every question that the writes ask or have a record about."""
+    step = PendingWrites(writes)
+    return {*step.questions, *step.used_ids}
 
 
 def error_handlers(saved: CheckpointTuple, step: PendingWrites) -> dict[str, str]:

@@ -176,7 +176,17 @@ class AskedTimes(NamedTuple):
     by_id: Mapping[str, str]
 
 
-Record = Answer | Breakpoint | Marker | Attempt | AskedTimes
+class Abandoned(NamedTuple):
+    """Tasks of the previous checkpoint that a cancel, an edit or new input left unfinished.
+
+    The shallow Redis saver returns the writes of all of a thread's checkpoints together. Without
+    this record, those tasks' questions would look open for ever.
+    """
+
+    tasks: Sequence[str]
+
+
+Record = Answer | Breakpoint | Marker | Attempt | AskedTimes | Abandoned
 
 # The stored key of each field of `Answer`. These are always stored.
 ANSWER_KEYS = {
@@ -236,6 +246,10 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
         key = "asked"
         stored = _dump_marker(key, "asked", {})
         stored["asked_at"] = dict(record.by_id)
+    elif isinstance(record, Abandoned):
+        key = f"abandoned-{min(record.tasks)}"
+        stored = _dump_marker(key, "abandoned", {})
+        stored["abandoned"] = list(record.tasks)
     else:
         key = f"attempt-{record.task}"
         stored = _dump_marker(key, "attempt", {})
@@ -258,6 +272,8 @@ def load_record(stored: Mapping[str, Any]) -> Record:
         return Attempt(task, calls, subgraphs)
     if "asked_at" in stored:
         return AskedTimes(stored["asked_at"])
+    if "abandoned" in stored:
+        return Abandoned(stored["abandoned"])
     if "note" in stored:
         return Marker(stored["note"], stored["tasks"])
     return _load_answer(stored)

@@ -16,7 +16,7 @@ from .cursor import Position
 from .marks import cancelled_checkpoint_id, split_loss
 from .next_tasks import ScheduledTask, shows_triggers, tasks_by_id
 from .pending_writes import PendingWrites, TaskStatus, error_handlers, id_of
-from .records import Write
+from .records import LaterFormatError, Write
 
 ThreadState = Literal["waiting", "failed", "pending", "done"]
 StateReason = Literal["running", "breakpoint", "edited", "stopped", "unknown", "cancelled"]
@@ -74,6 +74,17 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         metadata=user_metadata(saved),
         cursor=Position(saved.checkpoint["id"], thread_id).cursor,
     )
+
+
+def is_known_to_be_done(listed: CheckpointTuple) -> bool:
+    """For a checkpoint from a listing, in which a saver may have left the pending writes out."""
+    if listed.pending_writes is None or not shows_triggers(listed.checkpoint):
+        return False
+    try:
+        step = PendingWrites(listed.pending_writes)
+    except LaterFormatError:
+        return False
+    return _state(step, tasks_by_id(listed, step)) == "done"
 
 
 def last_activity(saved: CheckpointTuple) -> datetime:

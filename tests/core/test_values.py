@@ -12,6 +12,7 @@ import types
 import uuid
 
 import pytest
+from langgraph.types import Interrupt
 from pydantic import BaseModel, ConfigDict
 
 from status_saver._store.digest import UnserializedValue, digest, same
@@ -120,3 +121,10 @@ def test_without_a_digest_both_sides_are_as_the_store_gives_them():
         2
     )  # it cannot be stored
     assert UnserializedValue(1).as_stored == (1,)
+
+
+def test_the_shortcut_for_plain_data_changes_no_comparison():
+    values = [Interrupt([value], "id") for value in different()]
+    for n, first in enumerate(values):
+        again = Interrupt([different()[n]], "id")
+        assert [same(again, each) for each in values] == [each is first for each in values]

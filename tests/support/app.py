@@ -20,7 +20,7 @@ from .savers import Forwarding, aopen_saver, open_saver
 T = config()
 _NO_ASYNC_CONTEXT = "LangGraph's interrupt() needs Python 3.11 in async runs"
 needs_async_context = pytest.mark.skipif(sys.version_info < (3, 11), reason=_NO_ASYNC_CONTEXT)
-UNORDERED = ("mongodb", "mariadb", "valkey", "dynamodb")
+UNORDERED = ("mongodb", "mariadb", "valkey", "dynamodb", "habits")
 
 
 def open_app(kind, address, is_async, durability, **pool_options):
@@ -87,6 +87,8 @@ class App:
             self.wait(items.aclose())
 
     def saver(self, bare=False, **options):
+        if bare and self.kind == "habits":
+            self.inner.hides_early_writes = False  # or an unwrapped run would lose its question
         saver = self.inner if bare else StatusSaver(self.inner, **options)
         return Forwarding(saver) if self.kind == "inside" else saver
 
@@ -108,20 +110,26 @@ class App:
     def status(self, thread=T):
         return self.call(StatusSaver(self.inner), "status", thread)
 
-    def needs_listing(self):
+    def needs_metadata(self):
+        if self.kind == "habits":
+            pytest.skip("this saver does not store a config's metadata")
+
+    def needs_listing(self, filter=None):
+        if filter:
+            self.needs_metadata()
         if self.kind in ("valkey", "dynamodb"):
             pytest.skip("this saver cannot list its threads")
 
     def threads(self, *args, **kwargs):
-        self.needs_listing()
+        self.needs_listing(kwargs.get("filter"))
         return self.iterate(StatusSaver(self.inner), "threads", *args, **kwargs)
 
     def count(self, *args, **kwargs):
-        self.needs_listing()
+        self.needs_listing(kwargs.get("filter"))
         return self.call(StatusSaver(self.inner), "count_threads", *args, **kwargs)
 
     def questions(self, **kwargs):
-        self.needs_listing()
+        self.needs_listing(kwargs.get("filter"))
         return list(self.iterate(StatusSaver(self.inner), "questions", **kwargs))
 
     def events(self, **kwargs):

@@ -11,6 +11,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.types import Interrupt
 
+from .habits import RedisLikeSaver, ShallowRedisLikeSaver
 from .servers import aws_session
 
 AES_KEY = "sixteen byte key"
@@ -27,6 +28,8 @@ def _serde(kind):
 def open_saver(kind, address=None, pool_size=2, **pool_options):
     if kind in ("memory", "inside", "outside"):
         yield InMemorySaver()
+    elif kind in ("habits", "shallow habits"):
+        yield RedisLikeSaver() if kind == "habits" else ShallowRedisLikeSaver()
     elif kind in ("sqlite", "encrypted"):
         with contextlib.closing(sqlite3.connect(address, check_same_thread=False)) as conn:
             yield SqliteSaver(conn, serde=_serde(kind))

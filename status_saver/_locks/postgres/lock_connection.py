@@ -3,6 +3,9 @@
 An advisory lock lasts as long as its session. Borrowing a pool connection for each run would leave
 none for the runs' own writes, so the locks share one connection outside the pool. One background
 thread owns the connection: it connects when needed, and pings while any lock is held.
+
+Each request for a lock or its release is a job for that thread. Under load the jobs queue up, so
+one job's query also serves the requests behind it, whose own jobs then find nothing left to do.
 """
 
 from __future__ import annotations
@@ -11,7 +14,8 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 
 import psycopg
@@ -27,11 +31,15 @@ _HEARTBEAT = 2.0  # how long the connection may be silent before it is pinged
 _RETRIES = (0.0, 0.0, 0.3, 0.7)  # the pause before each try for a lock, while the tries fail
 _GIVE_UP = 3.0  # no further try begins after this long
 
+_MOST_IN_A_QUERY = 100
+
 
 class LockConnection:
     def __init__(self, is_over: Callable[[], bool]) -> None:
         """`is_over` returns True once the pool or `PostgresLock` is gone."""
         self.worker = Worker(self._tick)
+        self.arriving: deque[ConnectionLock] = deque()  # their jobs to acquire are in the queue
+        self.leaving: deque[ConnectionLock] = deque()  # and to release
         self._is_over = is_over
         self._raw: RawConnection | None = None
         self._failure = ""
@@ -41,8 +49,12 @@ class LockConnection:
         self.hopeless_at = -math.inf
         self._pid = os.getpid()
 
-    def acquire(self, lock: ConnectionLock) -> RawConnection | None:
-        """On the worker's thread. Returns the connection with the lock, or None if it is taken."""
+    def acquire(self, lock: ConnectionLock) -> bool:
+        """On the worker's thread."""
+        with contextlib.suppress(ValueError):
+            self.arriving.remove(lock)
+        if lock.held_on:
+            return True
         began = time.monotonic()
         if lock.is_futile():
             raise psycopg.OperationalError(self._failure)
@@ -59,15 +71,15 @@ class LockConnection:
         self.failed_at = time.monotonic()
         raise failure
 
-    def release(self, raw: RawConnection, number: int) -> None:
-        """On the worker's thread. If unlocking keeps failing, closing the connection unlocks."""
-        for _ in _RETRIES:
-            with contextlib.suppress(psycopg.Error):
-                if raw.is_open:
-                    raw.unlock(number)
-                raw.held.discard(number)
-                return
-        raw.close()
+    def release(self, lock: ConnectionLock) -> None:
+        """On the worker's thread."""
+        by_connection: dict[RawConnection, list[int]] = {}
+        for each in (lock, *_take_some(self.leaving)):
+            if raw := each.held_on:
+                each.held_on = None
+                by_connection.setdefault(raw, []).append(each.key_on(raw))
+        for raw, keys in by_connection.items():
+            _unlock(raw, keys)
 
     def close(self) -> None:
         if self._raw and self._pid == os.getpid():
@@ -89,6 +101,8 @@ class LockConnection:
         if self._pid != os.getpid():  # we are a forked child, and the connection is the parent's
             self._raw = None
             self._pid = os.getpid()
+            self.arriving.clear()
+            self.leaving.clear()
         old = self._raw
         if old and old.is_open and lock.server in (None, old.server):
             return old
@@ -102,18 +116,23 @@ class LockConnection:
         self._raw = new
         return new
 
-    def _try(self, raw: RawConnection, lock: ConnectionLock) -> RawConnection | None:
-        number = lock.key_on(raw)
-        if number in raw.held:
-            return None  # the server would grant the lock to the same session twice
+    def _try(self, raw: RawConnection, lock: ConnectionLock) -> bool:
+        if lock.key_on(raw) in raw.held:
+            return False  # the server would grant the lock to the same session twice
+        wanted = {lock.key_on(raw): lock}
+        for other in _take_some(self.arriving):
+            if other.server == lock.server and other.key_on(raw) not in raw.held:
+                wanted.setdefault(other.key_on(raw), other)
         try:
-            won = raw.try_lock(number)
+            results = raw.try_locks(wanted)
         except psycopg.Error:
-            self.release(raw, number)  # the query may have been cancelled with the lock granted
+            _unlock(raw, list(wanted))  # the query may have been cancelled with locks granted
             raise
-        if won:
-            raw.held.add(number)
-        return raw if won else None
+        for (key, each), won in zip(wanted.items(), results, strict=True):
+            if won:
+                raw.held.add(key)
+                each.held_on = raw
+        return lock.held_on is not None
 
     def _tick(self) -> float | None:
         raw = self._raw
@@ -144,7 +163,7 @@ class ConnectionLock(Lock):
         self.connect = connect
         self._lock_connection = lock_connection
         self._thread_id = thread_id
-        self._raw: RawConnection | None = None
+        self.held_on: RawConnection | None = None  # only the worker's thread sets this
         self._lost = False
 
     def key_on(self, raw: RawConnection) -> int:
@@ -162,31 +181,36 @@ class ConnectionLock(Lock):
         return looking.result() if looking.done() else None
 
     def acquire(self) -> Future[bool]:
-        return self._lock_connection.worker.submit(self._acquire)
+        self._lock_connection.arriving.append(self)
+        return self._lock_connection.worker.submit(lambda: self._lock_connection.acquire(self))
 
     def release(self) -> Future[None]:
-        return self._lock_connection.worker.submit(self._release)
+        self._lock_connection.leaving.append(self)
+        return self._lock_connection.worker.submit(lambda: self._lock_connection.release(self))
 
     def check(self) -> None:
-        raw = self._raw
+        raw = self.held_on
         if raw and raw.is_open and raw.is_readable:
-            io.run(
-                wait(
-                    self._lock_connection.worker.submit(lambda: self._lock_connection.ping(raw)), 1
-                )
-            )
+            pinging = self._lock_connection.worker.submit(lambda: self._lock_connection.ping(raw))
+            io.run(wait(pinging, 1))
         if raw and (self._lost or not raw.is_open):
             raise lost_lock_error(self._thread_id)
 
-    def _acquire(self) -> bool:
-        self._raw = self._lock_connection.acquire(self)
-        return self._raw is not None
 
-    def _release(self) -> None:
-        raw = self._raw
-        self._raw = None
-        if raw:
-            self._lock_connection.release(raw, self.key_on(raw))
+def _take_some(queue: deque[ConnectionLock]) -> Iterator[ConnectionLock]:
+    for _ in range(min(len(queue), _MOST_IN_A_QUERY)):
+        yield queue.popleft()
+
+
+def _unlock(raw: RawConnection, keys: list[int]) -> None:
+    """If unlocking keeps failing, closing the connection unlocks."""
+    for _ in _RETRIES:
+        with contextlib.suppress(psycopg.Error):
+            if raw.is_open:
+                raw.unlock(*keys)
+            raw.held.difference_update(keys)
+            return
+    raw.close()
 
 
 def lost_lock_error(thread_id: str) -> Exception:

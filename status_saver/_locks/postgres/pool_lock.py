@@ -56,6 +56,7 @@ class PoolFacts:
     def __init__(self) -> None:
         self.locations: dict[Row, Row] = {}  # by fingerprint
         self.confirmed: tuple[int, str] | None = None  # `_PoolState.turnover` and the server then
+        self.fingerprint_query: asyncio.Future[list[Row]] | None = None
 
 
 class _PoolState(NamedTuple):
@@ -80,7 +81,8 @@ class PoolLock(ConnectionLock):
         """Find the pool's server and schema, which a failover or a `search_path` can change."""
         locations = self._facts.locations
         self._turnover = self._pool_state().turnover
-        (fingerprint,) = yield from self._database.rows(_FINGERPRINT)
+        query = functools.partial(self._database.query, _FINGERPRINT)
+        (fingerprint,) = yield from io.call(query, self._shared_fingerprint)
         if fingerprint not in locations or None in fingerprint:
             (locations[fingerprint],) = yield from self._database.rows(LOCATION)
         schema, self.server = locations[fingerprint]
@@ -93,7 +95,7 @@ class PoolLock(ConnectionLock):
     def confirm(self) -> io.Op[None]:
         turnover, may_connect = self._pool_state()
         is_known = turnover == self._turnover or self._facts.confirmed == (turnover, self.server)
-        if self._raw and (may_connect or not is_known):
+        if self.held_on and (may_connect or not is_known):
             ((_, server),) = yield from self._database.rows(LOCATION)
             self._turnover = turnover
             self._facts.confirmed = (turnover, server)
@@ -131,6 +133,16 @@ class PoolLock(ConnectionLock):
         )
         return "go without"
 
+    async def _shared_fingerprint(self) -> list[Row]:
+        """While runs queue for a connection, one query serves all that start meanwhile."""
+        may_share = self._event_loop is io.running_loop() and _treats_callers_alike(self._pool)
+        if not may_share or self._pool.get_stats()["pool_available"]:
+            return await self._database.aquery(_FINGERPRINT)
+        facts = self._facts
+        if facts.fingerprint_query is None or facts.fingerprint_query.done():
+            facts.fingerprint_query = io.detach(self._database.aquery(_FINGERPRINT))
+        return await io.shielded(facts.fingerprint_query)
+
     def _is_hopeless(self) -> bool:
         return time.monotonic() < self._lock_connection.hopeless_at + _PAUSE_WHEN_HOPELESS
 
@@ -139,9 +151,11 @@ class PoolLock(ConnectionLock):
         counters = ("connections_num", "connections_lost", "returns_bad")
         has_idle_connection = stats.get("pool_available", 1) > 0
         is_full = 0 < stats.get("pool_max", 0) <= stats.get("pool_size", 0)  # 0 means no limit
+        # A pool that has just been drained looks full too, but no queue has formed there yet.
+        is_merely_busy = is_full and stats.get("requests_waiting", 0) > 0
         return _PoolState(
             turnover=sum(stats.get(name, 0) for name in counters),
-            may_connect=not (has_idle_connection or is_full),
+            may_connect=not (has_idle_connection or is_merely_busy),
         )
 
     def _connect(self) -> RawConnection:
@@ -192,3 +206,10 @@ class PoolLock(ConnectionLock):
         if self._event_loop is None:
             return value()
         return asyncio.run_coroutine_threadsafe(on_loop(), self._event_loop).result(30)
+
+
+def _treats_callers_alike(pool: object) -> bool:
+    """A subclass, or a `check` function, could give each tenant's run its own `search_path`."""
+    return (
+        type(pool).__module__.startswith("psycopg_pool") and getattr(pool, "_check", None) is None
+    )

@@ -12,7 +12,7 @@ import secrets
 import selectors
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import psycopg
@@ -103,10 +103,15 @@ class RawConnection:
                 )
 
     def try_lock(self, key: int) -> bool:
-        return self.query(f"SELECT pg_try_advisory_lock({key}::bigint)") == ["t"]
+        return self.try_locks([key]) == [True]
 
-    def unlock(self, key: int) -> None:
-        self.query(f"SELECT pg_advisory_unlock({key}::bigint)")
+    def try_locks(self, keys: Iterable[int]) -> list[bool]:
+        calls = ", ".join(f"pg_try_advisory_lock({key}::bigint)" for key in keys)
+        return [won == "t" for won in self.query(f"SELECT {calls}")]
+
+    def unlock(self, *keys: int) -> None:
+        calls = ", ".join(f"pg_advisory_unlock({key}::bigint)" for key in keys)
+        self.query(f"SELECT {calls}")
 
     def excludes(self, rival: Callable[[int], bool]) -> bool:
         """Whether a lock on this connection keeps out `rival`, which tries from another one."""
@@ -117,10 +122,7 @@ class RawConnection:
             self.unlock(key)
 
     def query(self, sql: str) -> list[str]:
-        """The first row, as text.
-
-        If the query fails, the connection stays open unless it is lost.
-        """
+        """The first row, as text. After an error, the connection stays open unless it is lost."""
         self.is_busy = True
         try:
             result = self._exchange(sql)

@@ -1,0 +1,130 @@
+"""Stores with the habits of the Redis savers. `--stores habits` runs all scenarios on one."""
+
+import pytest
+from langgraph.types import Command
+
+from status_saver import StaleResumeError, StatusSaver, ThreadWaitingError
+
+from .support.graphs import Boom, ask, chain, config, fails, fan, say
+
+REDIS = pytest.mark.parametrize("store", ["habits"])
+SHALLOW = pytest.mark.parametrize("store", ["shallow habits"])
+BOTH = pytest.mark.parametrize("store", ["habits", "shallow habits"])
+
+
+def listed(app):
+    return sorted(question.value for question in app.status().interrupts)
+
+
+@REDIS
+class TestWritesWaitForTheirCheckpoint:
+    @pytest.fixture(autouse=True)
+    def slow_checkpoints(self, app):
+        app.inner.put_delay = 0.03
+
+    def test_a_question(self, app):
+        g = app.compile(chain(first=say("first"), team=chain(n=ask("pay")).compile()))
+        (question,) = g.invoke({"log": []})["__interrupt__"]
+        assert listed(app) == ["pay"]
+        assert g.resume({question.id: "yes"})["log"][-1] == "pay=yes"
+
+    def test_an_error(self, app):
+        app.compile(chain(n=fails())).fail({"log": []})
+        assert app.status().state == "failed"
+
+    def test_the_record_of_a_breakpoint(self, app):
+        g = app.compile(chain(a=say("a"), b=say("b")))
+        g.invoke({"log": []}, interrupt_before=["b"])
+        assert app.status().reason == "breakpoint"
+
+
+@BOTH
+def test_questions_that_load_as_dicts_can_be_answered(app):
+    app.inner.loads_questions_as_dicts = True
+    g = app.start(fan(a=ask("a"), b=ask("b")), require_ids=True, match_questions=True)
+    assert listed(app) == g.waiting == ["a", "b"]
+    g.answer("a", 1)
+    assert g.answer("b", 2)["log"] == ["a=1", "b=2"]
+
+
+@REDIS
+@pytest.mark.parametrize("bare, text", [(False, "Boom('declined')"), (True, "Boom()")])
+def test_an_error_is_text(app, bare, text):
+    def pay(state):
+        raise Boom("declined")
+
+    app.compile(chain(pay=pay), bare=bare).fail({"log": []})
+    assert [task.error for task in app.status().tasks.values()] == [text]
+
+
+@BOTH
+@pytest.mark.parametrize("method", ["threads", "questions"])
+def test_a_filter_that_the_saver_cannot_apply_is_refused(app, method):
+    app.start(chain(n=ask("pay")))
+    with pytest.raises(NotImplementedError, match=r"cannot filter by .*tenant"):
+        list(app.iterate(app.saver(), method, filter={"tenant": "acme"}))
+
+
+@BOTH
+def test_listings_and_the_audit_trail_are_complete(app):
+    g = app.compile(chain(a=ask("a"), b=ask("b"), c=ask("c")))
+    g.invoke({"log": []}, config(run_id="first"))
+    g.resume(1, config(run_id="second"))
+    g.resume(2, config(run_id="third"))
+    assert [thread.thread_id for thread in app.threads("waiting")] == ["t"]
+    assert [question.value for question in app.questions()] == ["c"]
+    assert [record.answer for record in app.answers(config(run_id="another"))] == [1, 2]
+
+
+@REDIS
+def test_an_audit_trail_that_the_saver_cuts_off_is_refused(app, monkeypatch):
+    app.start(chain(a=ask("a"), b=say("b"))).resume("yes")
+    app.inner.most_listed = 1
+    monkeypatch.setattr("status_saver._reads.SEARCH_LIMIT", 1)
+    with pytest.raises(NotImplementedError, match="incomplete"):
+        app.answers()
+
+
+@BOTH
+def test_a_search_keeps_no_finished_thread_alive(app):
+    g = app.start(chain(n=ask("pay")))
+    g.invoke({"log": []}, config("finished"))
+    g.resume("yes", config("finished"))
+    app.inner.renewed.clear()
+    assert [thread.state for thread in app.threads()] == ["done", "waiting"]
+    assert (app.count("pending"), app.count("done"), len(app.questions())) == (0, 1, 1)
+    assert app.inner.renewed == {"t"}
+
+
+@SHALLOW
+class TestTheWritesOfAllCheckpointsComeTogether:
+    def test_a_cancel_ends_the_question(self, app):
+        g = app.start(chain(n=ask("pay")), protect_pauses=True)
+        id = g.id_of("pay")
+        status = app.call(StatusSaver(app.inner), "cancel", "t")
+        assert (status.state, status.reason, app.questions()) == ("done", "cancelled", [])
+        g.refused(StaleResumeError, Command(resume={id: "yes"}))
+        g.invoke({"log": []})
+        assert listed(app) == ["pay"]
+        assert g.answer("pay", "no")["log"] == ["pay=no"]
+        assert app.status().state == "done"
+
+    def test_new_input_ends_the_question(self, app):
+        g = app.compile(chain(n=lambda state: ask(state["amount"])(state)))
+        g.invoke({"amount": "first"})
+        g.invoke({"amount": "second"})
+        assert listed(app) == ["second"]
+        assert g.resume("yes")["log"] == ["second=yes"]
+
+    def test_new_input_ends_a_failure(self, app):
+        g = app.compile(chain(n=fails()))
+        g.fail({"log": []})
+        g.invoke({"log": []})
+        assert app.status().state == "done"
+
+    @pytest.mark.parametrize("durability", ["sync"])
+    def test_an_edit_is_refused_as_the_steps_own_writes_are_unknown(self, app):
+        g = app.start(chain(n=ask("pay")), protect_pauses=True)
+        with pytest.raises(ThreadWaitingError):
+            g.update({"amount": 5})
+        assert g.answer("pay", "yes") == {"log": ["pay=yes"]}
