@@ -97,7 +97,8 @@ def _links_to_sought_ids(inner: io.Saver, history: History) -> io.Op[dict[str, C
     keys = history.head.config[CONF] if history.head else {}
     if not (database and database.has_standard_reads) or keys.get("checkpoint_ns") != "":
         return {}
-    writes = yield from read_special_writes(database, keys["thread_id"], [INTERRUPT, RESUME])
+    channels = (INTERRUPT, RESUME)
+    writes = yield from read_special_writes(database, keys["thread_id"], channels, history.sought)
     places = history.narrow_search(writes)
     if not places:
         return {}

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple, PendingWrite
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from . import _io as io
 from ._habits import repaired_write
@@ -34,9 +35,12 @@ _EXISTS = "SELECT 1 FROM checkpoints WHERE thread_id = {param} LIMIT 1"
 
 
 def read_special_writes(
-    database: Database, thread_id: str, channels: Collection[str]
+    database: Database, thread_id: str, channels: Collection[str], ids: Collection[str] = ()
 ) -> io.Op[dict[str, list[PendingWrite]]]:
-    """A thread's top-level writes to channels such as RESUME, by checkpoint id."""
+    """A thread's top-level writes to channels such as RESUME, by checkpoint id.
+
+    With `ids`, writes that plainly contain none of those question ids may be left out.
+    """
     is_sqlite = database.kind == "sqlite"
     sql = _WRITES.format(
         value="value" if is_sqlite else "blob",
@@ -44,10 +48,14 @@ def read_special_writes(
         param=database.param,
         indexes=", ".join(str(WRITES_IDX_MAP[channel]) for channel in channels),
     )
-    load = database.saver.serde.loads_typed
+    serde = database.saver.serde
+    # LangGraph's own serializer stores an id as it is. Others may encrypt or compress.
+    sought = [id.encode() for id in ids] if serde.__class__ is JsonPlusSerializer else []
     found = defaultdict(list)
     for checkpoint_id, task, channel, type, blob in (yield from database.rows((sql, [thread_id]))):
-        found[checkpoint_id].append(repaired_write((task, channel, load((type, blob)))))
+        if not sought or type != "msgpack" or any(id in blob for id in sought):
+            write = (task, channel, serde.loads_typed((type, blob)))
+            found[checkpoint_id].append(repaired_write(write))
     return found
 
 

@@ -12,24 +12,24 @@ TURNS = 25
 STRICT = {"require_ids": True}  # or the `update` beside an unknown id would be applied
 
 
-class CountsStates:
-    """A serializer that counts how often the thread's state is loaded."""
+def count_loads_of_the_state(serde, monkeypatch):
+    load = serde.loads_typed
+    loads = []
 
-    def __init__(self, serde):
-        self.serde = serde
-        self.loads = 0
-        self.dumps_typed = serde.dumps_typed
-
-    def loads_typed(self, data):
-        value = self.serde.loads_typed(data)
+    def counting(data):
+        value = load(data)
         values = value.get("channel_values", {}) if isinstance(value, dict) else {"log": value}
         log = values.get("log")
-        self.loads += isinstance(log, list) and log[:1] == ["begin"]
+        if isinstance(log, list) and log[:1] == ["begin"]:
+            loads.append(log)
         return value
+
+    monkeypatch.setattr(serde, "loads_typed", counting)
+    return loads
 
 
 @pytest.fixture
-def chat(app):
+def chat(app, monkeypatch):
     """The first question was answered, the second cancelled and the third dropped."""
     g = app.compile(chain(n=ask("pay")), **STRICT)
     g.ids = []
@@ -41,13 +41,13 @@ def chat(app):
         elif turn != 2:
             g.resume({question.id: turn})
     g.invoke({"log": []})
-    app.inner.serde = CountsStates(app.inner.serde)
+    g.loads = count_loads_of_the_state(app.inner.serde, monkeypatch)
     return g
 
 
 def test_the_audit_trail_loads_no_state(app, chat):
     assert [record.answer for record in app.answers()] == [0, *range(3, TURNS)]
-    assert app.inner.serde.loads == 0
+    assert chat.loads == []
 
 
 def test_a_thread_without_answers_differs_from_no_thread(app):
@@ -72,4 +72,4 @@ def test_the_search_for_an_old_id_loads_little_state(app, chat, turn, answer, re
     with pytest.raises(StaleResumeError) as refused:
         chat.invoke(Command(resume={id: answer}, update={"amount": 1}))
     assert refused.value.reason == reason
-    assert 0 < app.inner.serde.loads < 15
+    assert 0 < len(chat.loads) < 15

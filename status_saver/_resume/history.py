@@ -176,13 +176,18 @@ class History:
         knows_if_pruned = has_seen_a_question or not self._since_last_input
         return is_only_search and knows_if_pruned and self._loaded >= MAX_LOOKBACK
 
+    @property
+    def sought(self) -> set[str]:
+        """The request's ids that no checkpoint so far has had."""
+        return set(self._unknown_ids())
+
     def narrow_search(self, writes: Mapping[str, Sequence[PendingWrite]]) -> set[str]:
         """Takes the INTERRUPT and RESUME writes of the whole thread, by checkpoint id.
 
         Returns the checkpoints that mention an id which is still sought. For any other checkpoint,
         `add` needs only the id, the parent and the metadata.
         """
-        sought = set(self._unknown_ids())
+        sought = self.sought
         mentions = {id: sought & ids_mentioned_in(each) for id, each in writes.items()}
         self._never_asked = sought.difference(*mentions.values())
         return {id for id, found in mentions.items() if found}
