@@ -1,23 +1,42 @@
-"""An agent that pays bills, each with a person's approval. Put your own model and bank in here."""
+"""An agent that pays bills, each with a person's approval. Put your own model in here."""
 
-import asyncio
-import re
 import uuid
+from decimal import Decimal
 from typing import Any, NotRequired
 
 from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import ToolRuntime, tool
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.pregel import Pregel
 
 from status_saver import StatusSaver, get_answer
 
+from .bank import transfer
+from .bills import Bill, read_request
+
+
+def request_for(text: str, bills: list[Bill]) -> HumanMessage:
+    """Amounts travel as text, which keeps them exact."""
+    as_json = [bill.model_dump(mode="json") for bill in bills]
+    return HumanMessage(text, additional_kwargs={"bills": as_json})
+
+
+def bills_in(message: BaseMessage) -> list[dict[str, str]]:
+    if message.type != "human":
+        return []
+    if "bills" in message.additional_kwargs:
+        return message.additional_kwargs["bills"]
+    try:  # the desk of 0.2.0 stored only the text
+        return [bill.model_dump(mode="json") for bill in read_request(message.text)]
+    except ValueError:
+        return []
+
 
 class ScriptedModel(BaseChatModel):
-    """Reads "pay 300 to ACME and 20 to Initech", and makes one call for each, in turn."""
+    """Stands in for a model. It calls `pay` for each bill of the last request, one at a time."""
 
     _llm_type = "scripted"
 
@@ -26,11 +45,11 @@ class ScriptedModel(BaseChatModel):
 
     def _generate(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
         last = max(n for n, message in enumerate(messages) if message.type == "human")
-        bills = re.findall(r"(?i)(?<!\S)(\d+) to (.+?)(?: and |$)", messages[last].text)
+        bills = bills_in(messages[last])
         settled = sum(message.type == "tool" for message in messages[last:])
         calls = [
-            {"name": "pay", "args": {"amount": int(amount), "to": to}, "id": uuid.uuid4().hex}
-            for amount, to in bills[settled : settled + 1]
+            {"name": "pay", "args": bill, "id": uuid.uuid4().hex}
+            for bill in bills[settled : settled + 1]
         ]
         text = "" if calls else "That is all." if bills else 'Try "pay 300 to ACME".'
         return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
@@ -43,6 +62,7 @@ class ReviewedState(AgentState):
 class Review(HumanInTheLoopMiddleware):
     """The middleware asks in one node and the tool runs in another, so the state has the key."""
 
+    name = "HumanInTheLoopMiddleware"  # names the node; a new name would strand waiting threads
     state_schema = ReviewedState
 
     def after_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
@@ -50,12 +70,8 @@ class Review(HumanInTheLoopMiddleware):
         return update and {**update, "approval_key": get_answer().key}
 
 
-async def transfer(amount: int, to: str, idempotency_key: str) -> None:
-    await asyncio.sleep(1)  # the bank
-
-
 @tool
-async def pay(amount: int, to: str, runtime: ToolRuntime) -> str:
+async def pay(amount: Decimal, to: str, runtime: ToolRuntime) -> str:
     """Pay a bill."""
     # If a worker dies in here, the sweep runs the tool again, with the same key.
     key = f"{runtime.state['approval_key']}-{runtime.tool_call_id}"

@@ -4,13 +4,15 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeVar
 
 from fastapi import Body, FastAPI, HTTPException, Query, Request
-from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
+from fastapi.responses import FileResponse, JSONResponse, Response, StreamingResponse
+from fastapi.staticfiles import StaticFiles
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
@@ -19,9 +21,19 @@ from langgraph.types import Command
 from psycopg_pool import AsyncConnectionPool
 from pydantic import StringConstraints
 
-from status_saver import AnswerRecord, Reason, ResumeError, StatusSaver, ThreadState, ThreadStatus
+from status_saver import (
+    AnswerRecord,
+    Question,
+    Reason,
+    ResumeError,
+    StatusSaver,
+    ThreadState,
+    ThreadStatus,
+)
 
-from .agent import build_agent
+from .agent import build_agent, request_for
+from .bills import MOST_BILLS, Bill, read_request
+from .views import Json, show_event, show_question, show_thread
 
 STATUS: dict[Reason, int] = {
     "repeat": 200,  # a double click: the answer is in
@@ -42,11 +54,14 @@ STATUS: dict[Reason, int] = {
     "isolation_level": 500,
 }
 SWEEP_SECONDS = float(os.environ.get("SWEEP_SECONDS", 60))
+HERE = Path(__file__).parent
 
-Json = dict[str, Any]
 ThreadId = Annotated[str, StringConstraints(pattern=r"^[\w.-]{1,100}$")]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), Body(embed=True)]
 Decisions = Annotated[list[Literal["approve", "reject"]], Body(min_length=1)]
+Bills = Annotated[list[Bill], Body(embed=True, min_length=1, max_length=MOST_BILLS)]
+Limit = Annotated[int, Query(ge=1, le=100)]
+Listed = TypeVar("Listed", Question, ThreadStatus)
 
 logger = logging.getLogger("desk")
 runs: set[asyncio.Task[None]] = set()
@@ -68,7 +83,9 @@ async def open_store() -> AsyncIterator[BaseCheckpointSaver]:
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with open_store() as inner:
         saver = StatusSaver.for_approvals(inner)
-        app.state.saver, app.state.agent = saver, build_agent(saver)
+        await saver.acreate_index()
+        app.state.saver = saver
+        app.state.agent = build_agent(saver)
         sweeper = asyncio.create_task(sweep())
         yield
         sweeper.cancel()
@@ -76,10 +93,11 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 app = FastAPI(title="Approval desk", lifespan=lifespan)
+app.mount("/static", StaticFiles(directory=HERE / "static"))
 
 
 async def sweep() -> None:
-    """Go on with the runs whose worker died. All workers may do this at once."""
+    """Continue the runs whose worker died. All workers may do this at once."""
     while True:
         try:
             async for thread in app.state.saver.athreads("pending"):
@@ -142,15 +160,6 @@ async def stream(input: Json | Command, config: RunnableConfig) -> StreamingResp
     return StreamingResponse(lines(first), status, media_type="application/x-ndjson")
 
 
-def shown(thread: ThreadStatus) -> Json:
-    return {
-        "thread_id": thread.thread_id,
-        "state": thread.state,
-        "reason": thread.reason,
-        "questions": [{"id": q.id, **q.value} for q in thread.interrupts],
-    }
-
-
 async def find(thread_id: str) -> ThreadStatus:
     try:
         return await app.state.saver.astatus(thread_id)
@@ -158,46 +167,103 @@ async def find(thread_id: str) -> ThreadStatus:
         raise HTTPException(404, str(error)) from None
 
 
+@contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+async def one_page(found: AsyncIterator[Listed], limit: int) -> tuple[list[Listed], str | None]:
+    """`found` has one more than `limit` if there is a next page, whose cursor this returns too."""
+    items = [item async for item in found]
+    return items[:limit], items[limit - 1].cursor if len(items) > limit else None
+
+
 @app.get("/")
 async def page() -> FileResponse:
-    return FileResponse(Path(__file__).with_name("index.html"))
+    return FileResponse(HERE / "index.html")
+
+
+@app.get("/questions")
+async def questions(after: str | None = None, limit: Limit = 20) -> Json:
+    with refusing_bad_input():
+        found = app.state.saver.aquestions(oldest_first=True, after=after, limit=limit + 1)
+        page, after = await one_page(found, limit)
+    return {"questions": [show_question(question) for question in page], "after": after}
+
+
+@app.get("/events")
+async def events(after: str | None = None, limit: Limit = 100) -> Json:
+    """The last day's events, oldest first. Pass `after` again to get what has happened since."""
+    since = datetime.now(timezone.utc) - timedelta(days=1)
+    with refusing_bad_input():
+        found = app.state.saver.aevents(after=after, since=since, limit=limit)
+        page = [event async for event in found]
+    after = page[-1].cursor if page else after
+    return {"events": [show_event(event) for event in page], "after": after}
+
+
+@app.get("/counts")
+async def counts() -> Json:
+    """Not of finished threads, which the index leaves out."""
+    states = ("waiting", "failed", "pending")
+    return {state: await app.state.saver.acount_threads(state) for state in states}
 
 
 @app.get("/threads")
-async def inbox(
+async def threads(
     state: ThreadState = "waiting",
     after: str | None = None,
-    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    limit: Limit = 20,
+    newest_first: bool = False,
 ) -> Json:
-    try:
-        found = app.state.saver.athreads(state, oldest_first=True, after=after, limit=limit)
-    except ValueError as error:
-        raise HTTPException(422, str(error)) from None
-    threads = [thread async for thread in found]
-    after = threads[-1].cursor if len(threads) == limit else None
-    return {"threads": [shown(thread) for thread in threads], "after": after}
+    with refusing_bad_input():
+        found = app.state.saver.athreads(
+            state, oldest_first=not newest_first, after=after, limit=limit + 1
+        )
+        page, after = await one_page(found, limit)
+    return {"threads": [await show_thread(app.state.agent, each) for each in page], "after": after}
 
 
 @app.get("/threads/{thread_id}")
 async def status(thread_id: ThreadId) -> Json:
-    return shown(await find(thread_id))
+    return await show_thread(app.state.agent, await find(thread_id))
+
+
+@app.post("/threads/{thread_id}/bills")
+async def request_payments(thread_id: ThreadId, bills: Bills) -> Response:
+    """The client picks a new thread id for each request, so that sending it again adds nothing."""
+    with suppress(LookupError):
+        await app.state.saver.astatus(thread_id)
+        return JSONResponse({"reason": "repeat", "detail": "This request is already in."}, 409)
+    text = "Pay " + " and ".join(f"{bill.amount} to {bill.to}" for bill in bills)
+    config = {"configurable": {"thread_id": thread_id}}
+    return await stream({"messages": [request_for(text, bills)]}, config)
 
 
 @app.post("/threads/{thread_id}/messages")
 async def message(thread_id: ThreadId, text: Text) -> StreamingResponse:
+    with refusing_bad_input():
+        bills = read_request(text)
     with suppress(LookupError):
         thread = await app.state.saver.astatus(thread_id)
         if thread.state == "failed" or thread.reason in ("stopped", "breakpoint", "cancelled"):
             # Its last tool call may have no reply, and models refuse such a history.
             raise HTTPException(409, "This thread did not finish its last run. Start another.")
-    return await stream({"messages": [("user", text)]}, {"configurable": {"thread_id": thread_id}})
+    config = {"configurable": {"thread_id": thread_id}}
+    return await stream({"messages": [request_for(text, bills)]}, config)
 
 
 @app.post("/threads/{thread_id}/answers")
 async def answer(
     thread_id: ThreadId, id: Text, decisions: Decisions, by: Text
 ) -> StreamingResponse:
-    """One decision for each of the question's actions. In earnest, take `by` from the login."""
+    """One decision for each of the question's actions. In earnest, take `by` from the login.
+
+    If the payment failed, the same answer again retries it.
+    """
     config = (await find(thread_id)).config
     config["metadata"]["answered_by"] = by
     command = Command(resume={id: {"decisions": [{"type": type} for type in decisions]}})
@@ -211,7 +277,12 @@ async def audit_trail(thread_id: ThreadId) -> list[AnswerRecord]:
 
 
 @app.post("/threads/{thread_id}/cancel")
-async def cancel(thread_id: ThreadId, ids: Annotated[list[str], Body(embed=True)]) -> Json:
+async def cancel(
+    thread_id: ThreadId,
+    ids: Annotated[list[str], Body()],
+    by: Annotated[str | None, Body()] = None,
+) -> Json:
     """With the `ids` that the person saw, it cannot cancel what another has just answered."""
-    await find(thread_id)
-    return shown(await app.state.saver.acancel(thread_id, ids or None))
+    config = (await find(thread_id)).config
+    config["metadata"]["answered_by"] = by
+    return await show_thread(app.state.agent, await app.state.saver.acancel(config, ids or None))

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import shutil
+import sqlite3
 import sys
 import time
+from decimal import Decimal
 from pathlib import Path
 
 import httpx
@@ -14,12 +16,17 @@ from ..support import servers
 
 SERVICE = Path(__file__).parents[2] / "examples/service"
 BANK = """
-async def transfer(amount, to, idempotency_key):
-    import os
+real_transfer = transfer
 
+
+async def transfer(amount, to, idempotency_key):
+    import asyncio, os
+
+    if not os.path.exists(f"{FOLDER}/down"):
+        await real_transfer(amount, to, idempotency_key)
     with open(f"{FOLDER}/transfers", "a") as file:
         file.write(f"{amount} {idempotency_key}\\n")
-    while os.path.exists(f"{FOLDER}/hold"):
+    while os.path.exists(f"{FOLDER}/hold"):  # the bank has charged, and has yet to reply
         await asyncio.sleep(0.02)
     if os.path.exists(f"{FOLDER}/down"):
         raise ConnectionError
@@ -37,7 +44,20 @@ def until(condition):
 class Bank:
     def __init__(self, folder):
         self.folder, self.hold, self.down = folder, folder / "hold", folder / "down"
-        (folder / "transfers").touch()
+        self.ledger = folder / "ledger.db"
+        self.reset()
+
+    def reset(self):
+        (self.folder / "transfers").write_text("")
+        for file in (self.hold, self.down, self.ledger):
+            file.unlink(missing_ok=True)
+
+    @property
+    def charges(self):
+        if not self.ledger.exists():
+            return []
+        with contextlib.closing(sqlite3.connect(self.ledger)) as ledger:
+            return ledger.execute("SELECT amount, payee FROM charges ORDER BY rowid").fetchall()
 
     @property
     def calls(self):
@@ -45,7 +65,7 @@ class Bank:
 
     @property
     def paid(self):
-        return [int(amount) for amount, _ in self.calls]
+        return [Decimal(amount) for amount, _ in self.calls]
 
 
 class Worker(contextlib.ExitStack):
@@ -61,6 +81,7 @@ class Worker(contextlib.ExitStack):
         agent.write_text(f"{source.replace(*deploy)}\nFOLDER = {str(bank.folder)!r}\n{BANK}")
         command = [sys.executable, "-m", "uvicorn", "service.app:app", "--port", str(port)]
         env = {**os.environ, "DATABASE_URL": database, "SWEEP_SECONDS": str(sweep_seconds)}
+        env["LEDGER"] = str(bank.ledger)
         connect = servers.connect_to(port)
         self.process = self.enter_context(servers.serving(command, folder, connect, env=env))
         self.url = f"http://127.0.0.1:{port}"

@@ -4,75 +4,240 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ..support import servers
-from .desk import Bank, Worker
+from .desk import Bank, Worker, until
 
 HTML = """<img src=x onerror="document.title='run'"><b>ACME</b> &amp; Co"""
+LAPTOP = {"width": 1200, "height": 800}
+PHONE = {"width": 360, "height": 740}
+ON_BOTH = pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
 
 
-@pytest.fixture
-def desk(tmp_path):
-    with Worker(bank := Bank(tmp_path)) as worker, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=30_000)
+        yield playwright.chromium.launch(
             executable_path=servers.find("chromium", "Debian's chromium"),
             args=["--disable-quic", "--no-proxy-server"],
         )
-        page, errors = browser.new_page(), []
+
+
+@pytest.fixture
+def screen():
+    return LAPTOP
+
+
+@pytest.fixture
+def desk(browser, screen, tmp_path):
+    with Worker(bank := Bank(tmp_path)) as worker, browser.new_page(viewport=screen) as page:
+        errors = []
         page.on("pageerror", errors.append)
         page.goto(worker.url)
-        expect.set_options(timeout=30_000)
+        page.get_by_label("Your name").fill("Ann")
         yield bank, worker, page
+        bank.hold.unlink(missing_ok=True)
         assert errors == []
 
 
-def click(page, name):
-    page.get_by_role("button", name=name).click()
+def button(place, name):
+    return place.get_by_role("button", name=name)
 
 
-def request(page, text):
-    page.get_by_label("Request").fill(text)
-    click(page, "Send")
+def card(page, text):
+    return page.locator("article").filter(has=page.locator("h3", has_text=text))
+
+
+def note(page, text):
+    return card(page, text).get_by_role("status")
+
+
+def show(worker, page, *requests):
+    """Make requests on the threads t0, t1 and so on, and list them. Returns the questions' ids."""
+    ids = [worker.ask(text, f"t{n}") for n, text in enumerate(requests)]
+    button(page, "Refresh").click()
+    expect(page.locator("article")).to_have_count(min(len(requests), 20))
+    return ids
+
+
+def fill(page, *bills):
+    for n, (payee, amount) in enumerate(bills):
+        if n:
+            button(page, "Add a bill").click()
+        page.get_by_label("Payee").nth(n).fill(payee)
+        page.get_by_label("Amount").nth(n).fill(amount)
+
+
+def centre(element):
+    element.scroll_into_view_if_needed()
+    box = element.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
 def test_a_person_approves_one_bill_and_rejects_the_next(desk):
     bank, _, page = desk
-    request(page, f"pay 300 to {HTML} and 9000 to Initech")
-    expect(page.locator("article p")).to_have_text(f"Pay 300 to {HTML}?")
-    click(page, "Approve")  # without a name
+    page.get_by_label("Your name").fill("")
+    fill(page, (HTML, "$1,200.50"), ("Johnson and Johnson", "9000"))
+    button(page, "Send").click()
+    expect(page.locator("article h3")).to_have_text(f"Pay 1200.50 to {HTML}?")
+    expect(page.locator("article time")).to_have_text("just now")
+    button(page, "Approve").click()
     expect(page.get_by_label("Your name")).to_be_focused()
-    page.get_by_label("Your name").fill("<i>first</i>")
-    click(page, "Approve")
-    expect(page.locator("article p")).to_have_text("Pay 9000 to Initech?")
-    click(page, "Reject")
-    expect(page.locator("#inbox")).to_have_text("Nothing here.")
-    page.get_by_label("State").select_option("done")
-    click(page, "Trail")
-    log = page.get_by_role("log")
-    expect(log).to_contain_text(f"Paid 300 to {HTML}.")
-    expect(log).to_contain_text(f"Pay 300 to {HTML}? approve by <i>first</i> (used)")
-    expect(log).to_contain_text("Pay 9000 to Initech? reject by <i>first</i> (used)")
+    page.get_by_label("Your name").fill("<i>Ann</i>")
+    button(page, "Approve").click()
+    paid = f"<i>Ann</i> approved 1,200.50 to {HTML}: paid."
+    expect(note(page, "ACME")).to_contain_text(paid)
+    button(card(page, "Johnson"), "Reject").click()
+    rejected = "<i>Ann</i> rejected 9,000.00 to Johnson and Johnson"
+    expect(page.locator("#events li").first).to_contain_text(rejected)
+    expect(page.locator("#events li")).to_have_count(4)
+    button(page, "Finished").click()
+    expect(note(page, "ACME")).to_have_text(f"{paid} {rejected}.")
     assert (page.locator("img, b, i").count(), page.title()) == (0, "Approval desk")
-    assert bank.paid == [300]
+    assert bank.charges == [("1200.50", HTML)]
 
 
-def test_a_stale_page_says_what_happened(desk):
+@ON_BOTH
+@pytest.mark.parametrize("name", ["Approve", "Reject", "Cancel"])
+@pytest.mark.parametrize("is_stale", [True, False], ids=["stale", "fresh"])
+def test_further_clicks_decide_no_other_payment(desk, name, is_stale):
     bank, worker, page = desk
-    id = worker.ask("pay 300 to ACME")
-    click(page, "Refresh")
-    expect(page.locator("article")).to_have_count(1)
-    worker.answer(id, "reject")
-    page.get_by_label("Your name").fill("second")
-    click(page, "Approve")
-    expect(page.get_by_role("log")).to_have_text("Someone has already answered that differently.")
-    assert bank.paid == []
+    small, _ = show(worker, page, "pay 10 to Small and 500 to Next", "pay 99999 to Unreviewed")
+    if is_stale:
+        worker.post("t0/cancel", ids=[small], by="Bo")
+    place = centre(button(card(page, "Small"), name))
+    others = button(card(page, "Unreviewed"), "Approve")
+    before = others.bounding_box()
+    for pause in (0, 250, 1400):
+        page.wait_for_timeout(pause)
+        page.mouse.click(*place)
+    expect(note(page, "Small")).not_to_contain_text("Working")
+    page.wait_for_load_state("networkidle")
+    page.mouse.click(*place)
+    assert others.bounding_box() == before
+    assert worker.waiting("t1") == ["Pay 99999 to Unreviewed?"]
+    assert bank.charges == [("10", "Small")] * (name == "Approve" and not is_stale)
+    if is_stale:
+        expect(note(page, "Small")).to_contain_text(
+            "Too late, so nothing was changed. Bo cancelled"
+        )
+        expect(card(page, "Small")).to_have_attribute("data-tone", "bad")
+    elif name != "Cancel":
+        assert worker.waiting("t0") == ["Pay 500 to Next?"]
 
 
-def test_the_next_page_and_cancel(desk):
+@ON_BOTH
+def test_further_clicks_on_send_make_no_second_request(desk):
     _, worker, page = desk
-    for n in range(21):
-        worker.ask(f"pay {n} to ACME", f"t{n}")
-    click(page, "Refresh")
-    click(page, "Next page")
-    expect(page.locator("article p")).to_have_text(["Pay 20 to ACME?"])
-    click(page, "Cancel")
+    fill(page, ("ACME", "300"))
+    place = centre(button(page, "Send"))
+    for pause in (0, 0, 250, 1400):
+        page.wait_for_timeout(pause)
+        page.mouse.click(*place)
+    expect(page.locator("article")).to_have_count(1)
+    (thread,) = worker.get("")["threads"]
+    assert thread["decided"] == []
+
+
+def test_a_request_whose_reply_was_lost_can_be_sent_again(desk):
+    _, worker, page = desk
+    fill(page, ("ACME", "300"))
+    page.route("**/bills", lambda route: [route.fetch(), route.abort()], times=1)
+    button(page, "Send").click()
+    expect(page.locator("#sent")).to_contain_text("The desk did not reply")
+    button(page, "Send").click()
+    expect(page.locator("#sent")).to_have_text("Sent for approval.")
+    assert len(worker.get("")["threads"]) == 1
+
+
+def test_a_bad_amount_is_explained_and_nothing_is_sent(desk):
+    _, worker, page = desk
+    fill(page, ("ACME", "300"), ("Initech", "1 200"))
+    button(page, "Send").click()
+    expect(page.locator("#sent")).to_have_text(
+        "Nothing was sent. Bill 2: Write the amount as in 1200 or 1,200.50."
+    )
+    expect(page.get_by_label("Amount").nth(1)).to_be_focused()
+    assert worker.get("")["threads"] == []
+
+
+@pytest.mark.parametrize("name", ["Reject", "Cancel"])
+def test_the_second_reviewer_is_told_who_decided_what(desk, name):
+    _, worker, page = desk
+    (id,) = show(worker, page, "pay 300 to ACME")
+    worker.answer(id, by="Bo", thread="t0")
+    button(page, name).click()
+    expect(note(page, "ACME")).to_have_text(
+        "Too late, so nothing was changed. Bo approved 300.00 to ACME: paid."
+    )
+
+
+def test_a_partly_paid_request_shows_what_was_paid_and_who_cancelled(desk):
+    _, worker, page = desk
+    worker.answer(worker.ask("pay 10 to ACME and 20 to Initech"), by="Bo")
+    button(page, "Refresh").click()
+    button(page, "Cancel").click()
+    expect(page.locator("#events li").first).to_contain_text("Ann cancelled 20.00 to Initech")
+    button(page, "Finished").click()
+    expect(note(page, "ACME")).to_have_text(
+        "Bo approved 10.00 to ACME: paid. Ann cancelled 20.00 to Initech: not paid."
+    )
+
+
+@pytest.mark.parametrize("from_the_list", [False, True])
+def test_a_payment_that_the_bank_refused_can_be_retried(desk, from_the_list):
+    bank, worker, page = desk
+    show(worker, page, "pay 300 to ACME")
+    bank.down.touch()
+    button(page, "Approve").click()
+    expect(button(page, "Failed")).to_have_text("Failed 1")
+    if from_the_list:
+        button(page, "Failed").click()
+    expect(note(page, "ACME")).to_have_text(
+        "Ann approved 300.00 to ACME: not paid. The bank did not confirm. A retry cannot pay twice."
+    )
+    bank.down.unlink()
+    button(page, "Retry").click()
+    expect(note(page, "ACME")).to_have_text("Ann approved 300.00 to ACME: paid.")
+    assert bank.charges == [("300", "ACME")]
+
+
+def test_deciding_on_a_later_page_stays_there_and_keeps_the_focus(desk):
+    _, worker, page = desk
+    show(worker, page, *(f"pay {n} to ACME" for n in range(1, 23)))
+    expect(button(page, "Waiting")).to_have_text("Waiting 22")
+    button(page, "Next").click()
+    reject = button(card(page, "Pay 21 "), "Reject")
+    reject.press("Enter")
+    expect(button(page, "Waiting")).to_have_text("Waiting 21")
+    expect(page.locator("article h3")).to_have_text(["Pay 21 to ACME?", "Pay 22 to ACME?"])
+    expect(page.locator("#page")).to_have_text("Page 2")
+    expect(reject).to_be_focused()
+    button(page, "Previous").click()
     expect(page.locator("article")).to_have_count(20)
-    assert worker.get("/t20")["reason"] == "cancelled"
+
+
+def test_a_slow_reply_for_another_tab_is_ignored(desk):
+    _, worker, page = desk
+    worker.answer(worker.ask("pay 1 to Finished"), "reject")
+    show(worker, page, "pay 2 to Waiting")
+    held = []
+    page.route("**/threads?*", lambda route: held.append(route))
+    button(page, "Finished").click()
+    until(lambda: page.wait_for_timeout(10) or held)
+    button(page, "Waiting").click()
+    expect(page.locator("article")).to_have_count(1)
+    with page.expect_request_finished(lambda request: "threads?" in request.url):
+        held[0].continue_()
+    page.wait_for_timeout(200)
+    expect(page.locator("article h3")).to_have_text(["Pay 2 to Waiting?"])
+
+
+@pytest.mark.parametrize("screen", [PHONE])
+def test_it_fits_a_phone_and_remembers_the_name(desk):
+    _, worker, page = desk
+    page.reload()
+    expect(page.get_by_label("Your name")).to_have_value("Ann")
+    show(worker, page, f"pay 300 to {'A' * 100}")
+    heights = [each.bounding_box()["height"] for each in page.get_by_role("button").all()]
+    assert min(heights) >= 44
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]

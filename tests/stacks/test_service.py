@@ -23,11 +23,8 @@ def pair(postgres_schema, tmp_path_factory):
 
 @pytest.fixture
 def desk(pair, postgres):
-    bank = pair[0]
-    (bank.folder / "transfers").write_text("")
     yield pair
-    bank.hold.unlink(missing_ok=True)
-    bank.down.unlink(missing_ok=True)
+    pair[0].reset()
 
 
 def outcome(reply):
@@ -142,6 +139,7 @@ def test_the_sweep_finishes_for_a_killed_worker_with_the_same_key(desk, postgres
         with pytest.raises(httpx.TransportError):
             response.read()
     until(lambda: a.get("/t")["reason"] == "stopped")
+    assert a.get("/t")["decided"][0]["paid"]  # although the thread does not know yet
     assert outcome(a.answer(id, "reject", "second")) == (409, "conflict")
     assert a.post("t/messages", text="pay 1 to ACME")[0] == 409
     with Worker(bank, postgres, sweep_seconds=0.05), Worker(bank, postgres, sweep_seconds=0.05):
@@ -149,6 +147,7 @@ def test_the_sweep_finishes_for_a_killed_worker_with_the_same_key(desk, postgres
         until(lambda: a.get("/t")["state"] == "done")
     first, again = bank.calls
     assert first == again
+    assert bank.charges == [("300", "ACME")]
     assert a.trail() == [("approve", "first", "used")]
 
 
@@ -212,3 +211,53 @@ def test_it_sets_up_a_new_database(postgres_server, tmp_path):
         finally:
             admin.execute("DROP DATABASE new_desk WITH (FORCE)")
     assert bank.paid == [300]
+
+
+@pytest.mark.parametrize(
+    "text, bills",
+    [
+        ("Pay $1,200.50 to Acme Inc. and 20 to Initech", ["1200.50 Acme Inc.", "20 Initech"]),
+        ("pay 300 to Johnson and Johnson", ["300 Johnson and Johnson"]),
+        ("  please PAY\u00a05 to 3M,\nand pay 0.10 to Zoë ", ["5 3M", "0.10 Zoë"]),
+    ],
+)
+def test_a_request_in_words_is_understood_whole(desk, text, bills):
+    _, a, _ = desk
+    a.ask(text)
+    assert [f"{bill['amount']} {bill['to']}" for bill in a.get("/t")["undecided"]] == bills
+
+
+@pytest.mark.parametrize(
+    "text, why",
+    [
+        ("pay 1 200 to Acme", "Write the amount"),
+        ("pay 1,20 to Acme", "Write the amount"),
+        ("pay 1.200 to Acme", "Write the amount"),
+        ("pay -5 to Acme", "Write the amount"),
+        ("do not pay 5 to Acme", "Write the amount"),
+        (f"pay {'9' * 23} to Acme", "must be from 0.01"),
+        ("pay 5 to Acme and 0 to Initech", "must be from 0.01"),
+        ("pay 5 to Acme and twenty to Initech", "Write as in"),
+        ("pay 5 to Acme, 20 to Initech", "Write as in"),
+        ("pay 5 to Acme and 20", "Write as in"),
+        ("pay 5 to \u202eAcme", "visible characters"),
+    ],
+)
+def test_an_unclear_request_is_refused_whole(desk, text, why):
+    _, a, _ = desk
+    status, (reply,) = a.post("t/messages", text=text)
+    assert status == 422
+    assert why in reply["detail"]
+    assert a.http.get("/threads/t").status_code == 404
+
+
+def test_bills_that_are_sent_again_are_paid_once(desk):
+    bank, a, b = desk
+    bills = [{"to": "Back to Work and Co", "amount": "0.10"}]
+    replies = at_once(
+        lambda: a.post("t/bills", bills=bills), lambda: b.post("t/bills", bills=bills)
+    )
+    assert sorted(status for status, _ in replies) == [200, 409]
+    a.answer(a.get("/t")["questions"][0]["id"])
+    assert outcome(b.post("t/bills", bills=bills)) == (409, "repeat")
+    assert (bank.charges, a.waiting()) == ([("0.10", "Back to Work and Co")], [])

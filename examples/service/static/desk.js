@@ -1,0 +1,150 @@
+// The page: the list of cards, the form and the history.
+
+import { get, post } from "./api.js";
+import { disable, isDisabled, questionCard, threadCard } from "./cards.js";
+import * as words from "./words.js";
+
+const $ = (id) => document.getElementById(id);
+
+// The list
+
+let view; // each change of tab or page makes a new one, so a late reply can tell that it is stale
+
+function openView(state, cursors = []) {
+  view = { state, cursors, next: null, shown: new Set() };
+  for (const tab of $("tabs").children) {
+    tab.setAttribute("aria-pressed", tab.dataset.state === state);
+  }
+  $("cards").replaceChildren();
+  $("cards").dataset.empty = "Loading…";
+  disable($("previous"), cursors.length === 0);
+  disable($("next"), true);
+  return update();
+}
+
+// This only adds cards, and only at the end, so that no card moves.
+async function updateList(mine) {
+  const after = mine.cursors.at(-1);
+  const page = await (mine.state === "waiting"
+    ? get("questions", { after })
+    : get("threads", { state: mine.state, after, newest_first: mine.state === "done" }));
+  if (mine !== view) return;
+  for (const item of page.questions ?? page.threads) {
+    const key = `${item.thread_id} ${item.id}`;
+    if (!mine.shown.has(key)) $("cards").append((page.questions ? questionCard : threadCard)(item));
+    mine.shown.add(key);
+  }
+  mine.next = page.after;
+  disable($("next"), !page.after);
+  $("cards").dataset.empty = "Nothing here.";
+  $("page").textContent = `Page ${mine.cursors.length + 1}`;
+}
+
+async function updateCounts() {
+  for (const [state, count] of Object.entries(await get("counts"))) {
+    $("tabs").querySelector(`[data-state=${state}] span`).textContent = count;
+  }
+}
+
+function updateAges() {
+  for (const time of document.querySelectorAll("time")) time.textContent = words.age(time.dateTime);
+}
+
+async function update() {
+  try {
+    await Promise.all([updateList(view), updateCounts(), updateHistory()]);
+  } catch {
+    $("page").textContent = words.UNREACHABLE;
+  }
+  updateAges();
+}
+
+// The history
+
+let lastEvent;
+
+async function updateHistory() {
+  const after = lastEvent;
+  const page = await get("events", { after });
+  if (after !== lastEvent || page.events.length === 0) return;
+  lastEvent = page.after;
+  for (const event of page.events) {
+    const line = document.createElement("li");
+    line.append(words.event(event), Object.assign(document.createElement("time"), { dateTime: event.at }));
+    $("events").prepend(line);
+  }
+  [...$("events").children].slice(30).forEach((line) => line.remove());
+  await updateHistory();
+}
+
+// The form
+
+// The id changes only with the form's contents, so sending twice makes one request.
+let requestId;
+let isSending = false;
+
+function startNewRequest() {
+  requestId = crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
+function addBill() {
+  const row = $("bill").content.firstElementChild.cloneNode(true);
+  row.querySelector("button").onclick = () => {
+    row.remove();
+    startNewRequest();
+    $("add").focus();
+  };
+  return $("bills").appendChild(row);
+}
+
+function tell(tone, text) {
+  $("sent").dataset.tone = tone;
+  $("sent").textContent = text;
+}
+
+async function sendRequest() {
+  const rows = [...$("bills").children];
+  const field = (row, name) => row.querySelector(`[name=${name}]`);
+  const bills = rows.map((row) => ({ to: field(row, "to").value, amount: field(row, "amount").value }));
+  const reply = await post(`threads/${requestId}/bills`, { bills });
+  if (Array.isArray(reply.detail)) {
+    const [, , number, name] = reply.detail[0].loc;
+    if (!name) return tell("bad", "Nothing was sent. That is too many bills for one request.");
+    field(rows[number], name).focus();
+    return tell("bad", `Nothing was sent. Bill ${number + 1}: ${reply.detail[0].msg}`);
+  }
+  if (reply.status >= 500) return tell("bad", "The request failed. Please tell an administrator.");
+  $("request").reset(); // the rows stay, so that the list below does not move
+  tell("good", bills.length === 1 ? "Sent for approval." : `Sent ${bills.length} bills for approval.`);
+  await update();
+}
+
+$("request").onsubmit = async (event) => {
+  event.preventDefault();
+  if (isSending) return;
+  isSending = true;
+  await sendRequest().catch(() => tell("bad", words.UNREACHABLE));
+  isSending = false;
+};
+$("request").oninput = startNewRequest;
+$("add").onclick = () => addBill().querySelector("input").focus();
+
+// Wiring
+
+function onPagerClick(id, cursors) {
+  $(id).onclick = () => isDisabled($(id)) || openView(view.state, cursors());
+}
+
+onPagerClick("previous", () => view.cursors.slice(0, -1));
+onPagerClick("next", () => [...view.cursors, view.next]);
+onPagerClick("refresh", () => view.cursors);
+for (const tab of $("tabs").children) tab.onclick = () => openView(tab.dataset.state);
+$("cards").addEventListener("decided", update);
+
+$("by").value = localStorage.getItem("reviewer") ?? "";
+$("by").oninput = () => localStorage.setItem("reviewer", $("by").value);
+
+setInterval(updateAges, 30_000);
+addBill();
+startNewRequest();
+openView("waiting");
