@@ -30,7 +30,7 @@ async def storage(options, postgres):
     for name in ("50-step run", "1,000 Sends", "pause and resume", "answer 1 of 1,000"):
         work = WORKS[name].make
         row = {"work": name}
-        for label, wrap in (("bare", lambda saver: saver), ("wrapped", StatusSaver)):
+        for label, wrap in (("unwrapped", lambda saver: saver), ("wrapped", StatusSaver)):
             calls = []
 
             @contextlib.contextmanager
@@ -68,11 +68,11 @@ async def memory(options, postgres):
     """The blocks that the whole process holds, as threads are paused, resumed and deleted."""
     inner = InMemorySaver()
     graph = chain(gate=ask("pay")).compile(checkpointer=StatusSaver(inner))
-    for count in range(1, 100_001):
+    for count in range(1, 20_001):
         thread = new_thread()
         graph.invoke({"log": []}, thread, durability="exit")
         graph.invoke(Command(resume="yes"), thread, durability="exit")
         inner.delete_thread(thread["configurable"]["thread_id"])
-        if count in (1000, 10_000, 100_000):
+        if count in (1000, 20_000):
             gc.collect()
             yield {"threads": count, "blocks": sys.getallocatedblocks()}

@@ -62,11 +62,11 @@ def race(app, bare, ledger, clicks):
 async def run(options, postgres):
     for store in ("sqlite", "postgres"):
         for name, clicks in RACES.items():
-            for saver in ("bare", "wrapped"):
+            for saver in ("unwrapped", "wrapped"):
                 with (
                     address(store, postgres) as place,
                     TemporaryDirectory() as folder,
                     App(store, place, False, "async") as app,
                 ):
-                    counts = race(app, saver == "bare", Path(folder, "ledger"), clicks)
+                    counts = race(app, saver == "unwrapped", Path(folder, "ledger"), clicks)
                 yield {"store": store, "race": name, "saver": saver, "rounds": ROUNDS, **counts}

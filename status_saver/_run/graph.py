@@ -30,9 +30,9 @@ from .._store.pending_writes import (
     id_of,
 )
 from .._store.put_writes import TaskEnd, amend, how_task_ended
-from .._store.records import Breakpoint, Marker, Record
 from .._untracked.restore import UntrackedValues
 from .asked_times import AskedTimesRecorder
+from .ending import RunEnding
 from .retries import Retries
 from .run import Run
 from .tool_calls import warn_if_calls_repeat
@@ -368,7 +368,9 @@ class GraphRun:
         if self._loop.is_nested:
             self._subgraph_ended(how)
         else:
-            self._run_ended(how)
+            self._asked_times.store()
+            ending = RunEnding(self.run, self._loop, self._queue, has_moved_on=self._has_moved_on)
+            ending.finish(how)
 
     def _subgraph_ended(self, how: GraphEnd) -> None:
         if how in ("finished", "breakpoint"):
@@ -386,52 +388,6 @@ class GraphRun:
         if parent is None:
             return self._loop.is_nested
         return not parent._loop.step_is_only(self._loop) or parent._caller_may_not_finish()
-
-    def _run_ended(self, how: GraphEnd) -> None:
-        answers = self._answers
-        self._asked_times.store()
-        if how == "drained" and not self._has_moved_on:
-            self._store_answers(answers.unsaved())  # no task has started, so none is stored yet
-            return
-        if not answers.is_open:
-            # Under durability="exit", no write has followed the end of the resumed step.
-            self._store_answers(answers.unsaved())
-        if how == "failed":
-            self._store_answers(answers.run_failed())
-        if how == "out of steps":
-            self._store_record(Marker("out_of_steps", {}))
-        if self._has_moved_on:
-            answers.step_ended()
-
-        lost_answer = self.run.has_lost_an_answer(())
-        if how == "paused":
-            if self.run.tasks_at_breakpoints:
-                self._store_breakpoint(lost_answer=False)
-        elif how == "breakpoint" or lost_answer:
-            self._store_breakpoint(lost_answer=lost_answer)
-        if how == "failed":
-            return
-        if lost_answer:
-            self.run.report_lost_answer()
-        else:
-            answers.log_unconsumed()
-
-    def _store_breakpoint(self, *, lost_answer: bool) -> None:
-        answers = self._answers
-        last_resume = self._loaded_step.last_resume
-        if answers.is_open:
-            answers.reached_breakpoint()
-            self._store_answers(answers.unsaved())
-            last_resume = answers.last_resume
-        self._store_record(Breakpoint(0 if self._has_moved_on else last_resume, lost_answer))
-
-    def _store_answers(self, answers: list[TrackedAnswer]) -> None:
-        if answers:
-            self._queue.add_records(self._answers.writes_for(answers))
-
-    def _store_record(self, record: Record) -> None:
-        self._loop.store_now()  # a record must not be stored before its checkpoint
-        self._queue.add_records([record_write(self._loop.write_config, record)])
 
     def _stop_if_an_answer_is_lost(self, ancestry: TaskAncestry) -> None:
         """Stop if a task under `ancestry` has finished without asking for its answer."""
