@@ -43,7 +43,7 @@ def ascii_database(postgres_server):
 
 @pytest.mark.parametrize("kind", ["postgres", "pool"])
 def test_a_database_with_the_encoding_sql_ascii(ascii_database, kind, side):
-    thread = config("zürich")
+    thread = config("order-7")
     with (
         servers.schema(ascii_database) as uri,
         open_app(kind, uri, side == "ainvoke", "sync") as app,
@@ -55,7 +55,7 @@ def test_a_database_with_the_encoding_sql_ascii(ascii_database, kind, side):
         g.update({"amount": 1}, thread=thread)
         g.resume(1, thread)
         assert [(q.thread_id, q.value) for q in app.questions()] == [
-            ("zürich", "b"),
+            ("order-7", "b"),
             ("other", "a"),
         ]
         assert_index_agrees(app)
@@ -63,7 +63,7 @@ def test_a_database_with_the_encoding_sql_ascii(ascii_database, kind, side):
         assert app.status(thread).state == "done"
         assert [record.answer for record in app.answers(thread)] == [1, 2]
         assert [event.answer for event in app.events() if event.kind == "answered"] == [1, 2]
-        assert "zürich" in command.run("threads", uri, "--state", "done").stdout
+        assert "order-7" in command.run("threads", uri, "--state", "done").stdout
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -25,7 +25,9 @@ def postgres(own_schema):
 
 def graph(app):
     team = fan(legal=ask("legal"), memo=ask("memo")).compile()
-    return app.compile(chain(form=ask("who", "sum"), team=team), require_ids=True, lock_timeout=0.1)
+    # Before LangGraph 1.2.20, only `match_questions` gives "who" and "sum" different ids.
+    options = {"require_ids": True, "match_questions": True, "lock_timeout": 0.1}
+    return app.compile(chain(form=ask("who", "sum"), team=team), **options)
 
 
 def answer_for_ever(app):

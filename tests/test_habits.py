@@ -5,7 +5,7 @@ from langgraph.types import Command
 
 from status_saver import StaleResumeError, StatusSaver, ThreadWaitingError
 
-from .support.graphs import Boom, ask, chain, config, fails, fan, say
+from .support.graphs import Boom, ask, chain, config, delta_state, fails, fan, say
 
 REDIS = pytest.mark.parametrize("store", ["habits"])
 SHALLOW = pytest.mark.parametrize("store", ["shallow habits"])
@@ -128,3 +128,20 @@ class TestTheWritesOfAllCheckpointsComeTogether:
         with pytest.raises(ThreadWaitingError):
             g.update({"amount": 5})
         assert g.answer("pay", "yes") == {"log": ["pay=yes"]}
+
+
+@pytest.mark.parametrize("store", ["memory"])
+@pytest.mark.parametrize("max_concurrency", [2, 20])
+def test_waiting_for_a_checkpoint_cannot_deadlock_with_delta_writes(app, max_concurrency):
+    g = app.compile(fan(delta_state(), a=say("a"), b=say("b"), pay=ask("pay")))
+    thread = {**config(), "max_concurrency": max_concurrency}
+    g.invoke({"log": ["in"]}, thread)
+    assert sorted(g.resume("yes", thread)["log"]) == ["a", "b", "in", "pay=yes"]
+
+
+@REDIS
+def test_waiting_for_a_checkpoint_needs_no_second_worker(app):
+    g = app.compile(chain(first=say("first"), team=fan(a=say("a"), pay=ask("pay")).compile()))
+    thread = {**config(), "max_concurrency": 1}
+    g.invoke({"log": []}, thread)
+    assert g.resume("yes", thread)["log"][-1] == "pay=yes"

@@ -8,6 +8,7 @@ package needs none of its attribute names.
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
@@ -214,9 +215,18 @@ class Loop:
     @property
     def next_checkpoint_replaces_writes(self) -> bool:
         """Whether the step ends with its one task, and no DeltaChannel is rebuilt from writes."""
-        if self._has_deltas is None:
-            self._has_deltas = bool(graphs.delta_keys(self.raw.specs))
-        return len(getattr(self.raw, "tasks", ())) == 1 and not self._has_deltas
+        return len(getattr(self.raw, "tasks", ())) == 1 and not self._uses_deltas()
+
+    @property
+    def checkpoints_wait_for_later_writes(self) -> bool:
+        """In 1.2.12, a checkpoint's job waits for all delta writes so far, even the next step's.
+
+        Later releases pass the job only the writes of the previous step.
+        """
+        if not self._uses_deltas():
+            return False
+        job: Any = self.raw._checkpointer_put_after_previous
+        return "delta_write_futs" not in inspect.signature(job).parameters
 
     @property
     def task_ids(self) -> set[str]:
@@ -332,6 +342,11 @@ class Loop:
     @property
     def _tasks(self) -> list[PregelExecutableTask]:
         return list(self.raw.tasks.values())  # a copy, because other threads add `@task`s
+
+    def _uses_deltas(self) -> bool:
+        if self._has_deltas is None:
+            self._has_deltas = bool(graphs.delta_keys(self.raw.specs))
+        return self._has_deltas
 
     def _find_next_tasks(self) -> dict[str, NextTask]:
         raw = self.raw

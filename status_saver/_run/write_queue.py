@@ -104,6 +104,8 @@ class WriteQueue:
         job = self._checkpoint_job
         if job is None or job.done() or isinstance(write, NewCheckpoint):
             return None
+        if self._loop.checkpoints_wait_for_later_writes:
+            return None  # the two jobs would wait for each other
         # Output that no later run will read need not wait, which keeps a routine step fast.
         is_output = write is not None and how_task_ended(write.writes) == "finished"
         return None if is_output and self._loop.next_checkpoint_replaces_writes else job

@@ -56,7 +56,7 @@ class PoolFacts:
     def __init__(self) -> None:
         self.locations: dict[Row, Row] = {}  # by fingerprint
         self.confirmed: tuple[int, str] | None = None  # `_PoolState.turnover` and the server then
-        self.fingerprint_query: asyncio.Future[list[Row]] | None = None
+        self.fingerprint_query: asyncio.Future[tuple[int, Row]] | None = None
 
 
 class _PoolState(NamedTuple):
@@ -80,9 +80,9 @@ class PoolLock(ConnectionLock):
     def locate(self) -> io.Op[None]:
         """Find the pool's server and schema, which a failover or a `search_path` can change."""
         locations = self._facts.locations
-        self._turnover = self._pool_state().turnover
-        query = functools.partial(self._database.query, _FINGERPRINT)
-        (fingerprint,) = yield from io.call(query, self._shared_fingerprint)
+        self._turnover, fingerprint = yield from io.call(
+            lambda: io.run(self._fingerprint()), self._shared_fingerprint
+        )
         if fingerprint not in locations or None in fingerprint:
             (locations[fingerprint],) = yield from self._database.rows(LOCATION)
         schema, self.server = locations[fingerprint]
@@ -133,14 +133,19 @@ class PoolLock(ConnectionLock):
         )
         return "go without"
 
-    async def _shared_fingerprint(self) -> list[Row]:
-        """While runs queue for a connection, one query serves all that start meanwhile."""
-        may_share = self._event_loop is io.running_loop() and _treats_callers_alike(self._pool)
-        if not may_share or self._pool.get_stats()["pool_available"]:
-            return await self._database.aquery(_FINGERPRINT)
+    def _fingerprint(self) -> io.Op[tuple[int, Row]]:
+        """With the pool's turnover from before the query, so that `confirm` sees any change."""
+        turnover = self._pool_state().turnover
+        (fingerprint,) = yield from self._database.rows(_FINGERPRINT)
+        return turnover, fingerprint
+
+    async def _shared_fingerprint(self) -> tuple[int, Row]:
+        """While one run's query waits for its turn, it serves all runs that start meanwhile."""
+        if self._event_loop is not io.running_loop() or not _treats_callers_alike(self._pool):
+            return await io.arun(self._fingerprint())
         facts = self._facts
         if facts.fingerprint_query is None or facts.fingerprint_query.done():
-            facts.fingerprint_query = io.detach(self._database.aquery(_FINGERPRINT))
+            facts.fingerprint_query = io.detach(io.arun(self._fingerprint()))
         return await io.shielded(facts.fingerprint_query)
 
     def _is_hopeless(self) -> bool:
