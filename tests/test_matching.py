@@ -192,7 +192,7 @@ def test_a_run_stops_if_a_task_finishes_without_its_answer(app, where, strict, c
         else:
             g.resume(answer)
         assert (paid, g.waiting) == ([], [])
-    assert strict or "finished without the answer" in caplog.text
+    assert strict or "did not take" in caplog.text
     g.invoke(None)
     assert (paid, checked) == ([90] * (where != "last node"), [1])
 
@@ -200,7 +200,7 @@ def test_a_run_stops_if_a_task_finishes_without_its_answer(app, where, strict, c
 def test_the_caller_is_told_of_a_lost_answer_though_a_sibling_still_waits(app):
     g = app.start(fan(a=ask("refund"), b=ask("legal")), **MATCH)
     id, legal = g.id_of("refund"), g.id_of("legal")
-    with pytest.raises(StaleResumeError, match="finished without the answer") as caught:
+    with pytest.raises(StaleResumeError, match="did not take") as caught:
         app.compile(fan(a=say("a"), b=ask("legal")), **MATCH).resume({id: "no"})
     assert caught.value.open_ids == (legal,)
 

@@ -88,8 +88,8 @@ CHANGED = Refuse(
 )
 NEVER_CONSUMED = Refuse(
     "question_changed",
-    f"was given an answer, but the task no longer asks that question and finished without the "
-    f"answer. The run was stopped before its next step. To continue without the answer, call "
+    f"was given an answer that its task did not take, because the task no longer asks that "
+    f"question. The run was stopped before its next step. To continue without the answer, call "
     f"{_CONTINUE}. To end the thread, call saver.cancel(thread).",
 )
 CANCELLED = Refuse("cancelled", "was cancelled while that question was open.")

@@ -94,7 +94,7 @@ async def aopen_saver(kind, address=None, pool_size=2, **pool_options):
 
         async with AsyncValkeySaver.from_conn_string(address) as saver:
             with open_saver(kind, address) as sync:  # for sync nodes that call a subgraph
-                for name in ("get_tuple", "list", "put", "put_writes"):
+                for name in ("get_tuple", "list", "put", "put_writes", "delete_thread"):
                     setattr(saver, name, getattr(sync, name))
                 yield saver
     elif kind == "mariadb":
