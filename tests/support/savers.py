@@ -166,6 +166,17 @@ class Forwarding(BaseCheckpointSaver):
     async def aput_writes(self, config, writes, task_id, task_path=""):
         await self.inner.aput_writes(config, writes, task_id, task_path)
 
+    def delete_thread(self, thread_id):
+        self.inner.delete_thread(thread_id)
+
+    async def adelete_thread(self, thread_id):
+        await self.inner.adelete_thread(thread_id)
+
+    def __getattr__(self, name):
+        if name.removeprefix("a") not in ("cancel", "questions"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
 
 def spy(saver, around, *, is_async=False):
     """Run each read and write of `saver` in the context `around(method name, arguments)`."""
