@@ -53,7 +53,9 @@ async def measure(options, postgres):
                 print_row(row)
             print_row(map(cell, row.values()))
             rows.append(row)
-    return results
+        # After each part, so that a run that is interrupted keeps what it has measured.
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main():
@@ -70,9 +72,7 @@ def main():
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     with servers.postgres(fsync=True) as postgres:
-        results = asyncio.run(measure(options, postgres))
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
+        asyncio.run(measure(options, postgres))
 
 
 if __name__ == "__main__":
