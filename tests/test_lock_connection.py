@@ -218,7 +218,7 @@ def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkey
 @pytest.mark.parametrize("mode", ["session", "transaction"])
 def test_a_user_may_vouch_for_a_pooler_in_session_mode(pooled, postgres, mode):
     app, seen = pooled(postgres), []
-    with servers.pgbouncer(postgres, mode) as uri:
+    with servers.required(servers.pgbouncer(postgres, mode)) as uri:
         lock = PostgresLock(uri, session_mode=True)
         g = paused(app, lambda: seen.append(other_worker(app, lock=lock)), lock=lock)
         if mode == "session":
