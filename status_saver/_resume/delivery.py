@@ -84,11 +84,10 @@ class Delivery:
         self._restartable: dict[str, TaskAnswers] = {}  # of tasks that have paused or failed
 
     def enter_subgraph(self, step: PendingWrites) -> list[str]:
-        """A subgraph continues from `step`.
+        """A subgraph continues from `step`. Returns the ids of its questions that have new answers.
 
-        Returns the ids of its open questions that have answers.
-
-        From here on, such an answer can go only to a task that lists the question, or one below it.
+        From here on, each of these answers can go only to a task that lists the answer's question,
+        or to a task below that one.
         """
         states = self._states
         for id, task in step.carried.items():

@@ -383,7 +383,7 @@ class GraphRun:
             self._loop.store_now()
 
     def _caller_may_not_finish(self) -> bool:
-        """False if nothing can pause, fail or cancel the calling task once this graph returns."""
+        """Whether the calling task could still pause, fail or be cancelled after this graph."""
         parent = self._parent
         if parent is None:
             return self._loop.is_nested

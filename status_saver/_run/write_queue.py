@@ -100,7 +100,10 @@ class WriteQueue:
         yield from self._store_records(records)
 
     def _job_to_wait_for(self, write: Batch | NewCheckpoint | None) -> _Job | None:
-        """The checkpoint's job was submitted earlier, so waiting for it cannot starve it."""
+        """The job that stores this write's checkpoint, if the write has to wait for that job.
+
+        The checkpoint's job was submitted first, so a waiting write cannot keep it from a worker.
+        """
         job = self._checkpoint_job
         if job is None or job.done() or isinstance(write, NewCheckpoint):
             return None
