@@ -14,7 +14,6 @@ calls, and `arun` awaits the async ones. Read `yield from` as `await`:
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
@@ -89,21 +88,13 @@ def put_writes(
     saver: Saver, config: RunnableConfig, writes: Sequence[object], task_id: str, task_path: str
 ) -> Op[None]:
     method = saver.aput_writes if (yield from is_async()) else saver.put_writes
-    yield from as_is(method, config, writes, task_id, *task_path_args(method, task_path))
+    path = (task_path,) if takes_task_path(method) else ()
+    yield from as_is(method, config, writes, task_id, *path)
 
 
-def task_path_args(put_writes: Callable[..., object], task_path: str) -> tuple[str, ...]:
-    """`(task_path,)`, or `()` for an older saver whose `put_writes` lacks that parameter."""
-    function = getattr(put_writes, "__func__", None)
-    takes_path = _class_takes_task_path(function) if function else _takes_task_path(put_writes)
-    return (task_path,) if takes_path else ()
-
-
-def _takes_task_path(function: Callable[..., object]) -> bool:
-    return "task_path" in inspect.signature(function).parameters
-
-
-_class_takes_task_path = functools.lru_cache(_takes_task_path)  # asked on every write
+def takes_task_path(put_writes: Callable[..., object]) -> bool:
+    """False for an older saver, whose `put_writes` lacks that parameter."""
+    return "task_path" in inspect.signature(put_writes).parameters
 
 
 def is_async() -> Op[bool]:

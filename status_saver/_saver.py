@@ -139,6 +139,8 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     def _set_up(self, inner: BaseCheckpointSaver[Any], options: Options) -> None:
         self.inner = inner
         self._options = options
+        self._takes_task_path = io.takes_task_path(inner.put_writes)
+        self._atakes_task_path = io.takes_task_path(inner.aput_writes)
         self._locks = None if options.lock is None else Locks(inner, options.lock)
         self._unsupported = _selftest.problem(StatusSaver, _selftest.features_of(options))
 
@@ -254,9 +256,12 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        if already_stored := finished_edit(config):
-            return already_stored
-        checkpoint = self._checkpoint_to_store(checkpoint, metadata)
+        if self._unsupported:
+            raise RuntimeError(self._unsupported)
+        if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
+            if already_stored := finished_edit(config):
+                return already_stored
+            checkpoint = self._adjusted_if_edit(checkpoint)
         return self.inner.put(config, checkpoint, metadata, new_versions)
 
     async def aput(
@@ -266,31 +271,34 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        if already_stored := finished_edit(config):
-            return already_stored
-        checkpoint = self._checkpoint_to_store(checkpoint, metadata)
+        if self._unsupported:
+            raise RuntimeError(self._unsupported)
+        if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
+            if already_stored := finished_edit(config):
+                return already_stored
+            checkpoint = self._adjusted_if_edit(checkpoint)
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
-        path = io.task_path_args(self.inner.put_writes, task_path)
-        for batch in self._batches_to_store(writes, task_id):
+        path = (task_path,) if self._takes_task_path else ()
+        if self._options.scrub:
+            writes = self._scrubbed_if_edit(writes)
+        for batch in batches(writes, task_id):
             self.inner.put_writes(config, batch, task_id, *path)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
-        path = io.task_path_args(self.inner.aput_writes, task_path)
-        for batch in self._batches_to_store(writes, task_id):
+        path = (task_path,) if self._atakes_task_path else ()
+        if self._options.scrub:
+            writes = self._scrubbed_if_edit(writes)
+        for batch in batches(writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
 
-    def _checkpoint_to_store(
-        self, checkpoint: Checkpoint, metadata: CheckpointMetadata
-    ) -> Checkpoint:
-        if self._unsupported:
-            raise RuntimeError(self._unsupported)
-        edit = None if metadata.get("source") == "loop" else caller.edit_in_progress()
+    def _adjusted_if_edit(self, checkpoint: Checkpoint) -> Checkpoint:
+        edit = caller.edit_in_progress()
         if edit is None:
             return checkpoint
         # Changed in place, because `update_state` goes on to derive task ids from its checkpoint.
@@ -299,11 +307,9 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             return Scrubber(edit.untracked).checkpoint(checkpoint)
         return checkpoint
 
-    def _batches_to_store(self, writes: Sequence[Write], task_id: str) -> Sequence[Sequence[Write]]:
-        edit = caller.edit_in_progress() if self._options.scrub else None
-        if edit and edit.untracked:
-            writes = Scrubber(edit.untracked).writes(writes)
-        return batches(writes, task_id)
+    def _scrubbed_if_edit(self, writes: Sequence[Write]) -> Sequence[Write]:
+        edit = caller.edit_in_progress()
+        return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
 
     def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
         """Delete a thread, after waiting up to `lock_timeout` for a run that is using it."""

@@ -31,7 +31,7 @@ _CALLBACK_TIMEOUT = 1.0
 
 
 @dataclass(slots=True)
-class _Started:
+class StartedTask:
     task: PregelExecutableTask
     future: AnyFuture
     has_ended: bool = False  # its writes have reached the loop
@@ -60,21 +60,10 @@ class BackgroundTasks:
     """The background tasks of a loop's current step."""
 
     def __init__(self) -> None:
-        self._started: dict[str, _Started] = {}
-
-    def clear(self) -> None:
-        self._started = {}
+        self.started: dict[str, StartedTask] = {}  # by task id; `Hooks` keeps them up to date
 
     def submitted(self, task: PregelExecutableTask, future: AnyFuture) -> None:
-        self._started[task.id] = _Started(task, future)
-
-    def storing(self, task_id: str, write: AnyFuture | None) -> None:
-        if started := self._started.get(task_id):
-            started.write = write
-
-    def ended(self, task_id: str) -> None:
-        if started := self._started.get(task_id):
-            started.has_ended = True
+        self.started[task.id] = StartedTask(task, future)
 
     def wait_for_calls_of(self, task_id: str) -> io.Op[None]:
         """Wait for every `@task` that a task has called, directly or through another `@task`."""
@@ -87,7 +76,7 @@ class BackgroundTasks:
     def cancel_and_wait(self, *message: object) -> io.Op[None]:
         """As `wait`, after cancelling each task as the executor of an async loop would."""
 
-        def cancelled() -> list[_Started]:
+        def cancelled() -> list[StartedTask]:
             unended = [started for started in self._all() if not started.has_ended]
             for started in unended:
                 if not started.was_cancelled:
@@ -97,15 +86,15 @@ class BackgroundTasks:
 
         return _wait(cancelled)
 
-    def _all(self) -> list[_Started]:
-        return list(self._started.values())  # a copy, because other threads add to the dict
+    def _all(self) -> list[StartedTask]:
+        return list(self.started.values())  # a copy, because other threads add to the dict
 
 
 def is_called_by(task: PregelExecutableTask, caller_id: str) -> bool:
     return caller_id in ancestry_of(task.config)[:-1]
 
 
-def _wait(select: Callable[[], list[_Started]]) -> io.Op[None]:
+def _wait(select: Callable[[], list[StartedTask]]) -> io.Op[None]:
     """Poll, which works alike for threads and asyncio, and sees tasks that start meanwhile."""
     pause = _FIRST_POLL
     last_seen_running = time.monotonic()

@@ -10,6 +10,9 @@
     the exit stack         on_end             the graph is ending, and can still write
 
 Calls of `interrupt()` are events too: see `tasks.py`.
+
+These events fire on every step of every run, so even a function call on the way has a measurable
+cost. After a change here or in the listener, run `python -m benchmarks ratios --only 50-step`.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
@@ -34,45 +37,21 @@ from .background import BackgroundTasks, is_called_by
 from .finishing import finish_if_returned
 from .loop import Loop
 from .skip_tasks import SkippedTasks
-from .tasks import RunningTask
 
 GraphEnd = Literal["finished", "paused", "breakpoint", "out of steps", "drained", "failed"]
 Writes = Sequence[tuple[str, Any]]
 Prepare = Callable[[], io.Op[None]]
-
-
-class Batch(NamedTuple):
-    """A task's writes, on their way to the saver. `save(*args)` stores them."""
-
-    save: Callable[..., object]
-    config: RunnableConfig
-    writes: Writes
-    task: str
-    path: tuple[str, ...] = ()  # the task path, if the saver takes one
-
-    @property
-    def args(self) -> tuple[object, ...]:
-        return self.config, self.writes, self.task, *self.path
-
-
-class NewCheckpoint(NamedTuple):
-    """A checkpoint on its way to the saver. The other arguments of `save` differ by release."""
-
-    save: Callable[..., object]
-    args_before: tuple[object, ...]
-    checkpoint: Checkpoint
-    args_after: tuple[object, ...]
-
-    @property
-    def args(self) -> tuple[object, ...]:
-        return *self.args_before, self.checkpoint, *self.args_after
+Save = Callable[..., object]
+"""LangGraph's function that stores a checkpoint, or the one that stores a task's writes."""
+SaveArgs = tuple[Any, ...]
+"""The arguments of a `Save`. Those for a checkpoint differ by release."""
 
 
 class Listener(Protocol):
     def on_start(self, apply_input: Callable[[], None]) -> None:
         """Call `apply_input`. Raise to refuse the run."""
 
-    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> Prepare | None:
+    def before_tasks(self, tasks: list[PregelExecutableTask], *, new_step: bool) -> Prepare | None:
         """Returns I/O that must be done before the tasks start. It may be run more than once."""
 
     def on_node_returned(self, task: str) -> None:
@@ -84,11 +63,17 @@ class Listener(Protocol):
     def on_checkpoint_id(self, id: str) -> str:
         """Returns the id that the new checkpoint is to have instead."""
 
-    def on_batch(self, batch: Batch) -> object:
-        """Pass the batch to `Hooks.submit`, and return the future. Or drop it, and return None."""
+    def on_batch(self, config: RunnableConfig, writes: Writes, task: str, *path: str) -> object:
+        """Submit `Hooks.save_writes` with these arguments, and return the future.
 
-    def on_checkpoint(self, write: NewCheckpoint) -> object:
-        """As `on_batch`."""
+        Or drop the batch, and return None. `path` is the task path, if the saver takes one.
+        """
+
+    def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
+        """Submit `Hooks.save_checkpoint` with `args`, and return the future.
+
+        `checkpoint` is among `args`. It is a copy made for the saver, and may be changed in place.
+        """
 
     def on_end(self, how: GraphEnd) -> None: ...
 
@@ -186,8 +171,8 @@ class Hooks:
         raw = self._loop.raw
         attributes = vars(raw)
         self.submit: Callable[..., Any] = raw.submit
-        self.save_writes: Callable[..., object] = attributes["checkpointer_put_writes"]
-        self._save_checkpoint = raw._checkpointer_put_after_previous
+        self.save_writes: Save = attributes["checkpointer_put_writes"]
+        self.save_checkpoint = cast(Save, raw._checkpointer_put_after_previous)
         self._original_put_writes = raw.put_writes
         self._original_put_checkpoint = raw._put_checkpoint
         self._checkpoint_id = raw.checkpoint["id"]
@@ -222,18 +207,20 @@ class Hooks:
     def _announce_tasks(self) -> Prepare | None:
         loop = self._loop
         tasks = loop.raw.tasks
+        added = list(tasks.values())
         new_step = tasks is not self._step_tasks
         if new_step:
             self._step_tasks = tasks
             self._announced = 0
-            self._background.clear()
-        added = list(tasks.values())[self._announced :]
+            self._background.started.clear()
+        else:
+            added = added[self._announced :]
         self._announced += len(added)
         may_have_siblings = loop.is_nested or len(tasks) > 1
         if may_have_siblings and loop.is_async:
             for task in added:
                 finish_if_returned(task, self)
-        prepare = self._listener.before_tasks(list(map(RunningTask, added)), new_step=new_step)
+        prepare = self._listener.before_tasks(added, new_step=new_step)
         if prepare and loop.is_async and not new_step:
             # The runner does not know of this `@task` yet. If we awaited the saver here, another
             # `@task` could pause the step meanwhile, and this one would run after the loop's exit.
@@ -256,7 +243,8 @@ class Hooks:
         try:
             self._listener.on_task_end(task, writes, keep)
         finally:
-            self._background.ended(task)
+            if started := self._background.started.get(task):
+                started.has_ended = True
 
     def _keep_until_exit(self, task: str, writes: Writes, **kwargs: bool) -> None:
         # LangGraph's method is not thread-safe, and could lose the only copy of a task's writes.
@@ -294,17 +282,16 @@ class Hooks:
     def _submit(self, function: Callable[..., object], *args: Any, **kwargs: object) -> object:
         # `==` and not `is`, because some releases bind these methods anew for each call.
         if function == self.save_writes:
-            config, writes, task = args[:3]
-            write: Any = self._listener.on_batch(Batch(function, config, writes, task, args[3:]))
-            self._background.storing(task, write)
+            task = args[2]
+            write: Any = self._listener.on_batch(*args)
+            if started := self._background.started.get(task):
+                started.write = write
             return write
-        if function == self._save_checkpoint:
+        if function == self.save_checkpoint:
             checkpoint = args[-3]
             if checkpoint["id"] == self._loop.raw.checkpoint["id"]:
                 checkpoint["id"] = self._settle_checkpoint_id()
-            return self._listener.on_checkpoint(
-                NewCheckpoint(function, args[:-3], checkpoint, args[-2:])
-            )
+            return self._listener.on_checkpoint(checkpoint, args)
         future = self.submit(function, *args, **kwargs)
         if args and isinstance(args[0], PregelExecutableTask):
             self._background.submitted(args[0], future)

@@ -39,11 +39,12 @@ class NextTask(NamedTuple):
 
 class Loop:
     __slots__ = (
-        "_has_deltas",
         "_next_tasks",
+        "has_deltas",
         "is_async",
         "is_nested",
         "raw",
+        "stores_every_step",
         "streams",
         "updated_channels",
     )
@@ -54,10 +55,11 @@ class Loop:
         self.raw = raw  # only this package may use it
         self.is_async = is_async
         self.is_nested = raw.is_nested
+        self.has_deltas = bool(graphs.delta_keys(raw.specs))
+        self.stores_every_step = raw.durability != "exit"
         self.streams = streams  # the caller gets control back before the run has ended
         self.updated_channels: set[str] | None = None  # the channels that trigger the first step
         self._next_tasks: dict[str, NextTask] | None = None
-        self._has_deltas: bool | None = None
 
     # Attaching to the loop
 
@@ -101,10 +103,6 @@ class Loop:
     @property
     def thread_id(self) -> str:
         return str(self.raw.checkpoint_config[lg.CONF].get("thread_id"))
-
-    @property
-    def stores_every_step(self) -> bool:
-        return self.raw.durability != "exit"
 
     @property
     def pinned(self) -> bool:
@@ -213,18 +211,16 @@ class Loop:
         return _is_call(self.raw.tasks[task])
 
     @property
-    def next_checkpoint_replaces_writes(self) -> bool:
-        """Whether the step ends with its one task, and no DeltaChannel is rebuilt from writes."""
-        return len(getattr(self.raw, "tasks", ())) == 1 and not self._uses_deltas()
+    def step_has_one_task(self) -> bool:
+        return len(getattr(self.raw, "tasks", ())) == 1
 
     @property
     def checkpoints_wait_for_later_writes(self) -> bool:
-        """In 1.2.12, a checkpoint's job waits for all delta writes so far, even the next step's.
+        """For a graph that has a DeltaChannel.
 
+        In 1.2.12, a checkpoint's job waits for all delta writes so far, even the next step's.
         Later releases pass the job only the writes of the previous step.
         """
-        if not self._uses_deltas():
-            return False
         job: Any = self.raw._checkpointer_put_after_previous
         return "delta_write_futs" not in inspect.signature(job).parameters
 
@@ -326,6 +322,7 @@ class Loop:
         if not self.stores_every_step:
             self.raw._suppress_interrupt(Exception, Exception(), None)
             self.raw.durability = "async"
+            self.stores_every_step = True
 
     def pause(self, questions: Sequence[Interrupt]) -> NoReturn:
         """Stop the graph. A subgraph passes these questions to its parent."""
@@ -342,11 +339,6 @@ class Loop:
     @property
     def _tasks(self) -> list[PregelExecutableTask]:
         return list(self.raw.tasks.values())  # a copy, because other threads add `@task`s
-
-    def _uses_deltas(self) -> bool:
-        if self._has_deltas is None:
-            self._has_deltas = bool(graphs.delta_keys(self.raw.specs))
-        return self._has_deltas
 
     def _find_next_tasks(self) -> dict[str, NextTask]:
         raw = self.raw

@@ -93,10 +93,6 @@ class RunningTask:
         """The answers in the task's stored RESUME write."""
         return list(self._scratchpad.resume)
 
-    @property
-    def has_retry_policy(self) -> bool:
-        return bool(self._task.retry_policy)
-
     def take_over_counters(self) -> CallCounters:
         return CallCounters(self._task)
 

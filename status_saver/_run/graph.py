@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import Command, Interrupt
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.types import Command, Interrupt, PregelExecutableTask
 
 from .. import _names as lg
-from .._langgraph.hooks import Batch, GraphEnd, Hooks, NewCheckpoint, Prepare, Writes
+from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes
 from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
 from .._langgraph.versions import unsupported
@@ -151,20 +152,24 @@ class GraphRun:
 
     # Tasks start
 
-    def before_tasks(self, tasks: list[RunningTask], *, new_step: bool) -> Prepare | None:
-        is_top_level = not self._loop.is_nested
+    def before_tasks(self, tasks: list[PregelExecutableTask], *, new_step: bool) -> Prepare | None:
         if new_step:
             self._start_step()
-        if is_top_level and self.lock.releases_early:
-            self.lock.tasks_added(tasks)
+        if self.lock.releases_early and not self._loop.is_nested:
+            self.lock.tasks_added(map(RunningTask, tasks))
         stored = self._stored_step
         for task in tasks:
-            self._retries.prepare(task, stored)
-            if task.id in stored.asked and task.will_run and task.id not in self._skipped:
-                self._prepare_to_ask_again(task)
+            if task.retry_policy or task.id in stored.attempts:
+                self._retries.prepare(RunningTask(task), stored)
+            if task.id in stored.asked and task.id not in self._skipped:
+                self._prepare_to_ask_again(RunningTask(task))
         if not self._answers.is_open:
             return None
-        to_store = self._answers.unsaved() if new_step and is_top_level else []
+        return self._prepare_answers(map(RunningTask, tasks), new_step=new_step)
+
+    def _prepare_answers(self, tasks: Iterable[RunningTask], *, new_step: bool) -> Prepare | None:
+        """Give each task its answers, or skip it. Returns the I/O that stores their records."""
+        to_store = self._answers.unsaved() if new_step and not self._loop.is_nested else []
         copies = self._subgraph_configs()
         for task in tasks:
             if task.id in self._skipped:
@@ -188,11 +193,12 @@ class GraphRun:
             loop.keep_finished_handlers()
         if not loop.stores_every_step:
             self._untracked.remember_sends()
-            if losable := self.lock.losable:
-                losable.check()  # the next write, which would check too, may be far off
+            self.lock.thread_lock.check()  # the next write, which would check too, may be far off
 
     def _prepare_to_ask_again(self, running: RunningTask) -> None:
-        """A task starts that has asked in an earlier run."""
+        """For a task that has asked in an earlier run."""
+        if not running.will_run:
+            return
         warn_if_calls_repeat(running.name, self._loop.runnable_of(running.name), running.input)
         if not self._answers.concerns(ancestry_of(running.config, self._ancestry)):
             task = Task(running.id, running.ns, (), self._stored_step)
@@ -312,20 +318,18 @@ class GraphRun:
         self._stored_step = NO_WRITES_YET
         return self.run.id_for_new_checkpoint(id)
 
-    def on_checkpoint(self, write: NewCheckpoint) -> object:
+    def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
         if not self._untracked.is_idle:
-            write = write._replace(checkpoint=self._untracked.for_checkpoint(write.checkpoint))
+            checkpoint.update(self._untracked.for_checkpoint(checkpoint))
         extra = self._answers.around_checkpoint(self._ancestry) if self._answers.is_open else None
-        return self._queue.add(write, extra)
+        return self._queue.add_checkpoint(args, extra)
 
-    def on_batch(self, batch: Batch) -> object:
-        task = batch.task
-        if task in self._unchanged_tasks and self._is_for_current_step(batch):
+    def on_batch(self, config: RunnableConfig, writes: Writes, task: str, *path: str) -> object:
+        if task in self._unchanged_tasks and self._is_for_current_step(config):
             return None  # before 1.2.16, durability="exit" stores again all that it loaded
         extra, awaits_correction = (
-            self._records_around(batch) if self._answers.is_open else (None, False)
+            self._records_around(task, writes) if self._answers.is_open else (None, False)
         )
-        writes = batch.writes
         if not self._untracked.is_idle:
             writes = self._untracked.for_batch(writes, task)
         if not self._has_moved_on or self._answers.is_open or self._failed_tasks:
@@ -339,18 +343,16 @@ class GraphRun:
                 failed_before=task in self._failed_tasks,
             )
         if not writes:
-            return self._queue.add(None, extra) if extra else None
-        if writes is not batch.writes:
-            batch = batch._replace(writes=writes)
-        return self._queue.add(batch, extra)
+            return self._queue.add_extra(extra) if extra else None
+        return self._queue.add_batch((config, writes, task, *path), extra)
 
-    def _records_around(self, batch: Batch) -> tuple[ExtraWrites | None, bool]:
+    def _records_around(self, id: str, writes: Writes) -> tuple[ExtraWrites | None, bool]:
         """The records to store with a batch, and whether its task still awaits a correction."""
-        is_paused = how_task_ended(batch.writes) == "paused"
-        listed = as_questions(batch.writes[0][1]) if is_paused else ()
+        is_paused = how_task_ended(writes) == "paused"
+        listed = as_questions(writes[0][1]) if is_paused else ()
         # A skipped question that awaits a correction is listed again, but was not asked again.
         asked = [q for q in listed if id_of(q) not in self.run.admitted.awaiting_correction]
-        if task := self._tasks.get(batch.task):
+        if task := self._tasks.get(id):
             extra = self._answers.around_writes(task.ancestry, asked)
         else:
             extra = self._answers.around_writes(self._ancestry, ())
@@ -397,8 +399,8 @@ class GraphRun:
 
     # Facts
 
-    def _is_for_current_step(self, batch: Batch) -> bool:
-        return bool(batch.config[lg.CONF]["checkpoint_id"] == self._loop.checkpoint["id"])
+    def _is_for_current_step(self, config: RunnableConfig) -> bool:
+        return bool(config[lg.CONF]["checkpoint_id"] == self._loop.checkpoint["id"])
 
     def _subgraph_configs(self) -> tuple[RunnableConfig, ...]:
         """The current checkpoints of this subgraph and of the subgraphs that contain it."""

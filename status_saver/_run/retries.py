@@ -46,10 +46,11 @@ class Retries:
         self._asked: set[str] = set()  # tasks that have asked in this run, and their callers
 
     def prepare(self, task: RunningTask, stored: PendingWrites) -> None:
-        """A task is about to start. `stored` is what earlier runs wrote for its step."""
+        """A task is about to start that has a retry policy, or had one when it last asked.
+
+        `stored` is what earlier runs wrote for its step.
+        """
         attempt = self._attempts.get(task.id) or stored.attempts.get(task.id)
-        if not (attempt or task.has_retry_policy):
-            return
         self._attempts[task.id] = attempt or Attempt(task.id, 0, 0)
         counters = task.take_over_counters()
         self._rewind(task.id, counters)

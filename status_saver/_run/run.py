@@ -141,7 +141,8 @@ class Run:
     def id_for_new_checkpoint(self, id: str) -> str:
         if id <= self._newest_checkpoint_id:
             id = id_after(self._newest_checkpoint_id, id)
-        self._newest_checkpoint_id = max(self._newest_checkpoint_id, id)
+        if id > self._newest_checkpoint_id:
+            self._newest_checkpoint_id = id
         return id
 
     def task_failed(self) -> None:

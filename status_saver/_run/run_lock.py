@@ -25,12 +25,8 @@ class RunLock:
     """What a run tells its lock. This base class is for a run that has no lock."""
 
     lease: LockLease | None = None
+    thread_lock = Lock(None)  # if it `can_be_lost`, the run must check it before each write
     releases_early = False  # the run is a stream, so the lock needs to hear about its tasks
-
-    @property
-    def losable(self) -> Lock | None:
-        """The lock, if it can be lost during the run and so must be checked before writes."""
-        return None
 
     def covers(self, holder: LockLease, loop: Loop) -> bool:
         """Whether a run on `loop`, started from one of this run's nodes, can share this lock."""
@@ -60,6 +56,7 @@ class HeldRunLock(RunLock):
 
     def __init__(self, loop: Loop, lease: LockLease) -> None:
         self.lease = lease
+        self.thread_lock = lease.lock
         self.releases_early = loop.streams
         self._loop = loop
         self._exit_hook = RunExitHook(loop, lease)
@@ -68,10 +65,6 @@ class HeldRunLock(RunLock):
         self._running: set[str] = set()
         self._step_is_pausing = False
         self._writes: deque[Future[object]] = deque()  # a sync stream's writes, until they are done
-
-    @property
-    def losable(self) -> Lock | None:
-        return self.lease.lock if self.lease.lock.can_be_lost else None
 
     def covers(self, holder: LockLease, loop: Loop) -> bool:
         # A node that invokes its own graph on its own thread is a second resume, and must wait.

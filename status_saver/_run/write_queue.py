@@ -16,12 +16,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 
 from .. import _io as io
-from .._langgraph.hooks import Batch, Hooks, NewCheckpoint, Writes
+from .._langgraph.hooks import Hooks, Save, SaveArgs, Writes
 from .._langgraph.loop import Loop
 from .._store.put_writes import how_task_ended
 from .._store.records import Record, dump_record
@@ -45,14 +45,29 @@ class ExtraWrites(NamedTuple):
     after: Iterable[RecordWrite] = ()
 
 
+class _ReportingExecutor:
+    """For a sync stream: tells the lock of each job, so that an early release can wait for it."""
+
+    def __init__(self, hooks: Hooks, lock: RunLock) -> None:
+        self._hooks = hooks
+        self._lock = lock
+
+    def submit(self, function: Callable[..., object], *args: object) -> Future[object]:
+        job: Future[object] = self._hooks.submit(function, *args)
+        self._lock.write_submitted(job)
+        return job
+
+
 class WriteQueue:
     def __init__(self, loop: Loop, hooks: Hooks, lock: RunLock) -> None:
         self._loop = loop
         self._hooks = hooks
-        self._run_lock = lock
+        self._thread_lock = lock.thread_lock
         self._is_async = loop.is_async
         # An async run finds its unfinished writes through the loop's executor instead.
-        self._reports_writes = lock.releases_early and not (loop.is_nested or loop.is_async)
+        reports_writes = lock.releases_early and not (loop.is_nested or loop.is_async)
+        self._executor = _ReportingExecutor(hooks, lock) if reports_writes else hooks
+        self._is_held_back = False  # no write may go straight to the saver
         self._discards = False
         self._gate = threading.Lock()
         self._checkpoint_job: _Job | None = None  # the job that stores the newest checkpoint
@@ -66,77 +81,93 @@ class WriteQueue:
         LangGraph submits a Command's `update` before we can tell whether to refuse the Command.
         """
         with self._gate:
+            self._is_held_back = True
             try:
                 yield
             except BaseException:
                 self.discard_all()
                 raise
+            self._is_held_back = self._discards  # the block may have called `discard_all`
 
     def discard_all(self) -> None:
+        self._is_held_back = True
         self._discards = True
 
-    def add(self, write: Batch | NewCheckpoint | None, extra: ExtraWrites | None = None) -> object:
-        """Store in the background, and return the future. The loop waits for it as it exits."""
-        losable = self._run_lock.losable
-        if losable and isinstance(write, NewCheckpoint):
-            losable.check()  # raise here, so that the next step does not start
-        first = self._job_to_wait_for(write)
-        if write is None or first or extra or losable or self._discards or self._gate.locked():
-            job = self._astore if self._is_async else self._store
-            future: _Job = self._hooks.submit(job, write, extra or ExtraWrites(), first)
+    # Each `add_` method stores in the background. The loop waits for the job as it exits.
+
+    def add_checkpoint(self, args: SaveArgs, extra: ExtraWrites | None) -> _Job:
+        save = self._hooks.save_checkpoint
+        if self._thread_lock.can_be_lost:
+            self._thread_lock.check()  # raise here, so that the next step does not start
+        if extra or self._is_held_back or self._thread_lock.can_be_lost:
+            self._checkpoint_job = self._submit_in_order(save, args, extra, None)
         else:
-            future = self._hooks.submit(write.save, *write.args)
-        if isinstance(write, NewCheckpoint):
-            self._checkpoint_job = future
-        if self._reports_writes:
-            self._run_lock.write_submitted(cast("Future[object]", future))
-        return future
+            self._checkpoint_job = self._executor.submit(save, *args)
+        return self._checkpoint_job
+
+    def add_batch(self, args: SaveArgs, extra: ExtraWrites | None) -> _Job:
+        """`args` are those of the saver's `put_writes`."""
+        save = self._hooks.save_writes
+        first = self._job_to_wait_for(writes=args[1])
+        if first or extra or self._is_held_back or self._thread_lock.can_be_lost:
+            return self._submit_in_order(save, args, extra, first)
+        return self._executor.submit(save, *args)
+
+    def add_extra(self, extra: ExtraWrites) -> _Job:
+        return self._submit_in_order(None, (), extra, self._job_to_wait_for(None))
 
     def add_records(self, records: Iterable[RecordWrite]) -> None:
-        self.add(None, ExtraWrites(records))
+        self.add_extra(ExtraWrites(records))
 
     def store_now(self, records: Iterable[RecordWrite]) -> io.Op[None]:
         yield from _wait_for(self._job_to_wait_for(None))
         yield from self._store_records(records)
 
-    def _job_to_wait_for(self, write: Batch | NewCheckpoint | None) -> _Job | None:
-        """The job that stores this write's checkpoint, if the write has to wait for that job.
+    def _job_to_wait_for(self, writes: Writes | None) -> _Job | None:
+        """The job that stores the current checkpoint, if a write has to wait for that job.
 
-        The checkpoint's job was submitted first, so a waiting write cannot keep it from a worker.
+        `writes` is a task's batch, or None for records of our own. The checkpoint's job was
+        submitted first, so a waiting write cannot keep it from a worker.
         """
         job = self._checkpoint_job
-        if job is None or job.done() or isinstance(write, NewCheckpoint):
+        if job is None or job.done():
             return None
-        if self._loop.checkpoints_wait_for_later_writes:
-            return None  # the two jobs would wait for each other
-        # Output that no later run will read need not wait, which keeps a routine step fast.
-        is_output = write is not None and how_task_ended(write.writes) == "finished"
-        return None if is_output and self._loop.next_checkpoint_replaces_writes else job
+        loop = self._loop
+        if loop.has_deltas:
+            # Two jobs that waited for each other would deadlock.
+            return None if loop.checkpoints_wait_for_later_writes else job
+        # Without a DeltaChannel, the next checkpoint replaces the output of a step's only task. No
+        # later run will read that output, so it need not wait, which keeps a routine step fast.
+        is_output = writes is not None and how_task_ended(writes) == "finished"
+        return None if is_output and loop.step_has_one_task else job
 
-    def _store(
-        self, write: Batch | NewCheckpoint | None, extra: ExtraWrites, first: _Job | None
-    ) -> None:
+    def _submit_in_order(
+        self, save: Save | None, args: SaveArgs, extra: ExtraWrites | None, first: _Job | None
+    ) -> _Job:
+        """Submit one job that waits for `first`, then stores `extra` around `save(*args)`."""
+        work = self._store_in_order(save, args, extra or ExtraWrites(), first)
+        return self._executor.submit(self._arun if self._is_async else self._run, work)
+
+    def _run(self, work: io.Op[None]) -> None:
         with self._gate:
             pass
-        io.run(self._store_in_order(write, extra, first))
+        io.run(work)
 
-    async def _astore(
-        self, write: Batch | NewCheckpoint | None, extra: ExtraWrites, first: _Job | None
-    ) -> None:
+    async def _arun(self, work: io.Op[None]) -> None:
         if self._gate.locked():  # from Python 3.12, LangGraph starts a job as it submits it
             await asyncio.sleep(0)  # nothing awaits while the gate is locked, so once is enough
-        await io.arun(self._store_in_order(write, extra, first))
+        await io.arun(work)
 
     def _store_in_order(
-        self, write: Batch | NewCheckpoint | None, extra: ExtraWrites, first: _Job | None
+        self, save: Save | None, args: SaveArgs, extra: ExtraWrites, first: _Job | None
     ) -> io.Op[None]:
         if self._discards:
             return
         yield from _wait_for(first)
         if extra.before:
             yield from self._store_records(extra.before)
-        if write:
-            yield from self._write(write.save, write.args)
+        if save:
+            yield from self._write(save, args)
         if extra.after:
             yield from self._store_records(extra.after)
 
@@ -148,9 +179,9 @@ class WriteQueue:
         finally:
             self._one_record_at_a_time.release()
 
-    def _write(self, save: Callable[..., object], args: tuple[object, ...]) -> io.Op[None]:
-        if losable := self._run_lock.losable:
-            yield from losable.confirm()
+    def _write(self, save: Save, args: SaveArgs) -> io.Op[None]:
+        if self._thread_lock.can_be_lost:
+            yield from self._thread_lock.confirm()
         yield from io.as_is(save, *args)
 
 

@@ -42,10 +42,16 @@ def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
     """The batches to store in place of `writes`, in order. This applies to every caller."""
     if not writes:
         return []  # the task wrote only untracked values; MongoDB raises on an empty batch
-    channels = [channel for channel, _ in writes]
-    if REPLACEABLE.isdisjoint(channels) or task == NULL_TASK_ID or is_record(*writes[0]):
-        return [writes]
+    for channel, _ in writes:
+        if channel in REPLACEABLE:
+            return _batches_with_special_writes(writes, task)
+    return [writes]
 
+
+def _batches_with_special_writes(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
+    if task == NULL_TASK_ID or is_record(*writes[0]):
+        return [writes]
+    channels = [channel for channel, _ in writes]
     special = list({write[0]: write for write in writes if write[0] in REPLACEABLE}.values())
     if ERROR_SOURCE_NODE in channels:
         # An error handler continues from the task's output. The second batch replaces an old error.
