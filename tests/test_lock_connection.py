@@ -6,6 +6,7 @@ import socket
 import threading
 import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -114,6 +115,36 @@ def test_a_run_whose_pool_moves_under_it_writes_no_more(pooled, postgres, spare)
         app.do(app.inner.conn.drain)
 
     with pytest.raises(psycopg.OperationalError, match="was lost"):
+        paused(app, fail_over).resume("yes")
+    assert sql(spare, "SELECT 1 FROM checkpoint_writes UNION SELECT 1 FROM checkpoints") == []
+
+
+def test_a_run_whose_busy_pool_moves_under_it_writes_no_more(pooled, postgres, spare):
+    """A pool with no idle connection makes no new one as it is drained, so its counters stand."""
+    now = [postgres]
+    app = pooled(lambda: now[0])
+    pool = app.inner.conn
+
+    def until_queued(count):
+        until(lambda: pool.get_stats()["requests_waiting"] >= count)
+
+    def another_request():
+        app.do(pool.putconn, app.do(pool.getconn))
+
+    def give_back_once_the_run_waits(connections):
+        until_queued(2)
+        for connection in connections:
+            app.do(pool.putconn, connection)
+
+    def fail_over():
+        in_use = [app.do(pool.getconn) for _ in range(pool.max_size)]
+        others.submit(another_request)
+        until_queued(1)
+        now[0] = spare
+        app.do(pool.drain)
+        others.submit(give_back_once_the_run_waits, in_use)
+
+    with ThreadPoolExecutor() as others, pytest.raises(psycopg.OperationalError, match="was lost"):
         paused(app, fail_over).resume("yes")
     assert sql(spare, "SELECT 1 FROM checkpoint_writes UNION SELECT 1 FROM checkpoints") == []
 

@@ -50,18 +50,24 @@ _PAUSE_AFTER_FAILURE = 1.0
 _PAUSE_WHEN_HOPELESS = 5.0
 
 
+class _Turnover(NamedTuple):
+    """Changes whenever the pool makes or loses a connection, or is told to replace them all."""
+
+    connections: int
+    drained_at: float
+
+
 class PoolFacts:
     """What the runs on one pool have found out about its server."""
 
     def __init__(self) -> None:
         self.locations: dict[Row, Row] = {}  # by fingerprint
-        self.confirmed: tuple[int, str] | None = None  # `_PoolState.turnover` and the server then
-        self.fingerprint_query: asyncio.Future[tuple[int, Row]] | None = None
+        self.confirmed: tuple[_Turnover, str] | None = None  # a turnover, and the server then
+        self.fingerprint_query: asyncio.Future[tuple[_Turnover, Row]] | None = None
 
 
 class _PoolState(NamedTuple):
-    turnover: int
-    """A count that changes whenever the pool makes or loses a connection."""
+    turnover: _Turnover
     may_connect: bool
     """The next query may get a connection that does not exist yet."""
 
@@ -133,13 +139,13 @@ class PoolLock(ConnectionLock):
         )
         return "go without"
 
-    def _fingerprint(self) -> io.Op[tuple[int, Row]]:
+    def _fingerprint(self) -> io.Op[tuple[_Turnover, Row]]:
         """With the pool's turnover from before the query, so that `confirm` sees any change."""
         turnover = self._pool_state().turnover
         (fingerprint,) = yield from self._database.rows(_FINGERPRINT)
         return turnover, fingerprint
 
-    async def _shared_fingerprint(self) -> tuple[int, Row]:
+    async def _shared_fingerprint(self) -> tuple[_Turnover, Row]:
         """While one run's query waits for its turn, it serves all runs that start meanwhile."""
         if self._event_loop is not io.running_loop() or not _treats_callers_alike(self._pool):
             return await io.arun(self._fingerprint())
@@ -154,12 +160,15 @@ class PoolLock(ConnectionLock):
     def _pool_state(self) -> _PoolState:
         stats: dict[str, int] = getattr(self._pool, "get_stats", dict)()
         counters = ("connections_num", "connections_lost", "returns_bad")
+        # `drain()` shows in no counter until a connection is replaced, which on a busy pool is only
+        # when the connection is given back. Before psycopg_pool 3.3, there is no `drain()`.
+        drained_at = getattr(self._pool, "_drained_at", 0.0)
         has_idle_connection = stats.get("pool_available", 1) > 0
         is_full = 0 < stats.get("pool_max", 0) <= stats.get("pool_size", 0)  # 0 means no limit
-        # A pool that has just been drained looks full too, but no queue has formed there yet.
+        # A pool that is about to replace a connection looks full too, but has no queue yet.
         is_merely_busy = is_full and stats.get("requests_waiting", 0) > 0
         return _PoolState(
-            turnover=sum(stats.get(name, 0) for name in counters),
+            turnover=_Turnover(sum(stats.get(name, 0) for name in counters), drained_at),
             may_connect=not (has_idle_connection or is_merely_busy),
         )
 
