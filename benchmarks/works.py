@@ -162,9 +162,10 @@ class Work(NamedTuple):
 
 PROTECT = ("protect_pauses",)
 ALL = ("require_ids", "match_questions", *PROTECT, "protect_answers")
+FINE = 200  # pairs, where the cost is a few percent and a short run would show mostly noise
 WORKS = {
-    "50-step run": Work(plain_run),
-    "50-step run, existing thread": Work(plain_run_again),
+    "50-step run": Work(plain_run, pairs=FINE),
+    "50-step run, existing thread": Work(plain_run_again, pairs=FINE),
     "get_state": Work(get_state),
     "history": Work(history),
     "1,000 Sends": Work(sends),
@@ -175,6 +176,6 @@ WORKS = {
     "protected: 1 of 100": Work(partial(answer_one, count=100), PROTECT),
     "protected: 1 of 1,000": Work(answer_one, PROTECT),
     "protected: all of 200": Work(answer_all, PROTECT, pairs=1),
-    "all options: 50-step run": Work(plain_run, ALL),
+    "all options: 50-step run": Work(plain_run, ALL, pairs=FINE),
     "all options: pause and resume": Work(partial(pause_and_resume, by_id=True), ALL),
 }
