@@ -120,7 +120,7 @@ def test_a_run_whose_pool_moves_under_it_writes_no_more(pooled, postgres, spare)
 
 
 def test_a_run_whose_busy_pool_moves_under_it_writes_no_more(pooled, postgres, spare):
-    """A pool with no idle connection makes no new one as it is drained, so its counters stand."""
+    """Draining a pool whose connections are all in use changes none of the pool's counters."""
     now = [postgres]
     app = pooled(lambda: now[0])
     pool = app.inner.conn

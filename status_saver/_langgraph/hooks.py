@@ -44,7 +44,7 @@ Prepare = Callable[[], io.Op[None]]
 Save = Callable[..., object]
 """LangGraph's function that stores a checkpoint, or the one that stores a task's writes."""
 SaveArgs = tuple[Any, ...]
-"""The arguments of a `Save`. Those for a checkpoint differ by release."""
+"""The arguments of a `Save`. A checkpoint's arguments differ between LangGraph releases."""
 
 
 class Listener(Protocol):

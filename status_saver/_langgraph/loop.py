@@ -216,7 +216,7 @@ class Loop:
 
     @property
     def checkpoints_wait_for_later_writes(self) -> bool:
-        """For a graph that has a DeltaChannel.
+        """Whether a checkpoint's job waits for later writes. Ask only if the graph `has_deltas`.
 
         In 1.2.12, a checkpoint's job waits for all delta writes so far, even the next step's.
         Later releases pass the job only the writes of the previous step.

@@ -46,7 +46,7 @@ class Retries:
         self._asked: set[str] = set()  # tasks that have asked in this run, and their callers
 
     def prepare(self, task: RunningTask, stored: PendingWrites) -> None:
-        """A task is about to start that has a retry policy, or had one when it last asked.
+        """Call this before a task starts, if the task has a retry policy or a stored `Attempt`.
 
         `stored` is what earlier runs wrote for its step.
         """

@@ -46,7 +46,10 @@ class ExtraWrites(NamedTuple):
 
 
 class _ReportingExecutor:
-    """For a sync stream: tells the lock of each job, so that an early release can wait for it."""
+    """Submits a sync stream's jobs, and reports each job to the run's lock.
+
+    A stream releases its lock as soon as it has paused, and must first wait for these jobs.
+    """
 
     def __init__(self, hooks: Hooks, lock: RunLock) -> None:
         self._hooks = hooks
