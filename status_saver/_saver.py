@@ -55,7 +55,7 @@ from ._store.put_writes import batches
 from ._store.records import Write
 from ._store.state_view import view
 from ._thread_api import ThreadMethods
-from ._untracked.rules import Scrubber
+from ._untracked.losses import Scrubber
 
 Self = TypeVar("Self", bound="StatusSaver")
 

@@ -15,20 +15,21 @@ from . import _io as io
 from ._edit.cancel import cancel, who_cancels
 from ._index.create import create_index, drop_index
 from ._index.events import Event
-from ._index.tables import Index
 from ._locks.choose import Locks
 from ._locks.waiting import with_thread_lock
 from ._names import CONF
 from ._options import Options, checked_ids
 from ._query.audit import list_answers
-from ._query.events import EventSearch
+from ._query.event_search import EventSearch
 from ._query.index import index_for_listing
-from ._query.questions import QuestionSearch
+from ._query.question_search import QuestionSearch
 from ._query.recover import recover
-from ._query.search import Search
+from ._query.search import Criteria
 from ._query.status import status
-from ._reads import head_config
+from ._query.thread_search import ThreadSearch
+from ._reads.through_saver import head_config
 from ._selftest import Feature
+from ._sql.index_tables import Index
 from ._store.answer_log import AnswerRecord
 from ._store.listed import Question
 from ._store.thread_status import ThreadState, ThreadStatus
@@ -72,18 +73,8 @@ class ThreadMethods:
             after: The `cursor` of the last thread of the previous page.
             limit: The maximum number of threads.
         """
-        search = Search(
-            self.inner,
-            self._locks,
-            self._index,
-            state,
-            filter,
-            older_than,
-            oldest_first,
-            after,
-            limit,
-        )
-        return search.run()
+        criteria = Criteria(filter, older_than, oldest_first, after, limit)
+        return ThreadSearch(self.inner, self._index, criteria, state, self._locks).run()
 
     def athreads(
         self,
@@ -96,18 +87,8 @@ class ThreadMethods:
         limit: int | None = None,
     ) -> AsyncIterator[ThreadStatus]:
         """`threads`, for `async for`."""
-        search = Search(
-            self.inner,
-            self._locks,
-            self._index,
-            state,
-            filter,
-            older_than,
-            oldest_first,
-            after,
-            limit,
-        )
-        return search.arun()
+        criteria = Criteria(filter, older_than, oldest_first, after, limit)
+        return ThreadSearch(self.inner, self._index, criteria, state, self._locks).arun()
 
     def count_threads(
         self,
@@ -117,7 +98,8 @@ class ThreadMethods:
         older_than: timedelta | None = None,
     ) -> int:
         """How many threads `threads` would yield."""
-        return io.run(Search(self.inner, None, self._index, state, filter, older_than).count())
+        search = ThreadSearch(self.inner, self._index, Criteria(filter, older_than), state)
+        return io.run(search.count())
 
     async def acount_threads(
         self,
@@ -127,9 +109,8 @@ class ThreadMethods:
         older_than: timedelta | None = None,
     ) -> int:
         """`count_threads`, for `await`."""
-        return await io.arun(
-            Search(self.inner, None, self._index, state, filter, older_than).count()
-        )
+        search = ThreadSearch(self.inner, self._index, Criteria(filter, older_than), state)
+        return await io.arun(search.count())
 
     def questions(
         self,
@@ -151,8 +132,8 @@ class ThreadMethods:
             after: The `cursor` of the last question of the previous page.
             limit: The maximum number of questions.
         """
-        arguments = (filter, where, older_than, oldest_first, after, limit)
-        return QuestionSearch(self.inner, self._index, *arguments).run()
+        criteria = Criteria(filter, older_than, oldest_first, after, limit)
+        return QuestionSearch(self.inner, self._index, criteria, where).run()
 
     def aquestions(
         self,
@@ -165,8 +146,8 @@ class ThreadMethods:
         limit: int | None = None,
     ) -> AsyncIterator[Question]:
         """`questions`, for `async for`."""
-        arguments = (filter, where, older_than, oldest_first, after, limit)
-        return QuestionSearch(self.inner, self._index, *arguments).arun()
+        criteria = Criteria(filter, older_than, oldest_first, after, limit)
+        return QuestionSearch(self.inner, self._index, criteria, where).arun()
 
     def events(
         self, *, after: str | None = None, since: datetime | None = None, limit: int | None = None

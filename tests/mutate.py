@@ -29,7 +29,7 @@ PURE = (
     "_resume/[a-z]*.py",
     "_edit/conflicts.py",
     "_edit/carry.py",
-    "_untracked/rules.py",
+    "_untracked/losses.py",
 )
 LEFT_OUT = ("string.lower", "string.upper")  # `string.wrap` changes the same strings
 

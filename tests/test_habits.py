@@ -80,7 +80,7 @@ def test_listings_and_the_audit_trail_are_complete(app):
 def test_an_audit_trail_that_the_saver_cuts_off_is_refused(app, monkeypatch):
     app.start(chain(a=ask("a"), b=say("b"))).resume("yes")
     app.inner.most_listed = 1
-    monkeypatch.setattr("status_saver._reads.SEARCH_LIMIT", 1)
+    monkeypatch.setattr("status_saver._reads.through_saver.SEARCH_LIMIT", 1)
     with pytest.raises(NotImplementedError, match="incomplete"):
         app.answers()
 

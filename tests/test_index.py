@@ -10,7 +10,7 @@ import pytest
 from status_saver import StatusSaver
 from status_saver import _io as io
 from status_saver._index import create
-from status_saver._index.tables import find_index
+from status_saver._index.find import find_index
 
 from .support import servers, stored, stored_with_options
 from .support.app import App, open_app

@@ -236,7 +236,7 @@ def test_runs_go_on_and_the_app_is_told_if_no_more_connections_can_be_had(pooled
 
 @pytest.mark.parametrize("kind", ["pool", "postgres", "PostgresLock"])
 def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkeypatch):
-    monkeypatch.setattr("status_saver._locks.postgres.choose._excluding", {})  # as in a new process
+    monkeypatch.setattr("status_saver._locks.postgres.probe._excluding", {})  # as in a new process
     with own_lock_function(postgres, "RETURN true;") as uri:
         if kind == "PostgresLock":
             with pytest.raises(ValueError, match="keep nobody out"):

@@ -13,8 +13,9 @@ import click
 
 from .. import _io as io
 from .._index.catch_up import catch_up
-from .._index.create import count_all_threads, create_index, drop_index
-from .._index.tables import require_index
+from .._index.create import create_index, drop_index
+from .._index.find import database_for_index, require_index
+from .._sql.saver_tables import count_all_threads
 from . import arguments, render
 from .progress import bar_of_threads
 from .serde import KEY_VARIABLE, LosslessSerializer, UnreadableError
@@ -74,7 +75,9 @@ def index() -> None:
 def create(db: str | None) -> int:
     """Add the index to the database. It is safe to repeat this, and to stop it."""
     with _opened(db) as inner:
-        with bar_of_threads(lambda: io.run(count_all_threads(inner))) as advance:
+        with bar_of_threads(
+            lambda: io.run(count_all_threads(database_for_index(inner)))
+        ) as advance:
             io.run(create_index(_lossless(inner), advance))
         problem = _catch_up(inner)
     print("The index is ready.")

@@ -13,6 +13,7 @@ from typing import Any
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from .. import StatusSaver
+from .._sql.saver_tables import POSTGRES_TABLE_CHECKS
 from .serde import PlainSerializer
 from .text import CommandError
 
@@ -130,8 +131,8 @@ def _postgres(conninfo: str) -> Iterator[BaseCheckpointSaver[Any]]:
         raise CommandError(f"Cannot connect to Postgres: {why}.") from None
     try:
         with conn:
-            conn.execute("SELECT FROM checkpoints, checkpoint_blobs, checkpoint_writes LIMIT 0")
-            conn.execute("SELECT checkpoint_id FROM checkpoints LIMIT 0")
+            for check in POSTGRES_TABLE_CHECKS:
+                conn.execute(check)
             yield PostgresSaver(conn, serde=PlainSerializer())
     except psycopg.errors.UndefinedColumn:
         raise CommandError(

@@ -14,14 +14,14 @@ from .. import _io as io
 from .. import _names as lg
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import Lock
-from .._reads import config_at, read_existing, read_history
+from .._reads.through_saver import config_at, read_existing, read_history
 from .._resume.acceptance import refusal_error
 from .._resume.context import Guards, ResumeContext
 from .._resume.history import History
 from .._resume.messages import Refuse
-from .._resume.questions import ThreadFacts
 from .._resume.request import Request
 from .._resume.rules import decide
+from .._resume.thread_facts import ThreadFacts
 from .._store.checkpoint_ids import id_after
 from .._store.digest import UnserializedValue
 from .._store.marks import CANCELLED

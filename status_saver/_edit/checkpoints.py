@@ -10,7 +10,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 from .. import _io as io
 from .. import _names as lg
 from .._locks.base import Lock
-from .._reads import config_at
+from .._reads.through_saver import config_at
 from .._store.next_tasks import schedules_tasks
 from .._store.pending_writes import PendingWrites, abandoned_by_leaving
 from .._store.records import Write, dump_record

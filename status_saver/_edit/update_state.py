@@ -20,14 +20,14 @@ from .. import _names as lg
 from .._langgraph import graphs
 from .._langgraph.intercept import DryRun, UpdateStateCall
 from .._locks.base import Lock
-from .._reads import config_at, read_existing, read_subgraphs
+from .._reads.through_saver import config_at, read_existing, read_subgraphs
 from .._resume.acceptance import refusal_error
 from .._resume.context import NO_CONFLICTS, EditConflicts, Guards, ResumeContext
 from .._resume.history import History
 from .._resume.messages import Refuse
-from .._resume.questions import ThreadFacts
 from .._resume.request import Request
 from .._resume.rules import decide
+from .._resume.thread_facts import ThreadFacts
 from .._store.marks import CANCELLED, cancelled_checkpoint_id
 from .._store.paused_step import PausedStep
 from .carry import carry

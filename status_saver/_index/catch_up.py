@@ -17,22 +17,22 @@ from __future__ import annotations
 import logging
 import sqlite3
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
-from .._bulk_reads import CheckpointKey, read_in_bulk
 from .._names import CONF
-from .._reads import config_at, head_config, read_questions
-from .._sql import Row, is_database_error
+from .._reads.in_bulk import CheckpointKey, read_in_bulk
+from .._reads.through_saver import config_at, head_config, read_questions
+from .._sql.database import Row, is_database_error
+from .._sql.index_tables import Index, NewRows, Progress
+from .._sql.saver_tables import checkpoints_of_note
 from .._store.listed import sortable
 from .._store.marks import CANCELLED
 from .._store.thread_status import parse_time, thread_status
-from . import schema
 from .changes import IndexedQuestion, NewEvent, ThreadChanges
-from .tables import Index
 
 logger = logging.getLogger("status_saver")
 
@@ -70,8 +70,7 @@ def catch_up(index: Index, *, is_patient: bool, only: str | None = None) -> io.O
         return True
     if not index.location.can_write:
         return False
-    log = index.table(schema.CHANGES)
-    ((last_id,),) = yield from index.database.rows(f"SELECT coalesce(max(id), 0) FROM {log}")
+    last_id = yield from index.last_log_id()
     done_to = 0
     retries = 0
     is_complete = True
@@ -100,23 +99,13 @@ class _Batch:
     def __init__(self, index: Index) -> None:
         self.threads: dict[str, _Thread] = {}
         self._index = index
-        self._database = index.database
         self._inner: io.Saver = index.database.saver
-        self._generation = 0
-        self._last_event = 0
+        self._began_at = Progress(0, 0)
 
     def read_log(self, after_id: int, last_id: int, only: str | None) -> io.Op[int | None]:
         """Pick the batch's threads. Returns the log id up to which they cover, or None if none."""
-        index = self._index
-        ((self._generation, self._last_event),) = yield from self._database.rows(
-            f"SELECT generation, last_event FROM {index.table(schema.META)}"
-        )
-        param = self._database.param
-        sql = f"SELECT id, thread_id FROM {index.table(schema.CHANGES)} "
-        sql += f"WHERE id > {param} AND id <= {param} "
-        sql += "" if only is None else f"AND thread_id = {param} "
-        params = [after_id, last_id] if only is None else [after_id, last_id, only]
-        rows = yield from self._database.rows((f"{sql} ORDER BY id LIMIT {_ROWS_TO_READ}", params))
+        self._began_at = yield from self._index.progress()
+        rows = yield from self._index.log_between(after_id, last_id, only, _ROWS_TO_READ)
         reached = None
         for id, thread_id in rows:
             if thread_id not in self.threads and len(self.threads) == _THREADS_IN_BATCH:
@@ -161,41 +150,20 @@ class _Batch:
             return True
         # The sort is stable, and each thread's events are already in the order of their times.
         events = sorted((row for t in threads for row in t.event_rows), key=lambda row: row[0])
-        numbered = [(number, *row) for number, row in enumerate(events, self._last_event + 1)]
-        meta = self._index.table(schema.META)
-        skip_locked = "FOR UPDATE SKIP LOCKED" if self._database.kind == "postgres" else ""
-        param = self._database.param
-        guard = (
-            f"UPDATE {meta} SET generation = generation + 1, last_event = {param} "
-            f"WHERE generation = (SELECT generation FROM {meta} "
-            f"WHERE generation = {param} AND created_at = {param} {skip_locked})",
-            [self._last_event + len(events), self._generation, self._index.created_at],
+        new = NewRows(
+            log_ids=[id for thread in threads for id in thread.log_ids],
+            thread_ids=list(self.threads),
+            deleted_thread_ids=[thread.id for thread in threads if thread.was_deleted],
+            threads=[row for thread in threads for row in thread.thread_rows],
+            questions=[row for thread in threads for row in thread.question_rows],
+            events=events,
         )
-        event_columns = "number, at, thread_id, identity, kind, question_id, type, blob"
-        question_columns = f"thread_id, {_QUESTION_COLUMNS}"
-        writes = [
-            self._delete(schema.CHANGES, "id", [id for t in threads for id in t.log_ids]),
-            self._delete(schema.EVENTS, "thread_id", [t.id for t in threads if t.was_deleted]),
-            self._delete(schema.THREADS, "thread_id", self.threads),
-            self._delete(schema.QUESTIONS, "thread_id", self.threads),
-            self._insert(
-                schema.THREADS,
-                "thread_id, checkpoint_id, state",
-                [row for t in threads for row in t.thread_rows],
-            ),
-            self._insert(
-                schema.QUESTIONS,
-                question_columns,
-                [row for t in threads for row in t.question_rows],
-            ),
-            self._insert(schema.EVENTS, event_columns, numbered),
-        ]
-        return (yield from self._database.transaction(writes, guard))
+        return (yield from self._index.commit(self._began_at, new))
 
     # Reading
 
     def _read_what_is_known(self) -> io.Op[None]:
-        log = yield from self._rows_of(schema.CHANGES, "id, checkpoint_id, is_deleted")
+        log = yield from self._index.log_of(self.threads)
         for thread_id, id, checkpoint_id, is_deleted in log:
             thread = self.threads[thread_id]
             thread.log_ids.append(id)
@@ -203,17 +171,12 @@ class _Batch:
             if checkpoint_id:
                 thread.changed_checkpoints.add(checkpoint_id)
         # A thread that was deleted and then started again begins afresh.
-        for thread_id, *row in (yield from self._rows_of(schema.QUESTIONS, _QUESTION_COLUMNS)):
+        for thread_id, *row in (yield from self._index.questions_of(self.threads)):
             if not self.threads[thread_id].was_deleted:
                 self.threads[thread_id].known.append(tuple(row))
-        for thread_id, identity in (yield from self._rows_of(schema.EVENTS, "identity")):
+        for thread_id, identity in (yield from self._index.event_identities_of(self.threads)):
             if not self.threads[thread_id].was_deleted:
                 self.threads[thread_id].recorded.add(identity)
-
-    def _rows_of(self, table: str, columns: str) -> io.Op[list[Row]]:
-        is_in_batch, ids = self._database.is_one_of("thread_id", self.threads)
-        sql = f"SELECT thread_id, {columns} FROM {self._index.table(table)} WHERE {is_in_batch}"
-        return self._database.rows((sql, [ids]))
 
     def _earlier_checkpoints(
         self, latest: dict[str, CheckpointTuple]
@@ -228,9 +191,8 @@ class _Batch:
         found: defaultdict[str, list[str]] = defaultdict(list)
         if not since:
             return found
-        is_in_batch, thread_ids = self._database.is_one_of("thread_id", since)
-        sql = _HAS_QUESTION_OR_CANCEL[self._database.kind].format(is_in_batch=is_in_batch)
-        rows = yield from self._database.rows((sql, [thread_ids, min(since.values()), CANCELLED]))
+        database = self._index.database
+        rows = yield from checkpoints_of_note(database, since, min(since.values()), CANCELLED)
         for id, checkpoint_id in sorted(rows):
             if since[id] <= checkpoint_id < latest[id].checkpoint["id"]:
                 found[id].append(checkpoint_id)
@@ -306,38 +268,6 @@ class _Batch:
         }
         row = (sortable(event.at), event.thread_id, new.identity, event.kind, event.question_id)
         return *row, *self._index.dump(stored)
-
-    # Writing
-
-    def _delete(
-        self, table: str, column: str, values: Collection[str] | Collection[int]
-    ) -> tuple[str, list[Row]]:
-        is_one_of, param = self._database.is_one_of(column, values)
-        sql = f"DELETE FROM {self._index.table(table)} WHERE {is_one_of}"
-        return sql, [(param,)] if values else []
-
-    def _insert(self, table: str, columns: str, rows: list[Row]) -> tuple[str, list[Row]]:
-        placeholders = ", ".join(self._database.param for _ in columns.split(","))
-        return f"INSERT INTO {self._index.table(table)} ({columns}) VALUES ({placeholders})", rows
-
-
-_QUESTION_COLUMNS = "key, question_id, checkpoint_id, asked_at, is_listed, version, type, blob"
-# Questions, answers and errors are the writes with a negative `idx`.
-_HAS_QUESTION_OR_CANCEL = {
-    kind: f"""
-        SELECT thread_id, checkpoint_id FROM checkpoints c
-        WHERE {{is_in_batch}} AND checkpoint_ns = '' AND checkpoint_id >= {param} AND (
-            {is_cancel} OR (
-                SELECT 1 FROM {writes} w WHERE w.thread_id = c.thread_id AND w.checkpoint_ns = ''
-                AND w.checkpoint_id = c.checkpoint_id AND w.idx < 0 LIMIT 1
-            ) IS NOT NULL
-        )
-    """
-    for kind, param, writes, is_cancel in (
-        ("sqlite", "?", "writes", "instr(CAST(metadata AS TEXT), ?)"),
-        ("postgres", "%s", "checkpoint_writes", "metadata ? %s::text"),
-    )
-}
 
 
 def _note_unreadable(thread_id: str, error: Exception) -> str:

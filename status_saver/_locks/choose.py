@@ -10,7 +10,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from .. import _io as io
 from .._options import ThreadLock
-from .._sql import Database
+from .._sql.database import Database
+from .._sql.dialects import POSTGRES, SQLITE
+from .._sql.saver_tables import sqlite_path
 from .base import Lock, MemoryLock, UsersLock
 from .lease import LockLease, is_held_here
 from .postgres.by_uri import PostgresLock
@@ -31,8 +33,8 @@ class Locks:
         self._saver = saver
         self._chosen = chosen
         database = Database.of(saver)
-        self._postgres = database if database and database.kind == "postgres" else None
-        self._sqlite = database if database and database.kind == "sqlite" else None
+        self._postgres = database if database and database.dialect is POSTGRES else None
+        self._sqlite = database if database and database.dialect is SQLITE else None
         self._sqlite_path: str | None = None  # empty for a database in memory
 
     def lease(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Op[LockLease]:
@@ -55,9 +57,9 @@ class Locks:
         """`is_held` for each thread, if one query can tell. Otherwise nothing."""
         if not (self._chosen is ... and self._postgres):
             return {}
-        from .postgres import choose as postgres
+        from .postgres import probe
 
-        return (yield from postgres.are_held(self._postgres, thread_ids))
+        return (yield from probe.are_held(self._postgres, thread_ids))
 
     def is_on_another_store_than(self, other: Locks) -> io.Op[bool]:
         """True only where that is certain: for stores in memory and SQLite files."""
@@ -67,12 +69,12 @@ class Locks:
 
     def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Op[Lock]:
         if self._postgres:
-            from .postgres import choose as postgres  # which imports psycopg
+            from .postgres import probe  # which imports psycopg
 
             self._postgres.check_side(is_async=is_async)
             if self._chosen is ...:
-                return (yield from postgres.lock_for(self._postgres, thread_id, resumes=resumes))
-            yield from postgres.check_transaction(self._postgres, thread_id, resumes=resumes)
+                return (yield from probe.lock_for(self._postgres, thread_id, resumes=resumes))
+            yield from probe.check_transaction(self._postgres, thread_id, resumes=resumes)
         return (yield from self._other_lock(thread_id, is_async=is_async))
 
     def _other_lock(self, thread_id: str, *, is_async: bool) -> io.Op[Lock]:
@@ -94,7 +96,6 @@ class Locks:
         if isinstance(self._saver, InMemorySaver):
             return id(self._saver.storage)
         if self._sqlite and self._sqlite_path is None:
-            sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
-            ((path,),) = yield from self._sqlite.rows(sql)
+            path = yield from sqlite_path(self._sqlite)
             self._sqlite_path = os.path.realpath(path) if path else ""
         return self._sqlite_path or None

@@ -6,10 +6,11 @@ from langchain_core.runnables import RunnableConfig
 
 from .. import _io as io
 from .._names import CONF, RESUME
-from .._reads import scan_thread, unknown_thread
-from .._sql import Database
+from .._reads.through_saver import scan_thread, unknown_thread
+from .._reads.without_state import read_special_writes
+from .._sql.database import Database
+from .._sql.saver_tables import thread_exists
 from .._store.answer_log import AnswerLog, AnswerRecord
-from .._thin_reads import read_special_writes, thread_exists
 
 
 def list_answers(inner: io.Saver, config: RunnableConfig) -> io.Op[list[AnswerRecord]]:

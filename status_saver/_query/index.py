@@ -6,7 +6,8 @@ import logging
 
 from .. import _io as io
 from .._index.catch_up import catch_up
-from .._index.tables import Index, find_index
+from .._index.find import find_index
+from .._sql.index_tables import Index
 
 logger = logging.getLogger("status_saver")
 

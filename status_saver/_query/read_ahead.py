@@ -14,10 +14,10 @@ from itertools import islice
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
-from .._bulk_reads import can_read_in_bulk, read_in_bulk
 from .._locks.choose import Locks
 from .._names import CONF
-from .._reads import head_config
+from .._reads.in_bulk import can_read_in_bulk, read_in_bulk
+from .._reads.through_saver import head_config
 
 _NO_TIME_TO_WRITE = 0.0001  # seconds; less than any query takes
 _LARGEST_BATCH = 64

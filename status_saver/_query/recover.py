@@ -20,7 +20,7 @@ from .. import _io as io
 from .._locks.choose import Locks
 from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease
 from .._names import CONF, CONFIG_KEY_LEASE
-from .._reads import head_config, read_existing
+from .._reads.through_saver import head_config, read_existing
 from .._store.cursor import Position
 from .._store.next_tasks import may_have_run_last
 from .._store.pending_writes import PendingWrites

@@ -8,7 +8,7 @@ from langchain_core.runnables import RunnableConfig
 
 from .. import _io as io
 from .._locks.choose import Locks
-from .._reads import read_existing
+from .._reads.through_saver import read_existing
 from .._store.thread_status import ThreadStatus, thread_status
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from .._names import is_question_id
 from .._store.digest import UnserializedValue
 from .history import ClosedReason, closed_in
-from .questions import Match, QuestionState, ThreadFacts, restarts
 from .request import NO_ID, Request
+from .thread_facts import Match, QuestionState, ThreadFacts, restarts
 
 
 class Guards(NamedTuple):

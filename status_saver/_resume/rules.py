@@ -1,7 +1,7 @@
 """The rule table, which decides what happens to everything that a caller can send.
 
 Three things go into a decision: the request (`request.py`), the state of each question that the
-request names (`questions.py`), and the options. `ResumeContext` holds all three. The table has
+request names (`thread_facts.py`), and the options. `ResumeContext` holds all three. The table has
 sections, `_sections_for` picks the ones that apply, and the first rule that matches decides. A rule
 either allows the request, or refuses it with a message from `messages.py`.
 

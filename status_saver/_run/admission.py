@@ -19,8 +19,8 @@ from .._options import Options
 from .._resume.acceptance import Accepted, accept, refusal_error
 from .._resume.context import NO_CONFLICTS, EditConflicts, Guards, ResumeContext
 from .._resume.messages import Refuse
-from .._resume.questions import ThreadFacts
 from .._resume.rules import decide
+from .._resume.thread_facts import ThreadFacts
 from .._store.digest import Reload, UnserializedValue
 from .._store.next_tasks import tasks_by_id
 from .start import FirstRead

@@ -26,10 +26,10 @@ from .._options import Options
 from .._resume.context import RunFindings
 from .._resume.history import History
 from .._resume.matching import QuestionMatcher
-from .._resume.questions import lost_a_node
 from .._resume.request import Request
 from .._resume.rules import refusal_for
 from .._resume.task_answers import TaskAncestry
+from .._resume.thread_facts import lost_a_node
 from .._store.checkpoint_ids import id_after
 from .._store.digest import Reload
 from .._store.pending_writes import PendingWrites, QuestionVersion

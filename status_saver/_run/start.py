@@ -21,7 +21,7 @@ from .._locks.lease import LockLease
 from .._locks.waiting import Advice, wait_for_lock
 from .._names import CONF, CONFIG_KEY_LEASE
 from .._options import Options
-from .._reads import (
+from .._reads.through_saver import (
     config_at,
     has_approved_work_left,
     read_all_subgraphs,
@@ -29,8 +29,8 @@ from .._reads import (
     read_subgraphs,
 )
 from .._resume.history import MAX_LOOKBACK, History
+from .._resume.overlap import WaitingResume
 from .._resume.request import Request
-from .._resume.waiting import WaitingResume
 from .._store.digest import Reload
 from .._store.paused_step import PausedStep
 from .run_lock import NO_LOCK, HeldRunLock, RunLock, calling_lock

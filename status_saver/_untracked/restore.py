@@ -19,7 +19,7 @@ from .._store.marks import Loss
 from .._store.pending_writes import PendingWrites
 from .._store.put_writes import how_task_ended
 from .._store.records import MARK, Write
-from . import rules
+from . import losses
 
 
 class _Input(NamedTuple):
@@ -130,12 +130,12 @@ class UntrackedValues:
     def _restored(self, inputs: list[_Input]) -> list[Any]:
         """Each Send without its mark and, if its task will run, with its lost values."""
         sends = [input.send for input in inputs]
-        gaps: dict[int, rules.Gap] = {}
+        gaps: dict[int, losses.Gap] = {}
         for index, send in enumerate(sends):
             arg, loss = marks.split_loss(getattr(send, "arg", None))
             if loss:
-                gaps[index] = rules.Gap(send.node, arg, loss)
-        sources = rules.Sources(
+                gaps[index] = losses.Gap(send.node, arg, loss)
+        sources = losses.Sources(
             supplied=self._supplied,
             parent=self._inherited,
             above=set(self._channels_above()),
@@ -143,17 +143,17 @@ class UntrackedValues:
             optional=self._options.allow_missing,
         )
         # Check all tasks before calling any factory, which may open a connection.
-        missing = rules.missing((gap for n, gap in gaps.items() if inputs[n].will_run), sources)
+        missing = losses.missing((gap for n, gap in gaps.items() if inputs[n].will_run), sources)
         if missing.keys:
             raise self._error(missing.keys, updatable=missing.updatable)
         for index, gap in gaps.items():
             arg = self._fill(gap, sources) if inputs[index].will_run else gap.arg
-            send = rules.with_arg(sends[index], arg)
+            send = losses.with_arg(sends[index], arg)
             sends[index] = send
             self._known_losses[id(send)] = (send, gap.loss)
         return sends
 
-    def _fill(self, gap: rules.Gap, sources: rules.Sources) -> dict[str, Any]:
+    def _fill(self, gap: losses.Gap, sources: losses.Sources) -> dict[str, Any]:
         arg = dict(gap.arg)
         for key in gap.loss.keys:
             if factory := sources.find(key, gap.loss):
@@ -181,8 +181,8 @@ class UntrackedValues:
         if self.is_idle or not (sends := self._loop.read(lg.TASKS)):
             return
         queued = [write[2] for write in self._loop.pending_writes if write[1] == lg.TASKS]
-        losses = ((send, self._loss_of(send)) for send in (*sends, *queued))
-        self._known_losses = {id(send): (send, loss) for send, loss in losses if loss}
+        found = ((send, self._loss_of(send)) for send in (*sends, *queued))
+        self._known_losses = {id(send): (send, loss) for send, loss in found if loss}
 
     def for_batch(self, writes: Sequence[Write], task: str) -> Sequence[Write]:
         """A batch that LangGraph is about to store, marked and scrubbed."""
@@ -232,13 +232,13 @@ class UntrackedValues:
             to_store.arg[MARK] = marks.dump_loss(loss)
             return to_store
         if self._options.scrub or any(key not in original.arg for key in loss.keys):
-            return rules.with_arg(original, rules.strip(original.arg, loss))
+            return losses.with_arg(original, losses.strip(original.arg, loss))
         return original  # under durability="exit", and before 1.0.2, LangGraph stores it whole
 
     def _loss_of(self, send: Any) -> Loss | None:
         if id(send) in self._known_losses:
             return self._known_losses[id(send)][1]
-        return rules.loss_of(getattr(send, "arg", None), self._own_keys, self._inherited)
+        return losses.loss_of(getattr(send, "arg", None), self._own_keys, self._inherited)
 
     def _overwritten_keys(self, task: str) -> list[str]:
         """The inherited keys to which a task that has finished wrote a value of its own."""
@@ -258,11 +258,11 @@ class UntrackedValues:
             return False
         return self._options.scrub or key in self._loop.untracked_keys_below
 
-    def _scrubber(self) -> rules.Scrubber:
+    def _scrubber(self) -> losses.Scrubber:
         if self._loop.is_state_graph:
-            return rules.Scrubber(self._own_keys, self._inherited, ignored=self._foreign_keys)
+            return losses.Scrubber(self._own_keys, self._inherited, ignored=self._foreign_keys)
         # An `@entrypoint` receives its whole input, including the keys that it does not declare.
-        return rules.Scrubber(self._own_keys + self._foreign_keys, self._inherited)
+        return losses.Scrubber(self._own_keys + self._foreign_keys, self._inherited)
 
 
 def _output_of(step: PendingWrites) -> Iterator[Write]:

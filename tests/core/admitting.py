@@ -6,9 +6,9 @@ from status_saver._resume.acceptance import accept
 from status_saver._resume.context import NO_CONFLICTS, Guards, ResumeContext
 from status_saver._resume.history import History
 from status_saver._resume.messages import Refuse
-from status_saver._resume.questions import ThreadFacts
 from status_saver._resume.request import Request
 from status_saver._resume.rules import decide
+from status_saver._resume.thread_facts import ThreadFacts
 
 from .rows import linked, saved, task
 

@@ -1,6 +1,6 @@
 """Postgres advisory locks. Only `by_uri` can be imported without psycopg.
 
-choose            which of the next two a saver can use, if any
+probe             which of the next two a saver can use, if any
 own_connection    a saver with one connection locks on that connection
 pool_lock         a saver with a pool locks on one extra connection
 by_uri            `PostgresLock`: one extra connection to a server that the user names

@@ -21,9 +21,10 @@ from concurrent.futures import Future
 import psycopg
 
 from ... import _io as io
+from ..._sql import advisory_locks as sql
 from ..base import Lock, lock_key
 from ..worker import Worker, wait
-from .raw_connection import HELD_KEYS, RawConnection
+from .raw_connection import RawConnection
 
 # All in seconds.
 _TICK = 0.25  # how often the background thread checks on the connection
@@ -88,13 +89,13 @@ class LockConnection:
     def ping(self, raw: RawConnection) -> None:
         with contextlib.suppress(psycopg.Error):  # a lost connection closes itself
             if raw.is_open:
-                raw.query("SELECT 1")
+                raw.query(sql.PING)
 
     def is_held_by_anyone(self, lock: ConnectionLock) -> bool | None:
         """On the worker's thread. Whether any session holds the lock. None if we cannot ask."""
         with contextlib.suppress(psycopg.Error, ValueError):
             raw = self._connected(lock)
-            return str(lock.key_on(raw)) in raw.query(f"SELECT {HELD_KEYS}")[0].split()
+            return str(lock.key_on(raw)) in raw.query(sql.HELD_KEYS)[0].split()
         return None
 
     def _connected(self, lock: ConnectionLock) -> RawConnection:

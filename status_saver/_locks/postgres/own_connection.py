@@ -12,23 +12,16 @@ from psycopg.pq import TransactionStatus
 
 from ... import _io as io
 from ..._errors import ResumeError
-from ..._sql import Database, Statement
+from ..._sql import advisory_locks as sql
+from ..._sql.database import Database
+from ..._sql.dialects import Statement
 from ..base import Lock, lock_key
 from ..worker import Worker
 from .lock_connection import lost_lock_error
-from .raw_connection import SCHEMA, TRY_FOR_TRANSACTION, not_for_children
+from .raw_connection import not_for_children
 
 if TYPE_CHECKING:
     from .raw_connection import Connection
-
-# A lock's key depends on the schema, which a `search_path` can change between runs. We compute the
-# key from the last known schema, and the query tries the lock only if that schema is still right.
-_TRY = f"""
-    SELECT schema, current_setting('transaction_isolation') AS isolation,
-        CASE WHEN schema = %s THEN {{function}}(%s::bigint) END AS won
-    FROM (SELECT {SCHEMA} AS schema OFFSET 0) AS now
-"""
-_UNLOCK = "SELECT pg_advisory_unlock(%s::bigint)"
 
 
 class OwnConnection:
@@ -78,7 +71,7 @@ class OwnConnectionLock(Lock):
 
     def confirm(self) -> io.Op[None]:
         if self._won:  # a node may have committed, which ends a transaction's lock
-            ((is_ours,),) = yield from self._database.rows((TRY_FOR_TRANSACTION, [self._key]))
+            ((is_ours,),) = yield from self._database.rows((sql.TRY_FOR_TRANSACTION, [self._key]))
             if not is_ours:
                 raise lost_lock_error(self._thread_id)
 
@@ -112,18 +105,19 @@ class OwnConnectionLock(Lock):
 
     def _try(self, connection: Connection) -> Statement:
         self._in_transaction = in_transaction(connection)
-        function = "pg_try_advisory_xact_lock" if self._in_transaction else "pg_try_advisory_lock"
-        return _TRY.format(function=function), (self._source.schema, self._key)
+        # A lock's key depends on the schema, which a `search_path` can change between runs.
+        statement = sql.try_in_schema(for_transaction=self._in_transaction)
+        return statement, (self._source.schema, self._key)
 
     def _release(self) -> io.Op[None]:
         """Keeps trying, because the app may have left the connection in a failed transaction."""
         try:
             while self._key is not None and not (self._in_transaction or self._connection.closed):
                 try:
-                    yield from self._database.rows((_UNLOCK, [self._key]))
+                    yield from self._database.rows((sql.UNLOCK, [self._key]))
                     return
                 except asyncio.CancelledError:  # the event loop is ending, and waits for this task
-                    yield from self._database.rows((_UNLOCK, [self._key]))
+                    yield from self._database.rows((sql.UNLOCK, [self._key]))
                     raise
                 except psycopg.Error:
                     yield from io.sleep(0.02)

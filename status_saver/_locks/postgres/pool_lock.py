@@ -20,14 +20,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import psycopg
 
 from ... import _io as io
-from ..._sql import Database, Query, Row, Statement
+from ..._sql import advisory_locks as sql
+from ..._sql.database import Database, Query, Row
+from ..._sql.dialects import Statement
 from ..base import Verdict, lock_key, warn
 from .lock_connection import ConnectionLock, LockConnection
 from .raw_connection import (
     CONNECT,
-    SCHEMA,
-    SERVER,
-    TRY_FOR_TRANSACTION,
     USE_A_DIRECT_LOCK,
     RawConnection,
     copy_of,
@@ -40,11 +39,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("status_saver")
 
-LOCATION = f"SELECT {SCHEMA} AS schema, {SERVER} AS server"
-# This changes whenever LOCATION does, and takes the server half the time to work out.
-_FINGERPRINT = (
-    "SELECT to_regclass('checkpoints')::oid, pg_postmaster_start_time(), current_database()"
-)
 # Seconds for which the extra connection is not tried again. See `LockConnection.failed_at`.
 _PAUSE_AFTER_FAILURE = 1.0
 _PAUSE_WHEN_HOPELESS = 5.0
@@ -90,7 +84,7 @@ class PoolLock(ConnectionLock):
             lambda: io.run(self._fingerprint()), self._shared_fingerprint
         )
         if fingerprint not in locations or None in fingerprint:
-            (locations[fingerprint],) = yield from self._database.rows(LOCATION)
+            (locations[fingerprint],) = yield from self._database.rows(sql.LOCATION)
         schema, self.server = locations[fingerprint]
         self.store = (self.server, schema)
         self._key = lock_key(schema, self._thread_id)
@@ -102,7 +96,7 @@ class PoolLock(ConnectionLock):
         turnover, may_connect = self._pool_state()
         is_known = turnover == self._turnover or self._facts.confirmed == (turnover, self.server)
         if self.held_on and (may_connect or not is_known):
-            ((_, server),) = yield from self._database.rows(LOCATION)
+            ((_, server),) = yield from self._database.rows(sql.LOCATION)
             self._turnover = turnover
             self._facts.confirmed = (turnover, server)
             self._lost = self._lost or server != self.server
@@ -118,9 +112,7 @@ class PoolLock(ConnectionLock):
         Unwrapped, the run would succeed. So after a second try, the run may go without the lock,
         provided that no other worker holds the lock, and that the lock is not `is_required`.
         """
-        rows = yield from self._database.rows(
-            (f"{LOCATION}, ({TRY_FOR_TRANSACTION}) AS free", [self._key])
-        )
+        rows = yield from self._database.rows((sql.LOCATION_AND_IS_FREE, [self._key]))
         ((_, server, is_free),) = rows
         if server != self.server or not (self._is_second_try or self._is_hopeless()):
             self.server = server
@@ -142,7 +134,7 @@ class PoolLock(ConnectionLock):
     def _fingerprint(self) -> io.Op[tuple[_Turnover, Row]]:
         """With the pool's turnover from before the query, so that `confirm` sees any change."""
         turnover = self._pool_state().turnover
-        (fingerprint,) = yield from self._database.rows(_FINGERPRINT)
+        (fingerprint,) = yield from self._database.rows(sql.FINGERPRINT)
         return turnover, fingerprint
 
     async def _shared_fingerprint(self) -> tuple[_Turnover, Row]:
@@ -196,13 +188,13 @@ class PoolLock(ConnectionLock):
 
         def note(connection: Connection) -> Statement:
             copies.append(copy_of(connection))
-            return "SELECT 1", ()
+            return sql.PING, ()
 
         self._query(note)
         return copies[0]
 
     def _try_from_pool(self, number: int) -> bool:
-        return bool(self._query((TRY_FOR_TRANSACTION, [number]))[0][0])
+        return bool(self._query((sql.TRY_FOR_TRANSACTION, [number]))[0][0])
 
     def _query(self, query: Query) -> list[Row]:
         run = self._database.aquery if self._event_loop else self._database.query

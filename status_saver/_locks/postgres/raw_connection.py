@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING
 import psycopg
 from psycopg import pq
 
+from ..._sql import advisory_locks as sql
+
 if TYPE_CHECKING:
     Connection = psycopg.BaseConnection[object]
 
@@ -25,32 +27,7 @@ CONNECT = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5
 IDLE_DEADLINE = 2.0  # seconds for a query while no lock is held, when reconnecting is harmless
 HELD_DEADLINE = 10.0  # and while a lock is held
 
-# These make the server end the session of a host that has vanished, but later than that host would
-# notice by HELD_DEADLINE. The join skips settings that the server does not have.
-_SETUP = """
-    SELECT count(set_config(name, value, false)) FROM pg_settings JOIN (VALUES
-        ('idle_session_timeout', '0'), ('statement_timeout', '5s'), ('tcp_keepalives_idle', '10'),
-        ('tcp_keepalives_interval', '5'), ('tcp_keepalives_count', '3')
-    ) AS wanted(name, value) USING (name)
-"""
-# Locks are per database, so the key includes the schema that holds the checkpoints.
-SCHEMA = """coalesce(
-    (SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass('checkpoints')),
-    current_schema()::text, ''
-)"""
-SERVER = "extract(epoch FROM pg_postmaster_start_time())::text || ' ' || current_database()"
-TRY_FOR_TRANSACTION = "SELECT pg_try_advisory_xact_lock(%s::bigint)"
-# The keys of all advisory locks that are held, separated by spaces.
-HELD_KEYS = """(
-    SELECT string_agg((classid::bigint << 32 | objid::bigint)::text, ' ') FROM pg_locks
-    WHERE locktype = 'advisory' AND granted AND objsubid = 1
-        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-)"""
 USE_A_DIRECT_LOCK = "Pass lock=PostgresLock(direct_uri)."
-_ABOUT = f"""
-    SELECT {SCHEMA}, {SERVER}, pg_is_in_recovery(), pg_backend_pid(),
-        (SELECT extract(epoch FROM backend_start) FROM pg_stat_get_activity(pg_backend_pid()))
-"""
 
 # A forked child must drop these connections, or their locks would outlive a killed parent.
 not_for_children: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -69,10 +46,10 @@ class RawConnection:
         self._socket = connection.pgconn.socket
         self._closed = False
         try:
-            self.schema, self.server, standby, pid, began = self.query(_ABOUT)
+            self.schema, self.server, standby, pid, began = self.query(sql.ABOUT_SESSION)
             self.is_standby = standby == "t"
             self.is_direct = int(pid) == self._pgconn.backend_pid
-            self._backend = f"pid = {int(pid)} AND extract(epoch FROM backend_start) = {began or 0}"
+            self._end_session = sql.end_session(int(pid), began)
         except BaseException:
             self.close()
             raise
@@ -94,24 +71,19 @@ class RawConnection:
 
     def set_up(self, previous: RawConnection | None) -> None:
         """Prepare to hold locks. End the `previous` session, as the server may think it lives."""
-        self.query(_SETUP)
+        self.query(sql.SET_UP_SESSION)
         if previous and previous.is_direct:
             with contextlib.suppress(psycopg.DatabaseError):
-                self.query(
-                    f"SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity "
-                    f"WHERE {previous._backend}"
-                )
+                self.query(previous._end_session)
 
     def try_lock(self, key: int) -> bool:
         return self.try_locks([key]) == [True]
 
     def try_locks(self, keys: Iterable[int]) -> list[bool]:
-        calls = ", ".join(f"pg_try_advisory_lock({key}::bigint)" for key in keys)
-        return [won == "t" for won in self.query(f"SELECT {calls}")]
+        return [won == "t" for won in self.query(sql.try_all(keys))]
 
     def unlock(self, *keys: int) -> None:
-        calls = ", ".join(f"pg_advisory_unlock({key}::bigint)" for key in keys)
-        self.query(f"SELECT {calls}")
+        self.query(sql.unlock_all(keys))
 
     def excludes(self, rival: Callable[[int], bool]) -> bool:
         """Whether a lock on this connection keeps out `rival`, which tries from another one."""
@@ -121,11 +93,11 @@ class RawConnection:
         finally:
             self.unlock(key)
 
-    def query(self, sql: str) -> list[str]:
+    def query(self, statement: str) -> list[str]:
         """The first row, as text. After an error, the connection stays open unless it is lost."""
         self.is_busy = True
         try:
-            result = self._exchange(sql)
+            result = self._exchange(statement)
         except BaseException:
             self.close()
             raise
@@ -141,7 +113,7 @@ class RawConnection:
         not_for_children.discard(self._connection)
         self._pgconn.finish()
 
-    def _exchange(self, sql: str) -> pq.abc.PGresult:
+    def _exchange(self, statement: str) -> pq.abc.PGresult:
         pgconn = self._pgconn
         results = []
         deadline = time.monotonic() + (HELD_DEADLINE if self.held else IDLE_DEADLINE)
@@ -150,7 +122,7 @@ class RawConnection:
             if not self._ready(event, max(deadline - time.monotonic(), 0)):
                 raise psycopg.OperationalError("The lock's connection gave no reply in time.")
 
-        pgconn.send_query(sql.encode())
+        pgconn.send_query(statement.encode())
         while pgconn.flush():
             wait_until(selectors.EVENT_WRITE)
         while True:

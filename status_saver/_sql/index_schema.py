@@ -6,6 +6,8 @@ could block or fail the app's own write.
 
 from __future__ import annotations
 
+from .dialects import SQLITE, Dialect
+
 FORMAT_VERSION = 1
 
 META = "status_saver_index"
@@ -66,6 +68,32 @@ _TABLES = """
         ON {schema}status_saver_events (thread_id)
 """
 
+
+def create(dialect: Dialect, schema: str, now: str, *, has_tables: bool) -> list[str]:
+    """The statements of the one transaction that creates the index, or restores its triggers."""
+    first_row = (
+        f"INSERT INTO {schema}{META} SELECT {FORMAT_VERSION}, '{now}', '', 0, 0 "
+        f"WHERE NOT EXISTS (SELECT 1 FROM {schema}{META})"
+    )
+    # If a trigger was missing, writes may have gone unlogged, so every thread is read again.
+    start_again = [
+        f"UPDATE {schema}{META} SET filled_to = ''",
+        f"INSERT INTO {schema}{CHANGES} (thread_id, checkpoint_id) "
+        f"SELECT thread_id, '' FROM {schema}{THREADS}",
+    ]
+    if dialect is SQLITE:
+        return [*_create_on_sqlite(), first_row, *start_again]
+    triggers = [_create_trigger_on_postgres(schema, *trigger) for trigger in POSTGRES_TRIGGERS]
+    if not has_tables:
+        return [*_TAKE_TURNS, *_create_tables_on_postgres(schema), first_row, *triggers]
+    drops = [f"DROP TRIGGER IF EXISTS {name} ON {table}" for name, table, _ in POSTGRES_TRIGGERS]
+    return [*_TAKE_TURNS, *drops, *triggers, *start_again]
+
+
+def drop(dialect: Dialect, schema: str) -> list[str]:
+    return _drop_on_sqlite() if dialect is SQLITE else [*_TAKE_TURNS, *_drop_on_postgres(schema)]
+
+
 # SQLite. Its savers replace a row by inserting it again, so an INSERT trigger sees every write.
 
 _SQLITE_WRITE_TRIGGER = """
@@ -91,14 +119,14 @@ SQLITE_TRIGGERS = (
 )
 
 
-def create_on_sqlite() -> list[str]:
+def _create_on_sqlite() -> list[str]:
     serial = "INTEGER PRIMARY KEY AUTOINCREMENT"
     tables = _TABLES.format(schema="", text="TEXT", blob="BLOB", serial=serial)
     triggers = [_SQLITE_WRITE_TRIGGER.format(table=table) for table in ("checkpoints", "writes")]
     return [*_split(tables), *triggers, _SQLITE_DELETE_TRIGGER]
 
 
-def drop_on_sqlite() -> list[str]:
+def _drop_on_sqlite() -> list[str]:
     triggers = [f"DROP TRIGGER IF EXISTS {name}" for name in SQLITE_TRIGGERS]
     return [*triggers, *(f"DROP TABLE IF EXISTS {table}" for table in TABLES)]
 
@@ -106,6 +134,12 @@ def drop_on_sqlite() -> list[str]:
 # Postgres. The functions run with their creator's rights, so a worker with another role needs no
 # rights on our tables. They name the schema, because a worker's `search_path` may differ.
 
+# A statement that waits for a table's lock makes the app's writes wait behind it. So it gives up
+# soon, and is tried again.
+_TAKE_TURNS = (
+    "SELECT pg_advisory_xact_lock(hashtext('status_saver index'))",
+    "SET LOCAL lock_timeout = '200ms'",
+)
 _POSTGRES_FUNCTIONS = {
     "status_saver_log_write": """
         INSERT INTO {schema}status_saver_changes (thread_id, checkpoint_id)
@@ -154,7 +188,7 @@ _COPY_GRANTS = """
 """
 
 
-def create_tables_on_postgres(schema: str) -> list[str]:
+def _create_tables_on_postgres(schema: str) -> list[str]:
     """`schema` is quoted, and ends with a dot."""
     serial = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
     # The collation "C" sorts as Python does.
@@ -170,12 +204,12 @@ def create_tables_on_postgres(schema: str) -> list[str]:
     return [*statements, _COPY_GRANTS.format(tables=", ".join(schema + name for name in TABLES))]
 
 
-def create_trigger_on_postgres(schema: str, function: str, table: str, definition: str) -> str:
+def _create_trigger_on_postgres(schema: str, function: str, table: str, definition: str) -> str:
     when = definition.format(table=schema + table)
     return f"CREATE TRIGGER {function} {when} EXECUTE FUNCTION {schema}{function}()"
 
 
-def drop_on_postgres(schema: str) -> list[str]:
+def _drop_on_postgres(schema: str) -> list[str]:
     """Dropping a function drops its triggers."""
     functions = [
         f"DROP FUNCTION IF EXISTS {schema}{name}() CASCADE" for name in _POSTGRES_FUNCTIONS

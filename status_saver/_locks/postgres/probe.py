@@ -16,23 +16,19 @@ from typing import TYPE_CHECKING, cast
 import psycopg
 
 from ... import _io as io
-from ..._sql import Database, Statement
+from ..._sql import advisory_locks as sql
+from ..._sql.database import Database
+from ..._sql.dialects import Statement
 from ..base import Lock, lock_key, warn
 from ..lease import is_held_here
 from ..worker import Worker, wait
 from .lock_connection import LockConnection
 from .own_connection import OwnConnection, OwnConnectionLock, check_isolation, in_transaction
-from .pool_lock import LOCATION, PoolFacts, PoolLock
-from .raw_connection import HELD_KEYS, SCHEMA, USE_A_DIRECT_LOCK, RawConnection, copy_of, keep_apart
+from .pool_lock import PoolFacts, PoolLock
+from .raw_connection import USE_A_DIRECT_LOCK, RawConnection, copy_of, keep_apart
 
 if TYPE_CHECKING:
     from .raw_connection import Connection
-
-_PROBE = f"""
-    SELECT {SCHEMA} AS schema, pg_backend_pid() AS pid, coalesce(
-        has_function_privilege(to_regprocedure('pg_try_advisory_lock(bigint)'), 'execute'), false
-    ) AS allowed
-"""
 
 
 class _Source:
@@ -73,7 +69,7 @@ def are_held(database: Database, thread_ids: Sequence[str]) -> io.Op[dict[str, b
 
     def statement(connection: Connection) -> Statement:
         pids.append(connection.info.backend_pid)
-        return f"{_PROBE}, pg_is_in_recovery() AS standby, {HELD_KEYS} AS held", ()
+        return sql.PROBE_WITH_HELD_KEYS, ()
 
     try:
         ((schema, pid, allowed, is_standby, held),) = yield from database.rows(statement)
@@ -87,9 +83,7 @@ def are_held(database: Database, thread_ids: Sequence[str]) -> io.Op[dict[str, b
 def check_transaction(database: Database, thread_id: str, *, resumes: bool) -> io.Op[None]:
     """For a lock that the user chose. That ends with the run, before the app's transaction does."""
     if not database.is_pool and in_transaction(cast("Connection", database.source)):
-        ((isolation,),) = yield from database.rows(
-            "SELECT current_setting('transaction_isolation')"
-        )
+        ((isolation,),) = yield from database.rows(sql.ISOLATION)
         if resumes:
             check_isolation(isolation, thread_id)
         cause = "This run is inside a transaction, whose writes show only after its lock has ended"
@@ -102,12 +96,12 @@ def _probe(database: Database) -> io.Op[_Source]:
     def statement(connection: Connection) -> Statement:
         info = connection.info
         seen.append((info.backend_pid, (info.host, info.port, info.dbname)))
-        return _PROBE, ()
+        return sql.PROBE, ()
 
     try:
         ((schema, pid, allowed),) = yield from database.rows(statement)
         if database.is_pool:
-            yield from database.rows(LOCATION)
+            yield from database.rows(sql.LOCATION)
     except (psycopg.ProgrammingError, psycopg.NotSupportedError):
         # The server only resembles Postgres.
         schema = ""

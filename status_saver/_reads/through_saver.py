@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
-from . import _io as io
-from ._habits import SEARCH_LIMIT, lists_everything
-from ._names import CONF, INTERRUPT, RESUME
-from ._resume.history import History
-from ._resume.unfinished import has_unfinished_answer
-from ._sql import Database
-from ._store.listed import Question, questions_of
-from ._store.paused_step import NodeFacts, PausedStep
-from ._store.pending_writes import PendingWrites
-from ._thin_reads import read_links, read_special_writes
+from .. import _io as io
+from .._habits import SEARCH_LIMIT, lists_everything
+from .._names import CONF, INTERRUPT, RESUME
+from .._resume.history import History
+from .._resume.unfinished import has_unfinished_answer
+from .._sql.database import Database
+from .._store.listed import Question, questions_of
+from .._store.paused_step import NodeFacts, PausedStep
+from .._store.pending_writes import PendingWrites
+from .without_state import read_links, read_special_writes
 
 # With one of these in its config, `list` leaves checkpoints out. Only Redis looks at `run_id`.
 _NARROWING_KEYS = ("checkpoint_id", "checkpoint_ns", "run_id")

@@ -10,7 +10,11 @@ from datetime import datetime
 from .. import _io as io
 from .._index.catch_up import catch_up
 from .._index.events import Event, EventPosition
-from .._index.tables import Index, require_index
+from .._index.find import require_index
+from .._sql.database import Row
+from .._sql.index_tables import Index
+from .._store.listed import sortable
+from .._store.thread_status import parse_time
 from .search import check_limit
 
 logger = logging.getLogger("status_saver")
@@ -35,7 +39,7 @@ class EventSearch:
             raise ValueError("since needs a time zone, as in datetime.now(timezone.utc).")
         self._inner = inner
         self._after = None if after is None else EventPosition.of(after)
-        self._since = since
+        self._since = sortable(since) if since else ""
         self._remaining = limit
         self._catches_up = catches_up
         self._index: Index | None = None
@@ -55,7 +59,8 @@ class EventSearch:
         if not self._loaded and self._may_be_more and self._remaining != 0:
             most = _BATCH if self._remaining is None else min(_BATCH, self._remaining)
             number = self._after.number if self._after else 0
-            batch = yield from index.events(number, self._since, most)
+            rows = yield from index.event_rows(number, self._since, most)
+            batch = [_as_event(index, row) for row in rows]
             self._loaded.extend(batch)
             self._may_be_more = len(batch) == most
             if self._remaining:
@@ -78,3 +83,19 @@ class EventSearch:
                 "the index, or cannot read some threads. No event is lost."
             )
         return index
+
+
+def _as_event(index: Index, row: Row) -> Event:
+    number, kind, thread_id, question_id, at, type, blob = row
+    stored = index.load(type, blob)
+    return Event(
+        kind=kind,
+        thread_id=thread_id,
+        question_id=question_id,
+        question=stored["question"],
+        answer=stored["answer"],
+        by=stored["by"],
+        at=parse_time(at),
+        metadata=stored["metadata"],
+        cursor=EventPosition(index.created_at, number).cursor,
+    )

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import json
 import sys
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from . import _io as io
+from .. import _io as io
+from .dialects import POSTGRES, SQLITE, Dialect, Statement
 
 if TYPE_CHECKING:
     import psycopg
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     Connection = psycopg.BaseConnection[object]
 
 Row = tuple[Any, ...]
-Statement = tuple[str, Sequence[object]]
 # On Postgres, a function can choose the statement for the connection that is about to run it.
 Query = str | Statement | Callable[["Connection"], Statement]
 Writes = Sequence[tuple[str, list[Row]]]  # each statement is run once for each row of parameters
@@ -29,22 +28,20 @@ _BYTEA = 17  # the oid of that Postgres type
 
 
 class Database:
-    def __init__(self, saver: Any, kind: Literal["sqlite", "postgres"], *, is_async: bool) -> None:
+    def __init__(self, saver: Any, dialect: Dialect, *, is_async: bool) -> None:
         self.saver = saver
-        self.kind = kind
-        self.param = "?" if kind == "sqlite" else "%s"
-        self.collate = "" if kind == "sqlite" else 'COLLATE "C"'  # to sort as Python does
+        self.dialect = dialect
         self._is_async = is_async
 
     @classmethod
     def of(cls, saver: Any) -> Database | None:
         if _is_a(saver, "sqlite", "SqliteSaver"):
-            return cls(saver, "sqlite", is_async=False)
+            return cls(saver, SQLITE, is_async=False)
         if _is_a(saver, "sqlite.aio", "AsyncSqliteSaver"):
-            return cls(saver, "sqlite", is_async=True)
+            return cls(saver, SQLITE, is_async=True)
         if _is_a(saver, "postgres.base", "BasePostgresSaver") and hasattr(saver, "_cursor"):
             is_async = inspect.isasyncgenfunction(inspect.unwrap(saver._cursor))
-            return cls(saver, "postgres", is_async=is_async)
+            return cls(saver, POSTGRES, is_async=is_async)
         return None
 
     @property
@@ -85,16 +82,6 @@ class Database:
         """Only on Postgres."""
         return io.call(self._fetch, self._afetch, query)
 
-    def is_one_of(
-        self, column: str, values: Collection[str] | Collection[int]
-    ) -> tuple[str, object]:
-        """A condition, and its one parameter."""
-        if self.kind == "sqlite":
-            return f"({column} IN (SELECT value FROM json_each(?)))", json.dumps(list(values))
-        # With `= ANY(...)`, a prepared statement may compare every row with every value.
-        kind = "bigint" if isinstance(next(iter(values), ""), int) else "text"
-        return f"({column} IN (SELECT unnest(%s::{kind}[])))", list(values)
-
     def check_side(self, *, is_async: bool) -> None:
         """Raise where a sync call would block the event loop that has to run its query."""
         if self._is_async and not is_async and io.running_loop() is self.saver.loop:
@@ -114,7 +101,7 @@ class Database:
         if self._is_async:
             self.check_side(is_async=False)
             return asyncio.run_coroutine_threadsafe(self._afetch(query), saver.loop).result()
-        if self.kind == "sqlite":
+        if self.dialect is SQLITE:
             with saver.cursor(transaction=False) as cursor:
                 return list(cursor.execute(*_statement(query, saver.conn)))
         with saver._cursor(pipeline=bool(saver.pipe)) as cursor:
@@ -128,7 +115,7 @@ class Database:
         saver = self.saver
         if not self._is_async:
             return await asyncio.to_thread(self._fetch, query)
-        if self.kind == "sqlite":
+        if self.dialect is SQLITE:
             await saver.setup()
             async with saver.lock, saver.conn.execute(*_statement(query, saver.conn)) as cursor:
                 return list(await cursor.fetchall())
@@ -151,7 +138,7 @@ class Database:
             self.check_side(is_async=False)
             work = self._atransaction(writes, guard)
             return asyncio.run_coroutine_threadsafe(work, saver.loop).result()
-        if self.kind == "sqlite":
+        if self.dialect is SQLITE:
             with saver.cursor(transaction=False) as cursor:
                 return io.run(_on_sqlite(saver.conn, cursor, writes, guard))
         with saver._cursor() as cursor, cursor.connection.transaction():
@@ -161,7 +148,7 @@ class Database:
         saver = self.saver
         if not self._is_async:
             return await asyncio.to_thread(self._transaction, writes, guard)
-        if self.kind == "sqlite":
+        if self.dialect is SQLITE:
             await saver.setup()
             async with saver.lock, saver.conn.cursor() as cursor:
                 return await io.arun(_on_sqlite(saver.conn, cursor, writes, guard))

@@ -1,0 +1,86 @@
+"""How SQLite and Postgres differ, as far as our queries are concerned."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+Statement = tuple[str, Sequence[object]]
+Values = Collection[str] | Collection[int]
+
+
+class Dialect(Protocol):
+    param: str
+    """The placeholder for a parameter."""
+    writes_table: str
+    value_column: str
+    """The column of `writes_table` that has the serialized value."""
+    python_order: str
+    """The collation that sorts text as Python does."""
+    savers_order: str
+    """The collation of the saver's tables. Their keys serve no comparison in any other."""
+    skip_locked: str
+    metadata_has_key: str
+    """A condition on a row of `checkpoints`, with the key as its parameter."""
+
+    def is_one_of(self, column: str, values: Values) -> tuple[str, object]:
+        """A condition, and its one parameter."""
+
+    def metadata_matches(self, filter: Mapping[str, Any]) -> Statement:
+        """The condition that the saver's own `list(filter=...)` would use. It may be empty."""
+
+    def load_metadata(self, stored: Any) -> Any: ...
+
+
+class Sqlite:
+    param = "?"
+    writes_table = "writes"
+    value_column = "value"
+    python_order = ""
+    savers_order = ""
+    skip_locked = ""
+    metadata_has_key = "instr(CAST(metadata AS TEXT), ?)"
+
+    def is_one_of(self, column: str, values: Values) -> tuple[str, object]:
+        return f"({column} IN (SELECT value FROM json_each(?)))", json.dumps(list(values))
+
+    def metadata_matches(self, filter: Mapping[str, Any]) -> Statement:
+        from langgraph.checkpoint.sqlite.utils import search_where
+
+        where, values = search_where(None, dict(filter))
+        return where.removeprefix("WHERE "), values
+
+    def load_metadata(self, stored: Any) -> Any:
+        return json.loads(stored or "{}")
+
+
+class Postgres:
+    param = "%s"
+    writes_table = "checkpoint_writes"
+    value_column = "blob"
+    python_order = 'COLLATE "C"'
+    savers_order = 'COLLATE "default"'
+    skip_locked = "FOR UPDATE SKIP LOCKED"
+    metadata_has_key = "metadata ? %s::text"
+
+    def is_one_of(self, column: str, values: Values) -> tuple[str, object]:
+        # With `= ANY(...)`, a prepared statement may compare every row with every value.
+        kind = "bigint" if isinstance(next(iter(values), ""), int) else "text"
+        return f"({column} IN (SELECT unnest(%s::{kind}[])))", list(values)
+
+    def metadata_matches(self, filter: Mapping[str, Any]) -> Statement:
+        required = without_nones(filter)
+        return ("metadata @> %s::jsonb", [json.dumps(required)]) if required else ("", [])
+
+    def load_metadata(self, stored: Any) -> Any:
+        return stored
+
+
+SQLITE: Dialect = Sqlite()
+POSTGRES: Dialect = Postgres()
+
+
+def without_nones(filter: Mapping[str, Any]) -> dict[str, Any]:
+    """Savers disagree on whether None matches a missing key, so the caller checks those keys."""
+    return {key: value for key, value in filter.items() if value is not None}
