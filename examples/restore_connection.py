@@ -50,7 +50,7 @@ def work(folder: str, first: bool) -> None:
             return stack.enter_context(closing(db))
 
         inner = stack.enter_context(SqliteSaver.from_conn_string(f"{folder}/runs.db"))
-        saver = StatusSaver(inner, restore={"db": open_db}, scrub=True)
+        saver = StatusSaver(inner, restore={"db": open_db})
         graph = build(outage=first).compile(checkpointer=saver)
         try:
             graph.invoke({"items": ["desk", "lamp"], "db": open_db()} if first else None, CONFIG)

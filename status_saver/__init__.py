@@ -13,7 +13,7 @@ from ._errors import (
 from ._index.events import Event
 from ._locks.postgres.by_uri import PostgresLock
 from ._options import LostInput, OptionKeywords, QuestionKey, RestoreFactory, ThreadLock
-from ._run.last_answer import get_answer
+from ._run.answering import get_answer
 from ._saver import StatusSaver
 from ._store.answer_log import AnswerRecord
 from ._store.listed import Question

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 from typing import Any, Protocol, TypedDict, cast
 
@@ -60,50 +60,35 @@ class OptionKeywords(TypedDict, total=False):
 class Options:
     restore: Mapping[str, RestoreFactory] = field(default_factory=dict)
     allow_missing: frozenset[str] = frozenset()
-    scrub: bool = False
+    scrub: bool = True
     strict: bool = True
     lock: ThreadLock | EllipsisType | None = ...  # `...` chooses one for the inner saver
     lock_timeout: float = 30.0
-    require_ids: bool = False
-    match_questions: bool | QuestionKey = False
-    protect_pauses: bool = False
-    protect_answers: bool = False
+    require_ids: bool | None = None  # None: only if the answer may be for an earlier question
+    match_questions: bool | QuestionKey = True
+    protect_pauses: bool = True
+    skips_waiting_tasks: bool = False  # `protect_pauses=True` was passed
+    protect_answers: bool = True
 
     @property
     def guards_new_input(self) -> bool:
-        """Whether new input may be refused, and so must wait for the lock and read the thread."""
+        """Whether new input may be refused."""
         return self.protect_pauses or self.protect_answers
 
-    def joined_with(
-        self,
-        *,
-        restore: object,
-        allow_missing: object,
-        scrub: object,
-        strict: object,
-        lock: ThreadLock | EllipsisType | None,
-        lock_timeout: object,
-        require_ids: object,
-        match_questions: bool | QuestionKey,
-        protect_pauses: object,
-        protect_answers: object,
-    ) -> Options:
-        """These options combined with the arguments of another wrapping. `...` changes nothing."""
-        match = _checked_match(match_questions)
-        return Options(
+    def with_arguments(self, restore: object, allow_missing: object, **keywords: object) -> Options:
+        """These options, changed by the arguments of a wrapping. `...` means "not passed"."""
+        changes: dict[str, Any] = {
+            name: _checked(name, value) for name, value in keywords.items() if value is not ...
+        }
+        if "protect_pauses" in changes:
+            changes["skips_waiting_tasks"] = changes["protect_pauses"]
+        if changes.get("match_questions") is True and callable(self.match_questions):
+            del changes["match_questions"]  # the inner wrapper's key function says more
+        return replace(
+            self,
             restore={**self.restore, **_checked_restore(restore)},
-            allow_missing=_checked_keys(allow_missing) | self.allow_missing,
-            scrub=_checked_flag("scrub", scrub) or self.scrub,
-            strict=_checked_flag("strict", strict) and self.strict,
-            lock=self.lock if lock is ... else _checked_lock(lock),
-            lock_timeout=self.lock_timeout
-            if lock_timeout is ...
-            else _checked_timeout(lock_timeout),
-            require_ids=_checked_flag("require_ids", require_ids) or self.require_ids,
-            match_questions=match if callable(match) else self.match_questions or match,
-            protect_pauses=_checked_flag("protect_pauses", protect_pauses) or self.protect_pauses,
-            protect_answers=_checked_flag("protect_answers", protect_answers)
-            or self.protect_answers,
+            allow_missing=self.allow_missing | _checked_keys(allow_missing),
+            **changes,
         )
 
 
@@ -160,7 +145,13 @@ def _checked_keys(keys: object) -> frozenset[str]:
     raise TypeError("allow_missing takes a set of keys, as in allow_missing={'counter'}.")
 
 
-def _checked_flag(name: str, value: object) -> bool:
+def _checked(name: str, value: Any) -> object:
+    if name == "lock":
+        return _checked_lock(value)
+    if name == "lock_timeout":
+        return _checked_timeout(value)
+    if name == "match_questions":
+        return _checked_match(value)
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False.")
     return value

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import builtins
 import copy
-import functools
 from collections.abc import (
     AsyncIterator,
     Collection,
@@ -33,7 +32,7 @@ from typing_extensions import Unpack
 
 from . import _io as io
 from . import _selftest
-from ._edit.update_state import update_state
+from ._edit.update_state import plan_edit
 from ._habits import repaired
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
@@ -50,9 +49,9 @@ from ._run.run import Run
 from ._run.run_lock import calling_lock
 from ._run.start import first_read
 from ._store.checkpoint_ids import id_after
-from ._store.marks import cancelled_checkpoint_id
+from ._store.next_tasks import scheduled
 from ._store.put_writes import batches
-from ._store.records import Write
+from ._store.records import Marker, Write, dump_record
 from ._store.state_view import view
 from ._thread_api import ThreadMethods
 from ._untracked.losses import Scrubber
@@ -61,6 +60,7 @@ Self = TypeVar("Self", bound="StatusSaver")
 
 # Shortcuts that some savers offer to LangGraph's server. They would bypass the rules.
 _BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_writes"})
+_EDITOR = caller.Reader()
 
 
 class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
@@ -71,17 +71,20 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         restore: For each untracked key, a plain function that makes the value again for a task
             that has lost it.
         allow_missing: Untracked keys that a task may resume without.
-        scrub: Never let untracked values reach the store, however they enter the graph.
         strict: If False, an answer that no question can take is logged instead of raised.
         lock: What keeps the runs of a thread apart. By default it is chosen for `inner`; None
             turns it off.
         lock_timeout: Seconds that a resume waits for the lock: 30 by default.
-        require_ids: Refuse an answer without an id.
-        match_questions: Deliver an answer only if the node still asks the question that was shown.
-            Pass a function to pick the part of a question that counts.
-        protect_pauses: Let only an answer or `cancel` end a pause, and not new input or an edit.
-        protect_answers: Refuse whatever could drop or repeat approved work: new input before that
-            work has finished, a replay of the same answer, and a resume without its lock.
+        require_ids: By default, an answer without an id is refused if it may be meant for an
+            earlier question. True always refuses such an answer, and False never does.
+        match_questions: By default, an answer goes only to the question that was shown. Pass a
+            function to pick the part of a question that counts, or False to compare nothing.
+        protect_pauses: By default, new input on a waiting thread is refused. False lets new input
+            withdraw the questions. True also keeps an answer from entering other waiting tasks.
+        protect_answers: By default, whatever could drop or repeat approved work is refused: new
+            input before that work has finished, a replay of the same answer, and a resume without
+            its lock. False allows these.
+        scrub: By default, untracked values never reach the store. False leaves that to LangGraph.
     """
 
     def __new__(cls: type[Self], inner: object = None, *args: object, **kwargs: object) -> Self:
@@ -95,21 +98,21 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         *,
         restore: Mapping[str, RestoreFactory] | None = None,
         allow_missing: Iterable[str] | None = None,
-        scrub: bool = False,
-        strict: bool = True,
+        scrub: bool | EllipsisType = ...,
+        strict: bool | EllipsisType = ...,
         lock: ThreadLock | EllipsisType | None = ...,
         lock_timeout: float | EllipsisType = ...,
-        require_ids: bool = False,
-        match_questions: bool | QuestionKey = False,
-        protect_pauses: bool = False,
-        protect_answers: bool = False,
+        require_ids: bool | EllipsisType = ...,
+        match_questions: bool | QuestionKey | EllipsisType = ...,
+        protect_pauses: bool | EllipsisType = ...,
+        protect_answers: bool | EllipsisType = ...,
     ) -> None:
         check_saver(inner)
         options = Options()
         if isinstance(inner, StatusSaver):  # a second wrapping keeps what the first asked for
             options = inner._options
             inner = inner.inner
-        options = options.joined_with(
+        options = options.with_arguments(
             restore=restore,
             allow_missing=allow_missing,
             scrub=scrub,
@@ -127,12 +130,13 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     def for_approvals(
         cls: type[Self], inner: BaseCheckpointSaver[Any], **options: Unpack[OptionKeywords]
     ) -> Self:
-        """A `StatusSaver` with all four safety options on. `options` override them, or add more."""
+        """A `StatusSaver` with five options set to True. `options` override them, or add more."""
         safe: OptionKeywords = {
             "require_ids": True,
             "match_questions": True,
             "protect_pauses": True,
             "protect_answers": True,
+            "scrub": True,
         }
         return cls(inner, **(safe | options))
 
@@ -142,7 +146,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         self._takes_task_path = io.takes_task_path(inner.put_writes)
         self._atakes_task_path = io.takes_task_path(inner.aput_writes)
         self._locks = None if options.lock is None else Locks(inner, options.lock)
-        self._unsupported = _selftest.problem(StatusSaver, _selftest.features_of(options))
+        self._unsupported = _selftest.problem(StatusSaver, ["runs"])
 
     def _check_supported(self, *features: _selftest.Feature) -> None:
         if problem := _selftest.problem(StatusSaver, [*features]):
@@ -226,23 +230,25 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         self, call: UpdateStateCall, config: RunnableConfig
     ) -> io.Op[CheckpointTuple | None]:
         """`update_state` without `as_node` is starting. See `_langgraph/intercept.py`."""
-        if not self._options.protect_pauses:
-            saved = yield from io.get(self.inner, config)
-            if not (saved and cancelled_checkpoint_id(saved)):
-                return _as_shown_to(caller.Reader(), saved, config)
-            self._check_supported("cancel")
+        where = call.where_stored(config)
+
+        def under_lock(lock: Lock) -> io.Op[CheckpointTuple | None]:
+            saved, edit = yield from plan_edit(self.inner, call, where, self._options)
+            stored = (yield from edit.make(lock)) if edit else None
+            return call.finish_with(stored) if stored else _as_shown_to(_EDITOR, saved, config)
+
+        saved, edit = yield from plan_edit(self.inner, call, where, self._options)
+        if edit is None:  # nothing is at stake, so the edit need not wait for a run
+            return _as_shown_to(_EDITOR, saved, config)
+        self._check_supported("update_state")
         call.check_can_intercept()
-        edit = functools.partial(update_state, self.inner, call, call.where_stored(config))
-        if not self._options.protect_pauses:  # then `update_state` never waits for the lock
-            return call.finish_with((yield from edit(Lock(None))))
-        stored = yield from with_thread_lock(
-            self._locks,
-            str(config[CONF]["thread_id"]),
-            self._options.lock_timeout,
-            edit,
-            callers_lease=calling_lock().lease,
+        thread_id = str(config[CONF]["thread_id"])
+        timeout = self._options.lock_timeout
+        return (
+            yield from with_thread_lock(
+                self._locks, thread_id, timeout, under_lock, callers_lease=calling_lock().lease
+            )
         )
-        return call.finish_with(stored)
 
     def _reload(self, value: Any) -> Any:
         return self.serde.loads_typed(self.serde.dumps_typed(value))
@@ -259,9 +265,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         if self._unsupported:
             raise RuntimeError(self._unsupported)
         if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
-            if already_stored := finished_edit(config):
-                return already_stored
-            checkpoint = self._adjusted_if_edit(checkpoint)
+            return io.run(self._put_if_edit(config, checkpoint, metadata, new_versions))
         return self.inner.put(config, checkpoint, metadata, new_versions)
 
     async def aput(
@@ -274,16 +278,14 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         if self._unsupported:
             raise RuntimeError(self._unsupported)
         if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
-            if already_stored := finished_edit(config):
-                return already_stored
-            checkpoint = self._adjusted_if_edit(checkpoint)
+            return await io.arun(self._put_if_edit(config, checkpoint, metadata, new_versions))
         return await self.inner.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
         path = (task_path,) if self._takes_task_path else ()
-        if self._options.scrub:
+        if self._options.scrub and not caller.is_of_top_level_run(config):
             writes = self._scrubbed_if_edit(writes)
         for batch in batches(writes, task_id):
             self.inner.put_writes(config, batch, task_id, *path)
@@ -292,20 +294,34 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
         path = (task_path,) if self._atakes_task_path else ()
-        if self._options.scrub:
+        if self._options.scrub and not caller.is_of_top_level_run(config):
             writes = self._scrubbed_if_edit(writes)
         for batch in batches(writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
 
-    def _adjusted_if_edit(self, checkpoint: Checkpoint) -> Checkpoint:
-        edit = caller.edit_in_progress()
-        if edit is None:
-            return checkpoint
-        # Changed in place, because `update_state` goes on to derive task ids from its checkpoint.
-        checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
-        if self._options.scrub and edit.untracked:
-            return Scrubber(edit.untracked).checkpoint(checkpoint)
-        return checkpoint
+    def _put_if_edit(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> io.Op[RunnableConfig]:
+        if already_stored := finished_edit(config):
+            return already_stored
+        if edit := caller.edit_in_progress():
+            # Changed in place, because `update_state` derives task ids from its checkpoint.
+            checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
+            if self._options.scrub and edit.untracked:
+                checkpoint = Scrubber(edit.untracked).checkpoint(checkpoint)
+        inner = self.inner
+        stored = yield from io.call(
+            inner.put, inner.aput, config, checkpoint, metadata, new_versions
+        )
+        if edit and edit.gives_up_step and scheduled(checkpoint, ()):
+            # The tasks that had finished lead on to others, which would look like approved work.
+            writes, task_id = dump_record(Marker("given_up", {}))
+            yield from io.put_writes(inner, stored, writes, task_id, "")
+        return stored
 
     def _scrubbed_if_edit(self, writes: Sequence[Write]) -> Sequence[Write]:
         edit = caller.edit_in_progress()

@@ -1,6 +1,6 @@
 """Checks that a LangGraph release which our tests have not seen behaves as we expect.
 
-Each feature has a small scenario, which runs on an `InMemorySaver`, untraced, at most once in a
+Each feature has small scenarios, which run on an `InMemorySaver`, untraced, at most once in a
 process, and only if the feature is in use. If a scenario fails, that feature raises instead of
 giving wrong results. Reads always work.
 """
@@ -26,24 +26,14 @@ from typing_extensions import TypedDict
 from . import _io as io
 from ._errors import ResumeError
 from ._langgraph import versions
-from ._options import Options
 
-Feature = Literal["runs", "match_questions", "protect_pauses", "cancel"]
+Feature = Literal["runs", "update_state", "cancel"]
 # The class `StatusSaver`. It is passed in, because its module imports this one.
 Wrap = Callable[..., Any]
 
 _is_testing = contextvars.ContextVar("is_testing", default=False)
 _THREAD: RunnableConfig = {"configurable": {"thread_id": "self-test"}}
-
-
-def features_of(options: Options) -> list[Feature]:
-    """The features that every run of a saver with these options uses."""
-    features: list[Feature] = ["runs"]
-    if options.match_questions:
-        features.append("match_questions")
-    if options.protect_pauses:
-        features.append("protect_pauses")
-    return features
+_ALL_WAIT = "send send node a? b? c?"
 
 
 def problem(wrap: Wrap, features: list[Feature]) -> str | None:
@@ -58,15 +48,15 @@ def problem(wrap: Wrap, features: list[Feature]) -> str | None:
 
 
 def misbehaviour(wrap: Wrap, feature: Feature) -> str | None:
-    """Run a feature's scenario, sync and async. Returns what went wrong, if anything did."""
-    scenario = _SCENARIOS[feature]
+    """Run a feature's scenarios, sync and async. Returns what went wrong, if anything did."""
 
     def both_sides() -> None:
         _is_testing.set(True)
         with tracing_context(enabled=False):
-            io.run(scenario(wrap))
-            if sys.version_info >= (3, 11):  # before that, interrupt() fails in any async run
-                asyncio.run(io.arun(scenario(wrap)))
+            for scenario in _SCENARIOS[feature]:
+                io.run(scenario(wrap))
+                if sys.version_info >= (3, 11):  # before that, interrupt() fails in any async run
+                    asyncio.run(io.arun(scenario(wrap)))
 
     # A new thread and context, because the caller may be in an event loop, or in a node.
     with ThreadPoolExecutor(1) as pool:
@@ -146,7 +136,7 @@ def _new_graph() -> Any:
     return StateGraph(_State)
 
 
-def _runs(wrap: Wrap) -> io.Op[None]:
+def _answers(wrap: Wrap) -> io.Op[None]:
     """A subgraph with two questions, beside a Send that has lost an untracked value."""
     mails = []
     team = _new_graph()
@@ -157,7 +147,7 @@ def _runs(wrap: Wrap) -> io.Op[None]:
     builder.add_node("pay", lambda s: {"log": [interrupt("pay"), s["db"], client.lock.is_held]})
     builder.add_node("ship", lambda state: None).add_edge(["team", "pay"], "ship")
     builder.set_conditional_entry_point(lambda state: ["team", Send("pay", {"db": "open"})])
-    client: _Client = _Client(builder, wrap, stop_before="ship", scrub=True)
+    client: _Client = _Client(builder, wrap, stop_before="ship")
 
     both_wait = "pay team pay? name?"
     yield from client.send({"log": []}, both_wait)
@@ -174,11 +164,11 @@ def _runs(wrap: Wrap) -> io.Op[None]:
     _expect("a secret being stored", "secret" in repr(list(client.saver.list(_THREAD))), False)
 
 
-def _match_questions(wrap: Wrap) -> io.Op[None]:
+def _changed_question(wrap: Wrap) -> io.Op[None]:
     """A price changes while its question waits."""
     prices = ["10"]
     builder = _new_graph().add_node("pay", lambda state: {"log": [interrupt(prices[-1])]})
-    client = _Client(builder.set_entry_point("pay"), wrap, match_questions=True)
+    client = _Client(builder.set_entry_point("pay"), wrap)
 
     yield from client.send({"log": []}, "pay 10?")
     prices.append("9000")
@@ -188,9 +178,8 @@ def _match_questions(wrap: Wrap) -> io.Op[None]:
     client.expect_log(["no"])
 
 
-def _protect_pauses(wrap: Wrap) -> io.Op[None]:
-    """Two Sends and a plain node wait, through new input, an edit and each other's answers."""
-    entered = []
+def _three_wait(wrap: Wrap, entered: list[str]) -> io.Op[_Client]:
+    """Two Sends and a plain node ask."""
 
     def ask(name: str) -> _State:
         entered.append(name)
@@ -201,18 +190,28 @@ def _protect_pauses(wrap: Wrap) -> io.Op[None]:
         lambda state: [Send("send", "a"), Send("send", "b"), "node"]
     )
     client = _Client(builder, wrap, protect_pauses=True)
+    yield from client.send({"log": []}, _ALL_WAIT)
+    return client
 
-    all_wait = "send send node a? b? c?"
-    yield from client.send({"log": []}, all_wait)
-    yield from client.send({"log": ["hello"]}, all_wait, refusal="new_input")
-    ids_before = dict(client.ids)
-    yield from client.edit({"amount": 5})
-    yield from client.expect_status(all_wait)
-    _expect("the ids after an edit", client.ids, ids_before)
+
+def _skipping(wrap: Wrap) -> io.Op[None]:
+    """Three questions wait, through new input and each other's answers."""
+    entered: list[str] = []
+    client = yield from _three_wait(wrap, entered)
+    yield from client.send({"log": ["hello"]}, _ALL_WAIT, refusal="new_input")
     yield from client.send(client.answer("b", "B"), "send node a? c?")
     yield from client.send(client.answer("c", "C"), "send a?")
     yield from client.send(client.answer("a", "A"), "")
     _expect("the tasks that were entered", "".join(sorted(entered)), "aabbcc")
+
+
+def _edit(wrap: Wrap) -> io.Op[None]:
+    client = yield from _three_wait(wrap, [])
+    ids_before = dict(client.ids)
+    yield from client.edit({"amount": 5})
+    yield from client.expect_status(_ALL_WAIT)
+    _expect("the ids after an edit", client.ids, ids_before)
+    yield from client.send(client.answer("b", "B"), "send node a? c?")
     _expect("the edit", client.graph.get_state(_THREAD).values["amount"], 5)
 
 
@@ -229,11 +228,10 @@ def _cancel(wrap: Wrap) -> io.Op[None]:
     client.expect_log(["first", "note", "second"])
 
 
-_SCENARIOS: dict[Feature, Callable[[Wrap], io.Op[None]]] = {
-    "runs": _runs,
-    "match_questions": _match_questions,
-    "protect_pauses": _protect_pauses,
-    "cancel": _cancel,
+_SCENARIOS: dict[Feature, list[Callable[[Wrap], io.Op[None]]]] = {
+    "runs": [_answers, _changed_question, _skipping],
+    "update_state": [_edit],
+    "cancel": [_cancel],
 }
 
 

@@ -67,14 +67,30 @@ def pytest_collection_finish():
 
 
 def sample(items):
-    """Of each test, one sync and one async setting. Its name picks them, so all are in use."""
+    """Of each test, one sync and one async setting. Its name picks them, so all are in use.
+
+    One of the two always has the default durability.
+    """
     groups = {}
     for item in items:
-        params = getattr(item, "callspec", None) and item.callspec.params
-        own = {k: v for k, v in (params or {}).items() if k not in ("store", "durability")}
+        params = parameters(item)
+        own = {k: v for k, v in params.items() if k not in ("store", "durability", "side")}
         name = f"{item.nodeid.partition('[')[0]}{own}"
-        groups.setdefault(name, []).append(item)
-    return [group[zlib.crc32(group[0].nodeid.encode()) % len(group)] for group in groups.values()]
+        groups.setdefault(name, {}).setdefault(params.get("side"), []).append(item)
+    chosen = []
+    for sides in groups.values():
+        first = next(iter(sides.values()))[0]
+        has_default = zlib.crc32(first.nodeid.encode()) % len(sides)
+        for index, group in enumerate(sides.values()):
+            if index == has_default:
+                default = [each for each in group if parameters(each).get("durability") == "async"]
+                group = default or group
+            chosen.append(group[zlib.crc32(group[0].nodeid.encode()[::-1]) % len(group)])
+    return chosen
+
+
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 @pytest.fixture(scope="session")

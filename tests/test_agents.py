@@ -1,5 +1,6 @@
 """langchain's agents, with approval and call-limit middleware, on a scripted model."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 import pytest
@@ -10,15 +11,17 @@ from langchain.agents.middleware import (
     ToolCallLimitMiddleware,
 )
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
+from langgraph.graph import MessagesState
+from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, interrupt
 
 from status_saver import StaleResumeError, ThreadWaitingError
 
 from .support.app import Graph
-from .support.graphs import Boom, fails
+from .support.graphs import Boom, chain, fails
 
 APPROVE = {"type": "approve"}
 REJECT = {"type": "reject", "message": "no"}
@@ -27,6 +30,7 @@ EDIT = {"type": "edit", "edited_action": {"name": "wire", "args": {"amount": 5}}
 
 class Scripted(BaseChatModel):
     turns: list
+    before_replying: Callable = lambda: None
 
     @property
     def _llm_type(self):
@@ -38,12 +42,14 @@ class Scripted(BaseChatModel):
     def _generate(self, messages, stop=None, run_manager=None, **kwargs):
         turn = sum(isinstance(message, AIMessage) for message in messages)
         amounts = self.turns[turn] if turn < len(self.turns) else []
+        if not amounts:
+            self.before_replying()
         calls = [{"name": "wire", "args": {"amount": a}, "id": f"{turn}-{a}"} for a in amounts]
         message = AIMessage("" if calls else "done", tool_calls=calls)
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-def bank(app, *turns, before_paying=lambda: None, **options):
+def bank(app, *turns, before_paying=lambda: None, before_replying=lambda: None, **options):
     paid = []
 
     @tool
@@ -59,7 +65,10 @@ def bank(app, *turns, before_paying=lambda: None, **options):
         ToolCallLimitMiddleware(run_limit=5),
     ]
     agent = create_agent(
-        Scripted(turns=turns), [wire], middleware=middleware, checkpointer=app.saver(**options)
+        Scripted(turns=turns, before_replying=before_replying),
+        [wire],
+        middleware=middleware,
+        checkpointer=app.saver(**options),
     )
     g = Graph(app, agent)
     (question,) = g.invoke({"messages": [("user", "pay the bills")]})["__interrupt__"]
@@ -154,3 +163,33 @@ def test_a_message_can_be_added_beside_a_waiting_tool_call(app, how):
     g.update(edit) if how == "update_state" else g.invoke(Command(update=edit))
     assert "thanks" in [message.content for message in g.answer(5, "yes")["messages"]]
     assert paid == [5]
+
+
+@pytest.mark.parametrize("fails_in", ["before_replying", "before_paying"])
+def test_a_message_is_taken_after_the_model_has_failed_but_not_after_the_tool(app, fails_in):
+    g, paid, id = bank(app, [10], **{fails_in: fails()})
+    g.fail(Command(resume={id: {"decisions": [APPROVE]}}))
+    hello = {"messages": [("user", "hello?")]}
+    if fails_in == "before_paying":
+        assert g.refused(ThreadWaitingError, hello).reason == "unfinished"
+    else:
+        texts = [message.content for message in g.invoke(hello)["messages"][2:]]
+        assert (texts, paid) == (["sent", "hello?", "done"], [10])
+
+
+@pytest.mark.parametrize("next_node", ["brain", "pay"])
+def test_a_hand_built_agent_takes_a_message_only_if_its_model_is_next(app, next_node):
+    def tools(state):
+        return {"messages": [ToolMessage(interrupt("wire"), tool_call_id="0-10")]}
+
+    model = Scripted(turns=[[10]], before_replying=fails())
+    builder = chain(MessagesState, brain=lambda s: {"messages": [model.invoke(s["messages"])]})
+    builder.add_node(tools).add_node("pay", fails()).add_edge("tools", next_node)
+    g = app.compile(builder.add_conditional_edges("brain", tools_condition))
+    g.invoke({"messages": [("user", "pay")]})
+    g.fail(Command(resume="yes"))
+    hello = {"messages": [("user", "hello?")]}
+    if next_node == "pay":
+        assert g.refused(ThreadWaitingError, hello).reason == "unfinished"
+    else:
+        assert g.invoke(hello)["messages"][-1].content == "done"

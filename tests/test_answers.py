@@ -121,7 +121,9 @@ def test_sends_to_one_node_get_their_own_answers(app):
 def test_an_answer_without_an_id_is_refused_while_two_questions_are_open(app, nested):
     builder = fan(a=ask("legal"), b=ask("budget"))
     g = app.start(chain(team=builder.compile()) if nested else builder)
-    error = g.refused(AmbiguousResumeError, Command(resume="secret", update={"log": ["x"]}))
+    error = g.refused(
+        AmbiguousResumeError, Command(resume="secret", update={} if nested else {"log": ["x"]})
+    )
     assert set(error.open_ids) == {g.id_of("legal"), g.id_of("budget")}
     assert all(id in str(error) for id in error.open_ids) and "secret" not in str(error)
     g.answer("legal", "ok")
@@ -206,7 +208,7 @@ def test_new_input_does_not_inherit_an_answer(app):
     def form(value):
         return [interrupt("name"), interrupt("city")]
 
-    g = app.entrypoint(form)
+    g = app.entrypoint(form, protect_pauses=False)
     g.invoke(1)
     g.resume("Ada")
     g.invoke(2)
@@ -259,7 +261,7 @@ def test_an_answer_by_id_is_not_given_to_a_question_that_an_edit_changed(app, ca
     g.update({"amount": 9000})
     g.resume({id: "yes"})
     assert (g.waiting, g.log) == (["pay 9000"], [])
-    assert f"{id} was not used" in caplog.text
+    assert f"{id} has changed" in caplog.text
 
 
 def test_after_an_edit_a_second_answer_does_not_land_on_the_first_question(app):
@@ -280,21 +282,25 @@ def test_after_an_edit_two_questions_still_need_ids(app):
     assert g.resume(answers)["log"] == ["prep", "budget=2", "legal=1"]
 
 
-def test_an_answer_follows_a_send_that_goto_replaces(app):
+@pytest.mark.parametrize(("question", "log"), [("old", ["old=yes"]), ("new", [])])
+def test_an_answer_follows_its_question_to_a_send_that_goto_makes(app, question, log):
     builder = chain().add_node("skip", say("skip")).add_node("w", lambda q: ask(q)(None))
     builder.add_conditional_edges(START, lambda s: [Send("skip", {}), Send("w", "old")])
     g = app.start(builder)
-    assert g.resume("yes", goto=Send("w", "new"))["log"] == ["new=yes"]
+    assert g.resume("yes", goto=Send("w", question))["log"] == log
+    assert [q.value for q in app.status().interrupts] == ([] if log else [question])
 
 
 def test_a_node_may_answer_its_own_subgraph(app):
     child = chain(n=ask("pay")).compile(checkpointer=True)
+    automatic = []
 
     def auto(state):
-        return child.invoke(Command(resume="auto") if state.get("amount") else {"log": []})
+        return child.invoke(Command(resume="auto") if automatic else {"log": []})
 
     g = app.start(chain(auto=auto))
-    assert g.invoke(Command(update={"amount": 1}))["log"] == ["pay=auto"]
+    automatic.append(True)
+    assert g.invoke(None)["log"] == ["pay=auto"]
 
 
 def test_a_subgraph_without_checkpoints_keeps_its_answer_over_a_failure(app):
@@ -336,12 +342,12 @@ def test_after_an_edit_a_question_of_another_class_is_another_question(app, amou
     assert g.resume({id: "yes"})["log"] == log
 
 
-def test_a_task_that_asks_in_a_loop_keeps_one_answer_record_and_one_of_times(app):
+def test_a_task_that_asks_in_a_loop_keeps_a_record_of_each_answer_and_one_of_times(app):
     g = app.start(chain(n=ask(*range(6))))
     for n in range(5):
         g.resume(str(n))
     records = [value for _, _, value in app.stored()[0][2] if isinstance(value, dict)]
-    assert sorted(record.get("note", "answer") for record in records) == ["answer", "asked"]
+    assert sorted(record.get("note", "answer") for record in records) == [*["answer"] * 5, "asked"]
     assert g.resume("5")["log"] == [f"{n}={n}" for n in range(6)]
 
 

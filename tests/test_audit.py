@@ -1,6 +1,9 @@
 """`list_answers`: who answered what, and what became of it."""
 
+import contextlib
+import sqlite3
 from datetime import datetime, timezone
+from pathlib import Path
 
 import pytest
 from langgraph.func import task
@@ -8,6 +11,7 @@ from langgraph.types import Command, interrupt
 
 from status_saver import StaleResumeError, StatusSaver
 
+from .support import stored
 from .support.graphs import Boom, ask, chain, config, fan, say
 
 
@@ -108,18 +112,16 @@ def test_both_sides_of_a_fork_are_listed(app):
     ]
 
 
-def answer_first(app):
-    app.start(chain(n=ask("a", "b"))).resume("old", by("ann"))
-
-
-@pytest.mark.processes
 @pytest.mark.parametrize("store", ["sqlite"])
-@pytest.mark.parametrize("old_worker", ["0.1.0"], indirect=True)
-def test_a_record_of_the_first_release_has_what_it_stored(app, old_worker):
-    assert old_worker(app, answer_first) is None
-    app.compile(chain(n=ask("a", "b"))).resume("new", by("bob"))
-    old, new = app.answers()
-    assert (old.answer, old.by, old.at, old.outcome) == ("old", None, None, "used")
+def test_a_record_of_the_first_release_has_what_it_stored(app):
+    with contextlib.closing(sqlite3.connect(app.address)) as conn:
+        conn.executescript((Path(__file__).parent / "stores/format-1.sql").read_text())
+    thread = config("second question")
+    (question,) = app.status(thread).interrupts
+    g = app.compile(stored.CASES["second question"].build(None))
+    g.resume({question.id: "new"}, {**thread, "metadata": {"answered_by": "bob"}})
+    old, new = app.answers(thread)
+    assert (old.answer, old.by, old.at, old.outcome) == ("yes", None, None, "used")
     assert (new.question, new.answer, new.by) == ("b", "new", "bob")
 
 

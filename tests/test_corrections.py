@@ -248,14 +248,14 @@ def test_a_record_keeps_the_question_who_answered_when_and_what_it_replaced(app)
     g.fail(Command(resume="ten"), {**T, "metadata": {"answered_by": object}})
     g.resume(10)
     rows = [row for _, _, rows in app.stored() for row in rows]
-    (record,) = PendingWrites(rows).answers.values()
-    answers = [*record.previous, record]
+    name, record = sorted(PendingWrites(rows).answers.values(), key=lambda a: a.position)
+    answers = [name, *record.previous, record]
     assert [(*a.question, a.value, a.by) for a in answers] == [
         ("name", "Ada", "ann"),
         ("sum", "ten", "<class 'object'>"),
         ("sum", 10, None),
     ]
-    assert [earlier.outcome for earlier in record.previous] == ["used", "replaced"]
+    assert [earlier.outcome for earlier in record.previous] == ["replaced"]
     times = [began, *(datetime.fromisoformat(a.at) for a in answers), datetime.now(timezone.utc)]
     assert times == sorted(times)
 

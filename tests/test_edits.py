@@ -26,8 +26,6 @@ from .test_agents import APPROVE, bank
 from .test_corrections import number
 from .test_turns import Gate, slow, waiting
 
-PROTECT = {"protect_pauses": True}
-
 
 def prep(state):
     return {"amount": 5}
@@ -53,7 +51,7 @@ def by_goto(node):
     return builder.add_node("gate", node)
 
 
-@pytest.mark.parametrize("paused", [PROTECT, {"bare": True}], ids=["wrapped", "bare"])
+@pytest.mark.parametrize("paused", [{}, {"bare": True}], ids=["wrapped", "bare"])
 @pytest.mark.parametrize("shape", ["edge", "goto", "subgraph", "own memory"])
 def test_an_edit_keeps_the_question_and_its_id_and_rewrites_no_history(app, shape, paused):
     mails = []
@@ -61,7 +59,7 @@ def test_an_edit_keeps_the_question_and_its_id_and_rewrites_no_history(app, shap
     builder = {"edge": chain(prep=prep, gate=pay), "goto": by_goto(pay)}.get(shape)
     builder, nested = builder or chain(prep=prep, team=team), builder is None
     app.start(builder, **paused)
-    g = app.compile(builder, **PROTECT)
+    g = app.compile(builder)
     thread = g.state().tasks[0].state if nested else T
     stored_at = {"configurable": {**g.state(thread).config["configurable"], "checkpoint_id": None}}
     (question,), before = g.state().interrupts, app.stored(stored_at)
@@ -83,7 +81,7 @@ def test_an_edit_keeps_the_question_and_its_id_and_rewrites_no_history(app, shap
 @pytest.mark.parametrize("answered", [False, True])
 def test_an_old_approval_never_covers_edited_words(app, nested, answered):
     gate = chain(gate=quote("memo")).compile() if nested else quote("memo")
-    g = app.start(chain(prep=prep, gate=gate), **PROTECT)
+    g = app.start(chain(prep=prep, gate=gate))
     if answered:
         g.answer("pay 5", "yes")
     g.update({"amount": 500}, thread=g.state().tasks[0].state or T)
@@ -99,7 +97,7 @@ def test_an_old_approval_never_covers_edited_words(app, nested, answered):
 def test_an_edit_keeps_finished_work_earlier_answers_and_updates(app, schema):
     done = []
     builder = fan(schema(), a=ask("x", "y", "z"), b=lambda s: done.append(1) or {"log": ["b"]})
-    g = app.start(builder, **PROTECT)
+    g = app.start(builder)
     g.answer("x", 1)
     g.answer("y", 2, update={"amount": 1, "log": ["note"]})
     id, edit = g.id_of("z"), {"amount": 6, "log": ["edit"]}
@@ -121,9 +119,7 @@ def test_an_edit_keeps_finished_work_earlier_answers_and_updates(app, schema):
 def test_an_edit_keeps_sends_a_failure_and_the_threads_metadata(app):
     app.needs_metadata()
     builder = chain().add_node("w", lambda name: {"log": [number(name)]})
-    g = app.compile(
-        builder.add_conditional_edges(START, lambda s: [Send("w", n) for n in "ab"]), **PROTECT
-    )
+    g = app.compile(builder.add_conditional_edges(START, lambda s: [Send("w", n) for n in "ab"]))
     g.invoke({"log": []}, {**T, "metadata": {"tenant": "acme"}})
     ids = g.id_of("a"), g.id_of("b")
     g.fail(Command(resume={ids[0]: "ten"}))
@@ -133,7 +129,7 @@ def test_an_edit_keeps_sends_a_failure_and_the_threads_metadata(app):
 
 
 def test_an_agents_last_message_may_be_edited(app):
-    g, paid, id = bank(app, [10], **PROTECT)
+    g, paid, id = bank(app, [10])
     last = g.state().values["messages"][-1]
     calls = [{**last.tool_calls[0], "args": {"amount": 9000}}]
     g.update({"messages": [AIMessage("", id=last.id, tool_calls=calls)]})
@@ -163,7 +159,7 @@ def test_an_update_that_would_be_missed_is_refused(app, where, how):
             "breakpoint": chain(gate=pay).compile(interrupt_before=["gate"]),
         }[where]
         builder.add_node("team", team).add_edge("prep", "team")
-    g = app.start(builder, **PROTECT)
+    g = app.start(builder)
     way_out = {"Send": "as_node", "value": "as_node", "sibling": "has ended"}.get(
         where, r"tasks\[n\]"
     )
@@ -178,7 +174,7 @@ def test_an_update_of_a_key_that_the_subgraph_lacks_comes_with_the_answer(app):
     child = chain(
         type("Own", (dict,), {"__annotations__": {"x": int}}), n=lambda s: interrupt(1) and None
     )
-    g = app.start(chain(prep=prep, team=child.compile()), **PROTECT)
+    g = app.start(chain(prep=prep, team=child.compile()))
     refused_edit(g, {"amount": 2}, r"Command\(update")
     assert g.resume("yes", update={"amount": 2})["amount"] == 2
 
@@ -188,7 +184,7 @@ def test_an_edit_that_cannot_keep_the_work_is_refused(app, what):
     mail = task(lambda: "sent", name="mail")
     builder = chain(n=lambda s: ask("a", "b")(what == "@task" and mail().result()))
     app.start(builder, bare=what != "@task").resume("one")
-    refused_edit(app.compile(builder, **PROTECT), {"amount": 1}, "cannot keep its pause")
+    refused_edit(app.compile(builder), {"amount": 1}, "cannot keep its pause")
 
 
 def test_other_edits_do_what_they_do_bare(app):
@@ -202,16 +198,17 @@ def test_other_edits_do_what_they_do_bare(app):
         assert supersteps[0] == [StateUpdate({"amount": 2})]
         return [(state.values, state.next, state.metadata["source"]) for state in g.history(thread)]
 
-    assert states(T, **PROTECT) == states(config("bare"), bare=True)
+    assert states(T) == states(config("bare"), bare=True)
 
 
 def test_an_edit_waits_for_a_run(app):
     gate = Gate()
-    g = app.start(chain(prep=prep, slow=slow(gate, "slow"), gate=pay), **PROTECT)
+    g = app.start(chain(prep=prep, slow=slow(gate, "slow"), gate=pay))
     with gate.holding(app, g.resume, "ok"):
         edit = waiting(app, g.update, {"amount": 6})
     edit.result()
-    assert (g.resume("yes")["log"], gate.passed) == (["slow=ok", "yes:6"], ["ok"])
+    (question,) = g.invoke(None)["__interrupt__"]
+    assert (g.resume({question.id: "yes"})["log"], gate.passed) == (["slow=ok", "yes:6"], ["ok"])
 
 
 def cancel(app, *args, thread="t", **options):
@@ -329,13 +326,13 @@ def test_an_edit_that_a_finished_siblings_overwrite_would_hide_is_refused(app, s
     from langgraph.types import Overwrite
 
     value = Overwrite(["old"]) if spelling == "class" else {"__overwrite__": ["old"]}
-    g = app.start(fan(load=lambda state: {"log": value}, gate=ask("ok")), **PROTECT)
+    g = app.start(fan(load=lambda state: {"log": value}, gate=ask("ok")))
     with pytest.raises(ThreadWaitingError, match="would overwrite"):
         g.update({"log": ["edit"]})
 
 
 def test_a_checkpoint_id_that_the_thread_lacks_is_no_way_around_the_pause(app):
-    g = app.start(chain(gate=ask("pay")), **PROTECT)
+    g = app.start(chain(gate=ask("pay")))
     id, nowhere = g.id_of("pay"), config(checkpoint_id="1f000000-0000-6000-8000-000000000000")
     for input in ({"log": ["hello"]}, Command(update={"amount": 1})):
         error = g.refused(ThreadWaitingError, input, nowhere, match="no checkpoint")
@@ -350,7 +347,7 @@ async def test_an_edit_works_on_an_async_saver_that_takes_no_task_path():
         async def aput_writes(self, config, writes, task_id):
             self.put_writes(config, writes, task_id)
 
-    graph = chain(n=ask("a")).compile(checkpointer=StatusSaver(Old(), **PROTECT))
+    graph = chain(n=ask("a")).compile(checkpointer=StatusSaver(Old()))
     (question,) = graph.invoke({"log": []}, T)["__interrupt__"]
     await graph.aupdate_state(T, {"amount": 1})
     assert graph.invoke(Command(resume={question.id: 2}), T) == {"log": ["a=2"], "amount": 1}

@@ -10,7 +10,12 @@ from status_saver import Event, StaleResumeError
 
 from .support.graphs import Boom, ask, chain, config, fails, fan
 
-SAFE = {"require_ids": True, "match_questions": True, "protect_pauses": True}
+SAFE = {
+    "require_ids": True,
+    "match_questions": True,
+    "protect_pauses": True,
+    "protect_answers": True,
+}
 ANY_OPTIONS = pytest.mark.parametrize("options", [{}, SAFE], ids=["default", "safe"])
 pytestmark = pytest.mark.parametrize("store", ["sqlite", "postgres"])
 
@@ -149,7 +154,7 @@ def test_a_question_whose_text_changes_is_closed(app, options):
 
 
 def test_new_input_closes_a_question(app, look):
-    g = app.start(chain(n=lambda state: interrupt(state.get("amount", 1))))
+    g = app.start(chain(n=lambda state: interrupt(state.get("amount", 1))), protect_pauses=False)
     look()
     g.invoke({"amount": 2})
     assert story(app) == [asked(1), closed(1), asked(2)]

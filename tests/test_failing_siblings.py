@@ -200,3 +200,29 @@ def test_a_sibling_that_fails_does_not_cancel_the_write_of_an_answer(app):
     g = app.start(fan(pay=pay, mail=mail))
     g.fail(Command(resume={g.id_of("pay"): "pay it", g.id_of("mail"): "yes"}))
     assert cancelled == []
+
+
+@pytest.mark.parametrize("side", ["ainvoke"])
+def test_get_state_shows_the_question_of_a_task_whose_caller_was_cancelled(app):
+    asked = asyncio.Event()
+
+    @task
+    async def approve():
+        return interrupt("pay")
+
+    async def caller(state):
+        future = approve()
+        await asyncio.wait([future])
+        asked.set()
+        await asyncio.sleep(0 if future.exception() is None else 30)
+        return {"log": [await future]}
+
+    async def sibling(state):
+        await asked.wait()
+        blip()
+
+    blip = fails()
+    g = app.compile(fan(caller=caller, sibling=sibling))
+    g.fail({"log": []})
+    assert g.waiting == ["pay"]
+    assert g.answer("pay", "yes")["log"] == ["yes"]

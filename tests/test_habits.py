@@ -110,7 +110,7 @@ class TestTheWritesOfAllCheckpointsComeTogether:
         assert app.status().state == "done"
 
     def test_new_input_ends_the_question(self, app):
-        g = app.compile(chain(n=lambda state: ask(state["amount"])(state)))
+        g = app.compile(chain(n=lambda state: ask(state["amount"])(state)), protect_pauses=False)
         g.invoke({"amount": "first"})
         g.invoke({"amount": "second"})
         assert listed(app) == ["second"]

@@ -112,7 +112,7 @@ def test_a_bad_argument_is_named_at_the_call(durability, arguments, words):
 
 
 def test_a_thread_that_stops_matching_the_filter_during_the_loop_is_left_out(app):
-    g = app.compile(chain(n=ask("ok")))
+    g = app.compile(chain(n=ask("ok")), protect_pauses=False)
     for name in ("kept", "moved", "first"):
         g.invoke({"log": []}, config(name, assignee="ann"))
     found = app.threads(filter={"assignee": "ann"})

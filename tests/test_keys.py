@@ -16,7 +16,12 @@ from status_saver import get_answer
 
 from .support.graphs import NUMBERED_IDS, Boom, State, chain, config, fails
 
-SAFE = {"require_ids": True, "match_questions": True, "protect_pauses": True}
+SAFE = {
+    "require_ids": True,
+    "match_questions": True,
+    "protect_pauses": True,
+    "protect_answers": True,
+}
 ANY_OPTIONS = pytest.mark.parametrize("options", [{}, SAFE], ids=["default", "safe"])
 RETRY = RetryPolicy(initial_interval=0, jitter=False, retry_on=Boom)
 
@@ -127,7 +132,7 @@ def test_an_edit_keeps_the_keys(app):
 @pytest.mark.parametrize("again", ["yes", "no"])
 def test_a_replay_or_fork_of_the_question_keeps_the_key(app, again):
     till = Till("Pay 10?")
-    g = app.start(chain(pay=till.node))
+    g = app.start(chain(pay=till.node), protect_answers=again != "yes")
     paused = g.state()
     for answer in ("yes", again):
         g.resume({paused.interrupts[0].id: answer}, paused.config)

@@ -224,7 +224,7 @@ def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypat
 def test_runs_go_on_and_the_app_is_told_if_no_more_connections_can_be_had(pooled, postgres, role):
     sql(postgres, f"ALTER ROLE {role} CONNECTION LIMIT 2")
     app = pooled(with_options(postgres, user=role, password="first"))
-    g = paused(app, lock_timeout=0)
+    g = paused(app, lock_timeout=0, protect_answers=False)
     with contextlib.closing(PostgresLock(postgres)) as other:
         assert other.acquire("t")
         with pytest.raises(ThreadBusyError):
@@ -243,7 +243,7 @@ def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkey
                 PostgresLock(uri).acquire("t")
             return
         with pytest.warns(RuntimeWarning, match="not kept apart"):
-            assert paused(pooled(uri, kind)).resume("yes") == PAID
+            assert paused(pooled(uri, kind), protect_answers=False).resume("yes") == PAID
 
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])

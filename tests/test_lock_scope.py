@@ -299,7 +299,7 @@ def test_new_input_starts_at_once_and_takes_the_lock_when_it_is_free(app, holder
         time.sleep(0.5)  # no write has been made since
         seen.append(other_worker(app))
 
-    app.start(fan(work=work, n=ask("pay")))
+    app.start(fan(work=work, n=ask("pay")), protect_pauses=False, protect_answers=False)
     assert seen == ["busy"]
     assert go_on(app, {}) != "busy"
 
@@ -313,7 +313,7 @@ def test_a_lock_that_fails_stops_a_resume_and_not_new_input(app, caplog):
         release = acquire
 
     g = paused(app, lock=Broken())
-    assert "starts without its lock" in caplog.text
+    assert "Could not ask for the lock" in caplog.text
     g.refused(ConnectionError, None)
 
 

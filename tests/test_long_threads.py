@@ -31,7 +31,7 @@ def count_loads_of_the_state(serde, monkeypatch):
 @pytest.fixture
 def chat(app, monkeypatch):
     """The first question was answered, the second cancelled and the third dropped."""
-    g = app.compile(chain(n=ask("pay")), **STRICT)
+    g = app.compile(chain(n=ask("pay")), protect_pauses=False)
     g.ids = []
     for turn in range(TURNS):
         (question,) = g.invoke({"log": [turn or "begin"]})["__interrupt__"]

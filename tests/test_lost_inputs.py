@@ -1,6 +1,8 @@
 """No Send task runs without its untracked input: it is refused, supplied or restored."""
 
+import functools
 import threading
+from types import SimpleNamespace
 
 import pytest
 from langgraph.graph import START
@@ -82,7 +84,9 @@ def test_every_way_out_in_the_message_works(app):
     lines = str(g.refused(MissingInputError, None)).splitlines()[1:]
     names = {"StatusSaver": status_saver.StatusSaver, "Command": Command, "inner": app.inner}
     names.update(graph=g, config={"configurable": {"thread_id": "t"}}, db="pasted", new_input={})
-    restoring, supplied, allowing, restarted = (eval(line, names) for line in lines)
+    names["saver"] = SimpleNamespace(cancel=functools.partial(app.call, app.saver(), "cancel"))
+    statements = (statement for line in lines for statement in line.split(";"))
+    restoring, supplied, allowing, _, restarted = (eval(each, names) for each in statements)
     assert restoring._options.restore["db"](None) == "pasted"
     assert allowing._options.allow_missing == {"db"}
     assert (supplied["log"], restarted["log"]) == (["pasted"], ["pasted", "first"])
@@ -175,7 +179,7 @@ def test_a_finished_send_blocks_nothing(app):
 
 
 def test_the_thread_can_still_be_read_edited_and_restarted(app):
-    g, work, _ = stopped(app, "failure")
+    g, work, _ = stopped(app, "failure", scrub=False)
     assert g.state().next == g.history()[0].next == ("work",)
     g.update({"db": "edited"}, "setup")
     g.invoke(None)

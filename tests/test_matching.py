@@ -14,8 +14,6 @@ from status_saver import AmbiguousResumeError, StaleResumeError
 from .support.graphs import UNKNOWN_ID, Boom, ask, chain, fails, fan, say
 from .support.savers import LosesClasses
 
-MATCH = {"match_questions": True}
-
 
 def priced(price, *more):
     return lambda state: ask(f"pay {price[0]}", *more)(state)
@@ -52,7 +50,7 @@ def test_words_that_changed_are_asked_under_a_new_id(app, where, by_id, caplog):
     }[where]
     if where == "no checkpoints" and app.durability == "sync":
         app.durability = "async"  # LangGraph cannot run that
-    g = app.start(chain(n=node), **MATCH)
+    g = app.start(chain(n=node))
     old, price[0] = only_id(g), 9000
     (shown,) = g.resume({old: "yes"} if by_id else "yes")["__interrupt__"]
     assert (shown.value, g.state().interrupts) == ("pay 9000", (shown,))
@@ -63,7 +61,7 @@ def test_words_that_changed_are_asked_under_a_new_id(app, where, by_id, caplog):
 
 def test_words_that_change_with_no_answer_get_a_new_id_and_others_keep_theirs(app):
     price = [10]
-    g = app.start(fan(pay=priced(price), legal=ask("legal"), memo=ask("memo")), **MATCH)
+    g = app.start(fan(pay=priced(price), legal=ask("legal"), memo=ask("memo")))
     ids, memo = [g.id_of("pay 10")], g.id_of("memo")
     for price[0], input in ((20, Command(resume={g.id_of("legal"): "ok"})), (10, None), (10, None)):
         g.invoke(input)
@@ -74,12 +72,12 @@ def test_words_that_change_with_no_answer_get_a_new_id_and_others_keep_theirs(ap
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("then", [MATCH, {}, {"bare": True}], ids=["on", "off", "bare"])
+@pytest.mark.parametrize("then", [{}, {"bare": True}], ids=["wrapped", "bare"])
 def test_an_earlier_answer_is_checked_on_a_replay_and_kept_from_any_saver(app, nested, then):
     price = [10]
     builder = chain(n=priced(price, "memo"))
     builder = chain(team=builder.compile()) if nested else builder
-    g = app.start(builder, **MATCH)
+    g = app.start(builder)
     g.answer("pay 10", "yes")
     price[0] = 9000
     g.answer("memo", "rent")
@@ -87,7 +85,7 @@ def test_an_earlier_answer_is_checked_on_a_replay_and_kept_from_any_saver(app, n
     (shown,) = g.invoke(None)["__interrupt__"]
     assert shown.value == "pay 9000"
     result = g.resume({shown.id: "no"})
-    if then != MATCH:  # only the option takes up a held answer
+    if then:  # only a wrapped saver takes up a held answer
         result = g.resume({result["__interrupt__"][0].id: "rent"})
     assert result["log"] == ["pay 9000=no", "memo=rent"]
 
@@ -100,22 +98,22 @@ def test_a_retry_that_asks_other_words_does_not_get_the_answer(app):
         return blip() or result
 
     policy = RetryPolicy(initial_interval=0, jitter=False)
-    g = app.start(chain().add_node("n", node, retry_policy=policy).set_entry_point("n"), **MATCH)
+    g = app.start(chain().add_node("n", node, retry_policy=policy).set_entry_point("n"))
     g.answer("pay 10", "yes")
     assert g.answer("pay 9000", "no")["log"] == ["pay 9000=no"]
 
 
-@pytest.mark.parametrize("paused", [MATCH, {}, {"bare": True}], ids=["on", "off", "bare"])
+@pytest.mark.parametrize("paused", [{}, {"bare": True}], ids=["wrapped", "bare"])
 def test_an_answer_is_held_while_a_question_that_a_deploy_put_first_is_asked(app, paused):
     id = only_id(app.start(chain(n=ask("pay")), **paused))
-    g = app.compile(chain(n=ask("wipe", "pay")), **MATCH)
+    g = app.compile(chain(n=ask("wipe", "pay")))
     g.resume({id: "yes"})
     assert g.answer("wipe", "no")["log"] == ["wipe=no", "pay=yes"]
 
 
 def test_a_held_answer_can_be_corrected_once_its_node_has_raised_on_it(app):
-    id = only_id(app.start(chain(n=ask("sum")), **MATCH))
-    g = app.compile(chain(n=lambda s: {"log": [interrupt("new"), int(interrupt("sum"))]}), **MATCH)
+    id = only_id(app.start(chain(n=ask("sum"))))
+    g = app.compile(chain(n=lambda s: {"log": [interrupt("new"), int(interrupt("sum"))]}))
     g.resume({id: "ten"})
     with pytest.raises(ValueError, match="ten"):
         g.answer("new", "ok")
@@ -128,13 +126,13 @@ def test_a_form_that_was_begun_without_the_option_goes_on_with_it(app, paused):
     g = app.start(builder, **paused)
     for answer in "12":
         g.resume(answer)
-    g = app.compile(builder, **MATCH)
+    g = app.compile(builder)
     g.answer("c", 3)
     assert app.compile(builder).answer("d", 4)["log"] == ["a=1", "b=2", "c=3", "d=4"]
 
 
 def test_a_question_of_plain_data_keeps_langgraphs_id(app):
-    app.start(chain(n=ask({"pay": [1]})), **MATCH)
+    app.start(chain(n=ask({"pay": [1]})))
     bare = app.compile(chain(n=ask({"pay": [1]})), bare=True)
     assert bare.resume({only_id(bare): "yes"})["log"] == ["{'pay': [1]}=yes"]
 
@@ -143,7 +141,7 @@ def test_a_question_of_plain_data_keeps_langgraphs_id(app):
 def test_each_question_gets_its_own_answer_in_whatever_order_they_are_asked(app, nested):
     orders = itertools.cycle(["abc", "cab", "bca"])
     builder = chain(n=lambda s: ask(*next(orders))(s))
-    g = app.start(chain(team=builder.compile()) if nested else builder, **MATCH)
+    g = app.start(chain(team=builder.compile()) if nested else builder)
     for _ in range(3):
         (words,) = g.waiting
         g.answer(words, words.upper())
@@ -151,7 +149,7 @@ def test_each_question_gets_its_own_answer_in_whatever_order_they_are_asked(app,
 
 
 def test_the_same_words_twice_are_two_questions(app):
-    g = app.start(chain(n=ask("more?", "more?")), **MATCH)
+    g = app.start(chain(n=ask("more?", "more?")))
     click = Command(resume={only_id(g): None})
     g.invoke(click)
     assert g.refused(StaleResumeError, click).reason == "repeat"
@@ -178,7 +176,7 @@ def test_a_run_stops_if_a_task_finishes_without_its_answer(app, where, strict, c
             "subgraph": chain(team=builder.compile()),
             "@task": chain(n=by_tasks),
         }[where]
-        return app.compile(builder, strict=strict, **MATCH)
+        return app.compile(builder, strict=strict)
 
     paid, checked = [], []
     (question,) = deploy(50).invoke({"log": []})["__interrupt__"]
@@ -198,34 +196,32 @@ def test_a_run_stops_if_a_task_finishes_without_its_answer(app, where, strict, c
 
 
 def test_the_caller_is_told_of_a_lost_answer_though_a_sibling_still_waits(app):
-    g = app.start(fan(a=ask("refund"), b=ask("legal")), **MATCH)
+    g = app.start(fan(a=ask("refund"), b=ask("legal")))
     id, legal = g.id_of("refund"), g.id_of("legal")
     with pytest.raises(StaleResumeError, match="did not take") as caught:
-        app.compile(fan(a=say("a"), b=ask("legal")), **MATCH).resume({id: "no"})
+        app.compile(fan(a=say("a"), b=ask("legal"))).resume({id: "no"})
     assert caught.value.open_ids == (legal,)
 
 
 def test_a_key_says_what_counts_and_the_warning_names_it(app, caplog):
     price = [10]
     builder = chain(n=lambda s: {"log": [interrupt({"pay": price[0], "nonce": str(uuid.uuid4())})]})
-    g = app.start(builder, **MATCH)
+    g = app.start(builder)
     nonce = g.state().interrupts[0].value["nonce"]
     assert g.resume("yes")["log"] == []
-    assert "(under nonce)" in caplog.text and "match_questions a function" in caplog.text
+    assert "has changed since it was shown (nonce)" in caplog.text
     assert nonce not in caplog.text
     g, price[0] = app.compile(builder, match_questions=lambda question: question["pay"]), 9000
     assert g.resume("yes")["log"] == []
     assert g.resume("no")["log"] == ["no"]
 
 
-def test_with_the_option_off_a_changed_question_gets_its_answer_and_a_warning(app, caplog):
+def test_with_the_option_off_a_changed_question_gets_its_answer(app):
     price = [10]
-    g = app.start(chain(a=ask("same"), b=priced(price)))
+    g = app.start(chain(a=ask("same"), b=priced(price)), match_questions=False)
     g.resume("yes")
-    assert caplog.text == ""
     price[0] = 9000
     assert g.resume("yes")["log"] == ["same=yes", "pay 9000=yes"]
-    assert "Pass match_questions=True" in caplog.text
 
 
 Refund, Charge = (dataclasses.make_dataclass(name, ["amount"]) for name in ("Refund", "Charge"))
@@ -235,14 +231,14 @@ Refund, Charge = (dataclasses.make_dataclass(name, ["amount"]) for name in ("Ref
 @pytest.mark.parametrize("then", [Refund, Charge])
 def test_a_question_whose_class_the_store_loses_is_matched_by_its_id(app, then):
     kind, app.inner.serde = [Refund], LosesClasses(Refund, Charge)
-    g = app.start(chain(n=lambda s: {"log": [interrupt(kind[0](90))]}), **MATCH)
+    g = app.start(chain(n=lambda s: {"log": [interrupt(kind[0](90))]}))
     kind[0] = then
     assert g.resume("yes")["log"] == ["yes"] * (then is Refund)
 
 
 def test_a_question_that_is_read_back_from_the_state_is_unchanged(app):
     builder = chain(a=lambda s: {"amount": (1, (2,))}, b=lambda s: ask({"n": s["amount"]})(s))
-    assert len(app.start(builder, **MATCH).resume("yes")["log"]) == 1
+    assert len(app.start(builder).resume("yes")["log"]) == 1
 
 
 @pytest.mark.parametrize("side", ["ainvoke"])
@@ -256,7 +252,7 @@ def test_a_coroutine_that_outlives_its_task_gets_no_answer(app):
     async def tools(state):
         await asyncio.gather(*map(tool, lag))
 
-    g = app.start(chain(tools=tools), **MATCH)
+    g = app.start(chain(tools=tools))
     lag.update(read=0.05, drop=0)
     g.answer("read", "yes")
     app.wait(asyncio.sleep(0.2))
@@ -267,7 +263,7 @@ def test_a_coroutine_that_outlives_its_task_gets_no_answer(app):
 
 def test_a_failed_node_is_retried_with_its_answer_only_for_the_same_words(app):
     price, blip = [10], fails(2)
-    g = app.start(chain(n=lambda s: [priced(price)(s), blip()][0]), **MATCH)
+    g = app.start(chain(n=lambda s: [priced(price)(s), blip()][0]))
     g.fail(Command(resume="yes"))
     with pytest.raises(Boom):
         g.invoke(None)
@@ -281,14 +277,14 @@ def test_an_answer_that_was_stored_unwrapped_survives_a_later_failure(app, first
     blip = fails()
     builder = chain(n=lambda state: {"log": [interrupt("a"), interrupt("b"), blip() or "ok"]})
     app.start(builder, bare=True).answer("a", first)
-    g = app.compile(builder, **MATCH)
+    g = app.compile(builder)
     g.fail(Command(resume={g.id_of("b"): "B"}))
     assert g.invoke(None) == {"log": [first, "B", "ok"]}
 
 
 def test_a_bad_answer_that_was_set_aside_for_another_question_can_still_be_corrected(app):
     price = [10]
-    g = app.start(chain(n=lambda s: {"log": [interrupt(price[0]), int(interrupt("n"))]}), **MATCH)
+    g = app.start(chain(n=lambda s: {"log": [interrupt(price[0]), int(interrupt("n"))]}))
     g.answer(10, "yes")
     id = g.id_of("n")
     with pytest.raises(ValueError):

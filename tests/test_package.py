@@ -57,3 +57,8 @@ def test_the_installed_command_reads_both_databases(postgres, tmp_path):
             app.start(chain(n=ask("pay")))
         output = run(bin / "status-saver", "threads", address, "--json", cwd=tmp_path)
         assert json.loads(output)["interrupts"][0]["value"] == "pay"
+
+
+def test_no_two_modules_have_one_name():
+    names = [path.name for path in (ROOT / "status_saver").rglob("*.py")]
+    assert {name for name in names if names.count(name) > 1} == {"__init__.py"}

@@ -1,6 +1,7 @@
 """Threads outlive the wrapper, the saver and the release that wrote them."""
 
 import contextlib
+import importlib
 import itertools
 import sqlite3
 from pathlib import Path
@@ -8,11 +9,22 @@ from pathlib import Path
 import pytest
 from langgraph.types import Command, interrupt
 
-from status_saver import MissingInputError, StaleResumeError, StatusSaver
+import status_saver
+from status_saver import MissingInputError, StaleResumeError, StatusSaver, get_answer
 
 from .support import stored, stored_with_options
 from .support.app import App
-from .support.graphs import STRIPS, ask, chain, config, fails, fan, fan_out
+from .support.graphs import (
+    NUMBERED_IDS,
+    STRICT_MSGPACK,
+    STRIPS,
+    ask,
+    chain,
+    config,
+    fails,
+    fan,
+    fan_out,
+)
 from .support.listings import assert_index_agrees
 
 STORES = sorted(Path(__file__).with_name("stores").glob("*.sql"))
@@ -25,6 +37,8 @@ def test_each_run_of_a_thread_may_be_wrapped_or_bare(app, bare):
     first.invoke({"log": []})
     second.resume({second.id_of("one"): 1, second.id_of("three"): 3})
     assert app.compile(builder).waiting == ["two"]
+    if bare == (bare[0], False, True) and not NUMBERED_IDS:
+        third.invoke(None)  # it does not know the id that we made, and asks again under its own
     assert third.answer("two", 2)["log"] == ["one=1", "two=2", "three=3"]
 
 
@@ -47,8 +61,8 @@ def test_a_thread_that_failed_bare_on_its_answer_does_not_ignore_a_new_one(app):
     builder = chain(n=lambda s: {"log": [interrupt("pay"), blip()]})
     app.start(builder, bare=True).fail(Command(resume="yes"))
     g = app.compile(builder)
-    g.refused(StaleResumeError, Command(resume="no"), match="not wrapped")
-    assert g.resume("yes")["log"] == ["yes", None]
+    g.refused(StaleResumeError, Command(resume={g.id_of("pay"): "no"}), match="not wrapped")
+    assert g.answer("pay", "yes")["log"] == ["yes", None]
 
 
 @pytest.mark.skipif(not STRIPS, reason="this LangGraph stores a Send whole")
@@ -103,6 +117,40 @@ def test_the_feed_of_a_stored_index_continues(app):
     assert stories == [("asked", "a", None), ("answered", "a", "yes"), ("asked", "b", None)]
     assert [e.kind for e in before if e.thread_id == "cancelled"][-2:] == ["cancelled"] * 2
 
-    app.compile(stored.CASES["second question"].build(None)).resume("no", config("second question"))
+    before_ids = {q.value: q.id for q in app.status("second question").interrupts}
+    g = app.compile(stored.CASES["second question"].build(None))
+    g.resume({before_ids["b"]: "no"}, config("second question"))
     (new,) = app.events(after=before[-1].cursor)
     assert (new.kind, new.question, new.answer) == ("answered", "b", "no")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_rules.inputs", "LostInput"),
+        ("_rules.threads", "ThreadStatus"),
+        ("_core.audit", "AnswerRecord"),
+        ("_core.step", "TaskStatus"),
+        ("_options", "LostInput"),
+        ("_store.answer_log", "AnswerRecord"),
+        ("_store.listed", "Question"),
+        ("_store.pending_writes", "TaskStatus"),
+        ("_store.thread_status", "ThreadStatus"),
+        ("_index.events", "Event"),
+    ],
+)
+def test_a_class_in_a_stored_state_is_found_under_the_name_that_any_release_stored(module, name):
+    found = getattr(importlib.import_module(f"status_saver.{module}"), name)
+    assert found is getattr(status_saver, name)
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(STRICT_MSGPACK, reason="it loads only the classes of the state's schema")
+@pytest.mark.parametrize("store", ["sqlite"])
+def test_an_answer_record_that_an_earlier_release_put_into_the_state_loads(app, old_worker):
+    assert old_worker(app, keep_the_record) is None
+    assert app.compile(chain(n=ask("pay"))).log == app.answers()
+
+
+def keep_the_record(app):
+    app.start(chain(n=lambda s: interrupt("pay") and {"log": [get_answer()]})).resume("yes")

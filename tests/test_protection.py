@@ -131,7 +131,7 @@ def test_new_input_is_refused_while_a_question_is_listed(app, input, raised):
         g.fail(Command(resume="ten"))
     for thread in ({"configurable": {"thread_id": "t"}}, g.state().config):
         error = g.refused(ThreadWaitingError, input, thread)
-        assert (error.reason, error.open_ids) == ("new_input", (id,))
+        assert (error.reason, error.open_ids) == ("unfinished" if raised else "new_input", (id,))
     g.resume(10)
     assert g.invoke(input)["__interrupt__"][0].value == "sum"
 

@@ -14,7 +14,12 @@ from status_saver._run import asked_times
 from .support.graphs import Boom, ask, chain, config, fan, say
 from .support.savers import spy
 
-SAFE = {"require_ids": True, "match_questions": True, "protect_pauses": True}
+SAFE = {
+    "require_ids": True,
+    "match_questions": True,
+    "protect_pauses": True,
+    "protect_answers": True,
+}
 
 
 def review(state):

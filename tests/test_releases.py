@@ -33,17 +33,22 @@ print(graph.invoke({"n": 2}, config))
 FEATURES = """
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import StateGraph
+from langgraph.types import interrupt
 from status_saver import StatusSaver
 
-builder = StateGraph(dict).add_node("n", lambda state: state).set_entry_point("n")
-for feature in ("runs", "match_questions", "protect_pauses", "cancel"):
-    saver = StatusSaver(InMemorySaver(), **({feature: True} if "_" in feature else {}))
+builder = StateGraph(dict).add_node("n", lambda state: interrupt("q")).set_entry_point("n")
+config = {"configurable": {"thread_id": "t"}}
+for feature in ("runs", "update_state", "cancel"):
     try:
-        builder.compile(checkpointer=saver).invoke({}, {"configurable": {"thread_id": "t"}})
+        saver = StatusSaver(InMemorySaver())
+        graph = builder.compile(checkpointer=saver)
+        graph.invoke({}, config)
+        if feature == "update_state":
+            graph.update_state(config, {"n": 1})
         if feature == "cancel":
             saver.cancel("t")
     except RuntimeError as error:
-        assert f"Only {feature} is affected" in str(error)
+        assert feature == "runs" or "self-test" in str(error)
         print(feature)
 """
 FIXED_ID = r"""\g<0>
@@ -99,9 +104,13 @@ def test_an_unseen_release_that_behaves_runs_even_under_a_tracer(tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "new", "broken"),
     [
-        (r"\bafter_tick\b", "end_step", "protect_pauses"),
-        (r'"__copy__"', '"__clone__"', "protect_pauses cancel"),
-        (r"@dataclass\(init=False, slots=True\)\nclass Interrupt.*", FIXED_ID, "match_questions"),
+        (r"\bafter_tick\b", "end_step", "runs update_state cancel"),
+        (r'"__copy__"', '"__clone__"', "update_state cancel"),
+        (
+            r"@dataclass\(init=False, slots=True\)\nclass Interrupt.*",
+            FIXED_ID,
+            "runs update_state cancel",
+        ),
     ],
     ids=["skipping", "editing", "ids"],
 )

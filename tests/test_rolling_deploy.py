@@ -61,7 +61,7 @@ def test_old_and_new_workers_take_turns_at_one_thread(app, old_worker, turns):
     ids, _ = step(corrected)
     assert step(corrected) is StaleResumeError
     assert not NUMBERED_IDS or step(name) is StaleResumeError
-    ids, _ = step(Command(resume="ok"))
+    ids, _ = step(Command(resume={ids["legal"]: "ok"}))
     assert step(Command(resume={ids["pay"]: "yes"})) == (
         {},
         ["Ada", 10, "Ada", 10, "legal=ok", "pay=yes"],
@@ -136,7 +136,6 @@ def approve_as_ann(app):
     g.resume({g.id_of("pay"): "yes"}, {**config(), "metadata": {"answered_by": "ann"}})
 
 
-@pytest.mark.parametrize("old_worker", ["0.2.0"], indirect=True)
 def test_the_feed_has_what_an_old_worker_did(app, old_worker):
     app.call(app.saver(), "create_index")
     assert old_worker(app, approve_as_ann) is None

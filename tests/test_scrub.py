@@ -1,4 +1,4 @@
-"""With `scrub=True`, an untracked value reaches the store by no way in."""
+"""An untracked value reaches the store by no way in."""
 
 import threading
 from pathlib import Path
@@ -104,21 +104,21 @@ WAYS_IN = [
 @pytest.mark.parametrize("value", [MARKER, threading.Lock()], ids=["marker", "lock"])
 def test_the_run_sees_the_value_and_the_store_does_not(app, way_in, value):
     seen = []
-    way_in(app, value, seen, scrub=True)
+    way_in(app, value, seen)
     assert seen[-1] is value
     assert not holds_marker(app)
 
 
 @pytest.mark.parametrize("store", ["memory", "sqlite", "postgres"])
 def test_without_scrub_the_value_is_stored_as_it_is_bare(app):
-    by_update_state(app, MARKER, [])
+    by_update_state(app, MARKER, [], scrub=False)
     assert holds_marker(app)
 
 
 @pytest.mark.parametrize("store", ["memory"])
 def test_a_value_nested_deeper_is_stored(app):
     builder = fan_out(ask("pay"), MARKER, arg=lambda state, item: {"state": state})
-    assert app.start(builder, scrub=True).resume("yes")["log"] == ["pay=yes"]
+    assert app.start(builder).resume("yes")["log"] == ["pay=yes"]
     assert holds_marker(app)
 
 
@@ -126,15 +126,15 @@ def test_an_input_that_is_replayed_has_lost_the_value(app):
     blip = fails()
     builder = chain(WithDb).add_node("use", lambda s: {"log": [s["db"], s["item"]]})
     builder.add_conditional_edges(START, lambda s: blip() or "use")
-    g = app.compile(builder, scrub=True)
+    g = app.compile(builder)
     g.fail({"db": MARKER, "item": 1})
     assert g.refused(MissingInputError, None).missing == {"__start__": ("db",)}
-    restoring = app.compile(builder, scrub=True, restore={"db": lambda lost: lost.arg})
+    restoring = app.compile(builder, restore={"db": lambda lost: lost.arg})
     assert restoring.invoke(None)["log"] == [{"item": 1}, 1]
 
 
 def test_a_send_made_by_an_edit_has_lost_the_value(app):
-    g = app.start(fan_out(lambda arg: {"log": [interrupt("ok?"), arg["db"]]}), scrub=True)
+    g = app.start(fan_out(lambda arg: {"log": [interrupt("ok?"), arg["db"]]}))
     g.update({"db": MARKER}, "setup")
     g.refused(MissingInputError, None)
     assert g.resume("yes", update={"db": "given"})["log"] == ["yes", "given"]
@@ -145,4 +145,4 @@ def test_a_send_made_by_an_edit_has_lost_the_value(app):
 def test_without_scrub_an_app_may_lean_on_the_leak(app):
     builder = fan(WithDb, open=lambda s: {"db": "token", "item": 1}, gate=ask("pay"))
     builder.add_node("use", lambda s: {"log": [s["db"]]}).add_edge("gate", "use")
-    assert app.start(builder).resume("ok")["log"] == ["pay=ok", "token"]
+    assert app.start(builder, scrub=False).resume("ok")["log"] == ["pay=ok", "token"]

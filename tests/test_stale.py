@@ -6,7 +6,12 @@ from contextlib import nullcontext
 import pytest
 from langgraph.types import Command
 
-from status_saver import AmbiguousResumeError, MissingInputError, ResumeError, StaleResumeError
+from status_saver import (
+    AmbiguousResumeError,
+    MissingInputError,
+    ResumeError,
+    StaleResumeError,
+)
 
 from .support.graphs import (
     RELEASE,
@@ -73,8 +78,19 @@ def test_without_strict_an_unclear_answer_is_still_refused(app):
     g.refused(AmbiguousResumeError, Command(resume="yes"))
 
 
-def test_a_whole_form_may_be_sent_again(app, caplog):
+def test_a_whole_form_may_be_sent_again_but_not_with_a_changed_answer(app):
     g = app.start(fan(a=ask("legal"), b=ask("budget")))
+    legal, budget = g.id_of("legal"), g.id_of("budget")
+    g.resume({legal: "ok"})
+    for stale, reason in (({legal: "changed"}, "conflict"), ({UNKNOWN_ID: "ok"}, "unknown_id")):
+        error = g.refused(StaleResumeError, Command(resume={**stale, budget: "fine"}))
+        assert (error.reason, error.open_ids) == (reason, (budget,))
+        assert f"Send them again without {next(iter(stale))}." in str(error)
+    assert g.resume({legal: "ok", budget: "fine"})["log"] == ["legal=ok", "budget=fine"]
+
+
+def test_without_strict_the_stale_part_of_a_form_is_logged(app, caplog):
+    g = app.start(fan(a=ask("legal"), b=ask("budget")), strict=False)
     legal, budget = g.id_of("legal"), g.id_of("budget")
     g.resume({legal: "ok"})
     assert g.resume({legal: "changed", budget: "fine"})["log"] == ["legal=ok", "budget=fine"]
@@ -112,10 +128,11 @@ def test_an_answer_at_a_breakpoint_may_be_sent_again_after_an_early_failure(app)
     assert g.resume("yes")["log"] == ["pay=yes"]
 
 
-def test_an_update_or_goto_goes_through_beside_a_stale_answer(app):
+def test_an_update_or_goto_is_refused_with_its_stale_answer(app):
     g = app.start(chain(n=say("n")))
-    assert g.resume("late", update={"amount": 1})["amount"] == 1
-    assert g.resume({UNKNOWN_ID: "late"}, goto="n")["log"] == ["n", "n"]
+    g.refused(StaleResumeError, Command(resume="late", update={"amount": 1}), match="not applied")
+    g.refused(StaleResumeError, Command(resume={UNKNOWN_ID: "late"}, goto="n"), match="not applied")
+    assert g.invoke(Command(update={"amount": 1}, goto="n")) == {"amount": 1, "log": ["n", "n"]}
 
 
 @pytest.mark.parametrize("update", [{"item": 1}, {"db": "open"}, {"unknown": 1}])
@@ -140,11 +157,16 @@ def test_a_job_sent_again_goes_on_and_reaches_no_new_question(app, by_id, nested
     assert g.resume("later")["log"][1:] == ["pack", "wire=later"]
 
 
-def test_a_job_sent_again_does_not_reach_a_question_asked_beside_the_failure(app):
+@pytest.mark.parametrize("options", [{}, {"require_ids": False}], ids=str)
+def test_a_job_sent_again_does_not_reach_a_question_asked_beside_the_failure(app, options):
     builder = chain(gate=ask("pay")).add_node("ship", fails_last()).add_node("wire", ask("wire"))
-    g = app.start(builder.add_edge("gate", "ship").add_edge("gate", "wire"))
+    g = app.start(builder.add_edge("gate", "ship").add_edge("gate", "wire"), **options)
     g.fail(Command(resume="yes"))
-    g.resume("yes")
+    if options:
+        g.resume("yes")
+    else:
+        assert g.refused(AmbiguousResumeError, Command(resume="yes")).reason == "id_required"
+        g.invoke(None)
     assert (g.waiting, g.log) == (["wire"], ["pay=yes"])
     assert g.resume("yes")["log"] == ["pay=yes", "wire=yes"]
 
@@ -168,7 +190,8 @@ def test_an_answer_to_a_thread_that_failed_before_it_asked_is_not_kept(app):
     g = app.compile(chain(n=lambda s: blip() or ask("pay")(s)))
     g.fail({"log": []})
     g.refused(StaleResumeError, Command(resume={UNKNOWN_ID: "yes"}))
-    g.resume("yes")
+    assert g.refused(StaleResumeError, Command(resume="yes")).reason == "no_question"
+    g.invoke(None)
     assert g.waiting == ["pay"]
 
 
@@ -218,6 +241,7 @@ def test_a_late_reviewers_command_is_refused_whole(app, edit, since):
     id = g.id_of("pay")
     g.resume({id: "approve"}, update={"amount": 10})
     if since == "new input":
+        g.answer("ship", "ok")
         g.invoke({"log": []})
     (open,) = g.state().interrupts
     for answers in ({id: "reject"}, {id: "reject", open.id: "ok"}):

@@ -7,6 +7,8 @@ from langgraph.func import task
 from langgraph.graph import END, StateGraph
 from langgraph.types import Command, RetryPolicy, interrupt
 
+from status_saver import AmbiguousResumeError
+
 from .support.graphs import Boom, WithDb, ask, chain, fails, fails_last, fan, say
 from .support.savers import LosesErrors
 
@@ -153,14 +155,16 @@ def test_a_question_answered_in_a_subgraph_is_listed_only_if_its_own_node_failed
     assert g.invoke(None)["log"] == ["draft=yes"]
 
 
-def test_a_failed_subgraph_keeps_its_other_question_open(app, caplog):
+def test_a_failed_subgraph_keeps_its_other_question_open(app):
     blip = fails_last()
     team = fan(a=lambda s: [ask("legal")(s), blip(s)][0], b=ask("budget")).compile()
     g = app.start(chain(team=team))
     g.fail(Command(resume={g.id_of("legal"): "ok"}))
     assert g.waiting == ["budget", "legal"]
-    assert g.resume("fine")["log"] == ["legal=ok", "budget=fine"]
-    assert "another can be corrected" in caplog.text
+    assert g.refused(AmbiguousResumeError, Command(resume="fine")).reason == "several_open"
+    g.answer("budget", "fine")
+    assert g.waiting == ["legal"]
+    assert g.invoke(None)["log"] == ["legal=ok", "budget=fine"]
 
 
 def test_a_retry_policy_keeps_the_answers(app):

@@ -16,7 +16,6 @@ from status_saver import (
 
 from .support.graphs import Boom, ask, chain, config, fails, fan, say
 
-ON = {"protect_answers": True}
 HELLO = {"log": ["hello"]}
 
 
@@ -30,7 +29,7 @@ def approved_and_failed(app, steps_between=0, times=1, **options):
 
 @pytest.mark.parametrize("steps_between", [0, 12])
 def test_new_input_is_refused_until_the_approved_work_is_done(app, steps_between):
-    g = approved_and_failed(app, steps_between, times=2, **ON)
+    g = approved_and_failed(app, steps_between, times=2)
     error = g.refused(ThreadWaitingError, HELLO, match=r"recover.*invoke\(None.*cancel")
     assert (error.reason, error.open_ids) == ("unfinished", ())
     g.fail(None)
@@ -40,7 +39,7 @@ def test_new_input_is_refused_until_the_approved_work_is_done(app, steps_between
 
 
 def test_a_note_keeps_the_refusal_and_a_cancel_ends_it(app):
-    g = approved_and_failed(app, **ON)
+    g = approved_and_failed(app)
     g.update({"log": ["a note"]}, as_node="gate")
     assert g.refused(ThreadWaitingError, HELLO).reason == "unfinished"
     app.call(g.graph.checkpointer, "cancel", config())
@@ -55,14 +54,14 @@ def test_the_node_that_took_the_answer_may_be_the_one_that_failed(app, protect_p
         raise Boom
 
     node = chain(pay=pay).compile() if in_subgraph else pay
-    g = app.start(chain(pay=node), protect_pauses=protect_pauses, **ON)
+    g = app.start(chain(pay=node), protect_pauses=protect_pauses)
     g.fail(Command(resume={g.id_of("pay"): "yes"}))
     assert g.refused(ThreadWaitingError, HELLO).reason == "unfinished"
 
 
 @pytest.mark.parametrize("how", ["closed stream", "recursion limit"])
 def test_a_run_that_stopped_counts_as_one_that_failed(app, how):
-    g = app.start(chain(gate=ask("pay"), one=say("1"), two=say("2"), pay=say("paid")), **ON)
+    g = app.start(chain(gate=ask("pay"), one=say("1"), two=say("2"), pay=say("paid")))
     answer = Command(resume={g.id_of("pay"): "yes"})
     if how == "closed stream":
         stream = g.stream(answer, stream_mode="updates")
@@ -85,7 +84,7 @@ def test_new_input_waits_for_a_live_run(app):
         leave.wait(10)
         return {"log": ["paid"]}
 
-    g = app.start(chain(gate=ask("pay"), pay=pay), **ON)
+    g = app.start(chain(gate=ask("pay"), pay=pay))
     approval = app.background(g.answer, "pay", "yes")
     inside.wait(10)
     threading.Timer(0.1, leave.set).start()
@@ -94,13 +93,13 @@ def test_new_input_waits_for_a_live_run(app):
 
 
 def test_a_config_that_names_the_latest_checkpoint_is_no_way_around(app):
-    g = approved_and_failed(app, **ON)
+    g = approved_and_failed(app)
     assert g.refused(ThreadWaitingError, HELLO, g.state().config).reason == "unfinished"
     assert g.invoke(HELLO, g.history()[1].config)["__interrupt__"][0].value == "pay"  # a fork
 
 
 def test_a_breakpoint_and_the_run_after_it_do_not_count(app, caplog):
-    g = app.start(chain(gate=ask("pay"), pay=fails()), interrupt_before=["pay"], **ON)
+    g = app.start(chain(gate=ask("pay"), pay=fails()), interrupt_before=["pay"])
     g.answer("pay", "yes")
     g.invoke(HELLO)
     g.answer("pay", "yes")
@@ -115,29 +114,27 @@ def test_a_failure_after_later_input_does_not_count(app):
     def chat(state):
         return ask("pay")(state) if not state["log"] else blip()
 
-    g = app.start(chain(first=lambda state: None, chat=chat), **ON)
+    g = app.start(chain(first=lambda state: None, chat=chat))
     g.answer("pay", "yes")
     g.fail(HELLO)
     assert g.invoke(HELLO)["log"] == ["pay=yes", "hello", "hello"]
 
 
 def test_a_thread_that_waits_again_is_left_to_protect_pauses(app):
-    g = app.start(fan(one=ask("pay"), two=ask("ship")), **ON)
+    g = app.start(fan(one=ask("pay"), two=ask("ship")), protect_pauses=False)
     g.answer("pay", "yes")
     assert len(g.invoke(HELLO)["__interrupt__"]) == 2
 
 
-def test_without_the_option_the_loss_is_logged(app, caplog):
-    g = approved_and_failed(app)
+def test_the_opt_out_lets_new_input_drop_the_work(app):
+    g = approved_and_failed(app, protect_answers=False)
     assert g.invoke(HELLO)["log"] == ["pay=yes", "hello"]
-    (warning,) = caplog.messages
-    assert "drops work that was left from an answer" in warning
 
 
 @pytest.mark.parametrize("by_id", [True, False])
 def test_a_second_click_at_the_questions_checkpoint_is_a_repeat(app, by_id):
     paid = []
-    g = app.start(chain(gate=ask("pay"), pay=lambda state: paid.append(state["log"])), **ON)
+    g = app.start(chain(gate=ask("pay"), pay=lambda state: paid.append(state["log"])))
     paused = g.state()
 
     def click(answer):
@@ -151,15 +148,15 @@ def test_a_second_click_at_the_questions_checkpoint_is_a_repeat(app, by_id):
     assert paid == [["pay=yes"], ["pay=no"]]
 
 
-def test_for_approvals_turns_on_all_four_options_unless_told_otherwise():
+def test_for_approvals_turns_on_all_five_options_unless_told_otherwise():
     def options(saver):
         names = ("require_ids", "match_questions", "protect_pauses", "protect_answers", "scrub")
         return [getattr(saver._options, name) for name in names]
 
     safe = StatusSaver.for_approvals(InMemorySaver())
-    assert options(safe) == [True, True, True, True, False]
-    changed = StatusSaver.for_approvals(InMemorySaver(), require_ids=False, scrub=True)
-    assert options(changed) == [False, True, True, True, True]
+    assert options(safe) == [True, True, True, True, True]
+    changed = StatusSaver.for_approvals(InMemorySaver(), require_ids=False, scrub=False)
+    assert options(changed) == [False, True, True, True, False]
 
     graph = chain(gate=ask("pay")).compile(checkpointer=safe)
     graph.invoke({"log": []}, config())

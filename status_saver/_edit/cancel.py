@@ -14,9 +14,10 @@ from .. import _io as io
 from .. import _names as lg
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import Lock
+from .._options import Options
 from .._reads.through_saver import config_at, read_existing, read_history
 from .._resume.acceptance import refusal_error
-from .._resume.context import Guards, ResumeContext
+from .._resume.context import ResumeContext
 from .._resume.history import History
 from .._resume.messages import Refuse
 from .._resume.request import Request
@@ -103,7 +104,7 @@ def _check_still_open(
     request = Request("cancel", dict.fromkeys(ids, UnserializedValue(object())))
     history = History(saved, request, every_step=True)
     yield from read_history(inner, config, history)
-    context = ResumeContext(request, ThreadFacts(history, (), ()), Guards())
+    context = ResumeContext(request, ThreadFacts(history, (), ()), Options())
     decision = decide(context)
     if isinstance(decision, Refuse):
         raise refusal_error(config[lg.CONF]["thread_id"], decision, context)

@@ -18,6 +18,7 @@ from .. import _names as lg
 from .._resume.context import EditConflicts
 from .._store.digest import Reload, UnserializedValue, contents, digest
 from .._store.paused_step import PausedStep
+from .._store.pending_writes import PendingWrites
 from .._store.records import Write
 from .carry import can_carry
 
@@ -131,6 +132,13 @@ def find_conflicts(
         ),
         cannot_carry=is_update_state and (bool(subgraphs) or not can_carry(paused)),
     )
+
+
+def has_paused_subgraph(step: PendingWrites, subgraphs: Collection[CheckpointTuple]) -> bool:
+    """Whether one of the step's subgraphs is at a breakpoint or a question."""
+    if subgraphs and step.at_breakpoint:
+        return True
+    return any(PendingWrites(saved.pending_writes).open for saved in subgraphs)
 
 
 def _subgraph_misses(change: Change, saved: CheckpointTuple, schema: Collection[str]) -> bool:

@@ -1,8 +1,9 @@
 """`update_state` without `as_node`, where LangGraph's own version would do harm.
 
 LangGraph applies such an update as if the last node had written it, and follows that node's edges
-again. On a paused thread, that drops the questions and restarts the step. On a cancelled thread, it
-brings the cancelled work back. In both cases this module changes the values alone.
+again. On a paused thread, that drops the questions and restarts the step. After an answer, it may
+drop or repeat approved work. On a cancelled thread, it brings the cancelled work back. In these
+cases this module changes the values alone.
 
 This is the most fragile part of the package. Fix its faults by refusing more, and do not extend it.
 """
@@ -20,9 +21,10 @@ from .. import _names as lg
 from .._langgraph import graphs
 from .._langgraph.intercept import DryRun, UpdateStateCall
 from .._locks.base import Lock
-from .._reads.through_saver import config_at, read_existing, read_subgraphs
+from .._options import Options
+from .._reads.through_saver import config_at, find_unfinished_answer, read_existing, read_subgraphs
 from .._resume.acceptance import refusal_error
-from .._resume.context import NO_CONFLICTS, EditConflicts, Guards, ResumeContext
+from .._resume.context import NO_CONFLICTS, EditConflicts, ResumeContext
 from .._resume.history import History
 from .._resume.messages import Refuse
 from .._resume.request import Request
@@ -32,39 +34,42 @@ from .._store.marks import CANCELLED, cancelled_checkpoint_id
 from .._store.paused_step import PausedStep
 from .carry import carry
 from .checkpoints import state_updates, store, with_values
-from .conflicts import Change, changed_values, find_conflicts, part_digests
+from .conflicts import Change, changed_values, find_conflicts, has_paused_subgraph, part_digests
 
 _REQUEST = Request("edit", {}, has_update=True)
 
 
-def update_state(
-    inner: io.Saver, call: UpdateStateCall, config: RunnableConfig, lock: Lock
-) -> io.Op[CheckpointTuple]:
-    """Make the edit, and return its checkpoint. The caller holds the thread's `lock`."""
+def plan_edit(
+    inner: io.Saver, call: UpdateStateCall, config: RunnableConfig, options: Options
+) -> io.Op[tuple[CheckpointTuple | None, ValuesOnlyEdit | None]]:
+    """The checkpoint to edit, and how we make the edit. None if LangGraph's way does no harm."""
     saved = yield from io.get(inner, config)
     latest = None
     if config[lg.CONF].get("checkpoint_id"):
         latest = yield from io.get(inner, config_at(config, None))
     history = History(saved, _REQUEST, every_step=True, latest=latest)
-
-    stored = None
     if saved is None:
         _check(config, ThreadFacts(history, (), ()))
-    elif not history.superseded:
-        paused = PausedStep(saved, history.step, graphs.node_facts(call.nodes))
-        subgraphs = yield from read_subgraphs(inner, config, paused)
-        deployed = [id for id, task in paused.tasks.items() if task.name in call.nodes]
-        thread = ThreadFacts(history, deployed, call.nodes)
-        if thread.listed or subgraphs or (history.cancelled and call.can_dry_run):
-            edit = _ValuesOnlyEdit(inner, call, config, paused, thread, subgraphs)
-            stored = yield from edit.make(lock)
-    if stored:
-        return stored
-    yield from lock.confirm()
-    return (yield from read_existing(inner, (yield from call.run_unchanged())))
+    if saved is None or history.superseded:
+        return saved, None
+
+    paused = PausedStep(saved, history.step, graphs.node_facts(call.nodes))
+    subgraphs = yield from read_subgraphs(inner, config, paused)
+    deployed = [id for id, task in paused.tasks.items() if task.name in call.nodes]
+    thread = ThreadFacts(history, deployed, call.nodes)
+    edit = ValuesOnlyEdit(inner, call, config, paused, thread, subgraphs)
+    if thread.listed or has_paused_subgraph(history.step, subgraphs.values()):
+        return saved, edit
+    if not call.can_dry_run:
+        return saved, None
+    if history.cancelled:
+        return saved, edit
+    if options.protect_answers and (yield from find_unfinished_answer(inner, config, saved)):
+        return saved, edit
+    return saved, None
 
 
-class _ValuesOnlyEdit:
+class ValuesOnlyEdit:
     def __init__(
         self,
         inner: io.Saver,
@@ -87,7 +92,10 @@ class _ValuesOnlyEdit:
         self._written_in_step = {channel for _, channel, _ in paused.saved.pending_writes or ()}
 
     def make(self, lock: Lock) -> io.Op[CheckpointTuple | None]:
-        """Store the edit, or raise. Returns None if LangGraph is to make the edit after all."""
+        """Store the edit under the thread's `lock`, or raise.
+
+        Returns None if LangGraph is to make the edit after all.
+        """
         saved = self._saved
         if not self._call.can_dry_run:
             _check(self._config, self._thread, EditConflicts(cannot_carry=True))
@@ -156,7 +164,7 @@ class _ValuesOnlyEdit:
 def _check(
     config: RunnableConfig, thread: ThreadFacts, conflicts: EditConflicts = NO_CONFLICTS
 ) -> None:
-    context = ResumeContext(_REQUEST, thread, Guards(protect_pauses=True), conflicts=conflicts)
+    context = ResumeContext(_REQUEST, thread, Options(), conflicts=conflicts)
     decision = decide(context)
     if isinstance(decision, Refuse):
         raise refusal_error(str(config[lg.CONF]["thread_id"]), decision, context)

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.constants import END
 from langgraph.pregel import Pregel
 
 from .. import _names as lg
@@ -36,6 +37,8 @@ class EditInProgress(NamedTuple):
     """The untracked keys of the graph."""
     loaded_id: str
     """The id of the checkpoint that is being edited. Empty on a new thread."""
+    gives_up_step: bool
+    """The edit has `as_node=END`."""
 
 
 _GET_STATE = Reader(for_state=True)
@@ -74,10 +77,14 @@ def may_be_run(config: RunnableConfig) -> bool:
     return frame is None
 
 
+def is_of_top_level_run(config: RunnableConfig) -> bool:
+    keys = config.get(lg.CONF, {})
+    return lg.CONFIG_KEY_RUNTIME in keys and lg.CONFIG_KEY_TASK_ID not in keys
+
+
 def is_hidden_run(config: RunnableConfig) -> bool:
     """Whether an unknown reader has the config of a top-level run. If so, this warns."""
-    keys = config.get(lg.CONF, {})
-    if lg.CONFIG_KEY_RUNTIME not in keys or lg.CONFIG_KEY_TASK_ID in keys:
+    if not is_of_top_level_run(config):
         return False
     # With stacklevel=1, Python shows the warning once for the whole process.
     warnings.warn(
@@ -98,7 +105,8 @@ def edit_in_progress() -> EditInProgress | None:
             graph = frame.f_locals["self"]
             saved = frame.f_locals.get("saved")
             loaded_id = saved.checkpoint["id"] if saved else ""
-            return EditInProgress(untracked_keys(graph.channels), loaded_id)
+            gives_up_step = frame.f_locals.get("as_node") == END
+            return EditInProgress(untracked_keys(graph.channels), loaded_id, gives_up_step)
         frame = frame.f_back
     return None
 

@@ -65,8 +65,7 @@ class UpdateStateCall:
     def check_can_intercept(self) -> None:
         if not isinstance(self._updates, list):  # `finish_with` has to change it
             raise TypeError(
-                "With protect_pauses, or on a cancelled thread, give bulk_update_state each "
-                "superstep as a list."
+                "On a paused or cancelled thread, give bulk_update_state each superstep as a list."
             )
 
     def where_stored(self, config: RunnableConfig) -> RunnableConfig:
@@ -78,10 +77,6 @@ class UpdateStateCall:
             return config
         ns = lg.without_task_ids(config[lg.CONF].get("checkpoint_ns", ""))
         return {**config, "configurable": {**config[lg.CONF], "checkpoint_ns": ns}}
-
-    def run_unchanged(self) -> io.Op[RunnableConfig]:
-        """Let LangGraph make the edit as it would unwrapped, in a nested call."""
-        return _bulk_update_state(self._graph, self._config, self._updates[0])
 
     def dry_run(
         self, inner: io.Saver, saved: CheckpointTuple, writes: Sequence[Write] | None = None

@@ -105,26 +105,11 @@ class RunningTask:
 
         before_each_attempt(self._task, prepare)
 
-    def listen_to_questions(self, listener: QuestionListener, certain_calls: int) -> None:
-        """`certain_calls` is the number of calls that will get an answer by position."""
+    def listen_to_questions(self, listener: QuestionListener) -> None:
         keys = self.config[lg.CONF]
-        resume = _ResumeList(certain_calls, listener, self._task.writes, keys[lg.CONFIG_KEY_SEND])
+        resume = _ResumeList(listener, self._task.writes, keys[lg.CONFIG_KEY_SEND])
         keys[lg.CONFIG_KEY_SEND] = resume.send
         object.__setattr__(self._scratchpad, "resume", resume)
-
-    def watch_answers(self, on_answer: Callable[[int, Any], None]) -> None:
-        """For a task whose answers LangGraph delivers: report each position and answer."""
-        keys = self.config[lg.CONF]
-        send = keys[lg.CONFIG_KEY_SEND]
-
-        def watching_send(writes: Sequence[tuple[str, Any]]) -> None:
-            if writes and writes[0][0] == lg.RESUME:
-                index = sys._getframe(1).f_locals.get("idx")
-                if index is not None:
-                    on_answer(index, writes[0][1][index])
-            send(writes)
-
-        keys[lg.CONFIG_KEY_SEND] = watching_send
 
     def listen_to_unhooked_calls(
         self, on_ask: Callable[[UnhookedCall], UnhookedAnswer | None]
@@ -163,12 +148,11 @@ class _ResumeList(list[Any]):
 
     def __init__(
         self,
-        length: int,
         listener: QuestionListener,
         writes: Sequence[object],
         send: Callable[[Sequence[tuple[str, Any]]], None],
     ) -> None:
-        super().__init__([None] * length)
+        super().__init__()
         self._listener = listener
         self._writes = writes
         self._send = send

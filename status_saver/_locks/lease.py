@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 
 from .. import _io as io
-from .._store.pending_writes import QuestionVersion
 from .base import Lock
 from .worker import Worker, wait
 
@@ -38,7 +37,8 @@ class LockLease:
         self.lock = lock
         self.thread_id = thread_id
         self.owner = owner  # the same object for all leases of one StatusSaver
-        self.streamed: set[QuestionVersion] = set()  # the questions that the run has streamed
+        self.streamed: set[str] = set()  # the ids of the questions that the run has streamed
+        self.reader: object = None  # if the run is a stream: who reads it (`Shown.caller`)
         self.is_required = False  # the run must fail rather than go on without the lock
         self._key = (lock.store, thread_id)
         self._event_loop = asyncio.get_running_loop() if is_async else None

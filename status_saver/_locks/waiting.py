@@ -19,6 +19,7 @@ Advice = Literal["try", "not yet", "stop waiting"]
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
+_QUICK_REPLY_TIMEOUT = 1.0  # for work that can do without the lock
 
 
 def pauses() -> Iterator[float]:
@@ -30,16 +31,21 @@ def pauses() -> Iterator[float]:
 
 
 def wait_for_lock(
-    lease: LockLease, timeout: float, before_retry: Callable[[float], io.Op[Advice]] | None = None
+    lease: LockLease,
+    timeout: float,
+    before_retry: Callable[[float], io.Op[Advice]] | None = None,
+    *,
+    began: float | None = None,
 ) -> io.Op[None]:
     """Poll until the lease is taken, or raise `ThreadBusyError` after `timeout` seconds.
 
-    `before_retry` is called with the seconds elapsed, before every attempt but the first.
+    `before_retry` is called with the seconds elapsed, before every attempt but the first. The
+    seconds count from `began`, a value of `time.monotonic()`, or else from now.
     """
-    began = time.monotonic()
+    start = began or time.monotonic()
 
     def elapsed() -> float:
-        return time.monotonic() - began
+        return time.monotonic() - start
 
     def attempt() -> io.Op[bool]:
         return lease.take_or_do_without(timeout + LOCK_REPLY_TIMEOUT - elapsed())
@@ -53,6 +59,20 @@ def wait_for_lock(
         if (time_left := timeout - elapsed()) <= 0:
             raise ThreadBusyError(lease.thread_id, timeout)
         yield from io.sleep(min(pause, time_left))
+
+
+def take_if_free_by(lease: LockLease, deadline: float) -> io.Op[bool]:
+    """Poll until `deadline`, and at least once. This never raises, even if the lock does."""
+    try:
+        for pause in pauses():
+            if (yield from lease.take(_QUICK_REPLY_TIMEOUT)):
+                return True
+            if time.monotonic() >= deadline:
+                break
+            yield from io.sleep(pause)
+    except Exception as error:
+        logger.warning("Could not ask for the lock on thread %r: %r", lease.thread_id, error)
+    return False
 
 
 def with_thread_lock(

@@ -14,6 +14,7 @@ from .._resume.history import History
 from .._resume.unfinished import has_unfinished_answer
 from .._sql.database import Database
 from .._store.listed import Question, questions_of
+from .._store.next_tasks import input_came_between
 from .._store.paused_step import NodeFacts, PausedStep
 from .._store.pending_writes import PendingWrites
 from .without_state import read_links, read_special_writes
@@ -106,22 +107,31 @@ def _links_to_sought_ids(inner: io.Saver, history: History) -> io.Op[dict[str, C
     return {id: link for id, link in links.items() if id not in places}
 
 
-def has_approved_work_left(
-    inner: io.Saver, config: RunnableConfig, latest: CheckpointTuple, *, max_reads: float
-) -> io.Op[bool]:
-    """Whether a run that took an answer has failed or stopped. False if the store does not show."""
+def find_unfinished_answer(
+    inner: io.Saver, config: RunnableConfig, latest: CheckpointTuple
+) -> io.Op[CheckpointTuple | None]:
+    """The checkpoint of an answer whose run has not got to its end, if the store shows one."""
     saved = latest
-    reads = 0
     while (found := has_unfinished_answer(saved)) is None:
-        if saved.parent_config is None or reads >= max_reads:
-            return False
+        if saved.parent_config is None:
+            return None
         parent_id = saved.parent_config[CONF]["checkpoint_id"]
         parent = yield from io.get(inner, config_at(config, parent_id))
         if parent is None or parent.checkpoint["id"] != parent_id:  # pruned, or a shallow saver
-            return False
+            return None
+        if input_came_between(parent, saved):
+            return None
         saved = parent
-        reads += 1
-    return found
+    return saved if found else None
+
+
+def has_question_or_approved_work(
+    inner: io.Saver, config: RunnableConfig, latest: CheckpointTuple
+) -> io.Op[bool]:
+    step = PendingWrites(latest.pending_writes)
+    if step.open or step.correctable:
+        return True
+    return (yield from find_unfinished_answer(inner, config, latest)) is not None
 
 
 def read_questions(inner: io.Saver, latest: CheckpointTuple) -> io.Op[list[Question]]:

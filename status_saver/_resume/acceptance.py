@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._errors import ResumeError, error_for
 from .._store.records import Answer, Outcome
 from .context import ResumeContext
+from .delivery import Accepted
 from .messages import Refuse
 from .request import NO_ID
 from .rules import Allow
-
-
-class Accepted(NamedTuple):
-    answers: list[Answer]
-    """The complete records of the answers that the run brings."""
-    resent: dict[str | None, Any]
-    """By question id: answers already on record, which the request has sent again."""
-    warnings: list[str]
 
 
 def accept(context: ResumeContext, allow: Allow, *, at: str, by: Any) -> Accepted:
@@ -43,11 +36,7 @@ def accept(context: ResumeContext, allow: Allow, *, at: str, by: Any) -> Accepte
         if old := step.answer_to.get(blank.id):
             answer = answer.replacing(old, _outcome(old, is_corrected=blank is old))
         answers.append(answer)
-
-    warnings = [allow.warning] if allow.warning else []
-    undelivered = [id for id in sent if id != NO_ID and id not in blanks]
-    warnings += [f"the answer to {id} reaches no open question." for id in undelivered]
-    return Accepted(answers, _resent(context), warnings)
+    return Accepted(answers, _resent(context), with_update=context.request.has_update)
 
 
 def refusal_error(thread_id: str, refuse: Refuse, context: ResumeContext) -> ResumeError:
@@ -60,6 +49,10 @@ def refusal_error(thread_id: str, refuse: Refuse, context: ResumeContext) -> Res
         ids = context.thread.listed or context.bypassed_ids
     if context.request.kind in ("by id", "without id") and context.thread.is_finished:
         problem += " It has finished: give it new input to run it again."
+    if context.has("open") and context.stale_ids:
+        problem += f" No answer was taken. Send them again without {', '.join(context.stale_ids)}."
+    elif context.request.answers and context.request.has_update_or_goto:
+        problem += " The Command's update or goto was not applied."
     return error_for(thread_id, refuse.reason, problem, ids)
 
 

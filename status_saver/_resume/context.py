@@ -6,19 +6,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from .._names import is_question_id
+from .._options import Options
 from .._store.digest import UnserializedValue
-from .history import ClosedReason, closed_in
+from .._store.pending_writes import PendingWrites
+from .history import ClosedReason, closed_in, ids_asked_in
 from .request import NO_ID, Request
 from .thread_facts import Match, QuestionState, ThreadFacts, restarts
-
-
-class Guards(NamedTuple):
-    """The options that change the rules."""
-
-    require_ids: bool = False
-    match_questions: bool = False
-    protect_pauses: bool = False
-    protect_answers: bool = False
 
 
 class EditConflicts(NamedTuple):
@@ -33,6 +26,18 @@ class EditConflicts(NamedTuple):
 NO_CONFLICTS = EditConflicts()
 
 
+class Sender(NamedTuple):
+    """What shows which question an answer without an id is for."""
+
+    shown: Collection[str] = ()
+    """What the sender's own last run of the thread returned. See `_run/shown.py`."""
+    named_step: PendingWrites | None = None
+    """The step at the checkpoint that the config names."""
+
+
+UNKNOWN_SENDER = Sender()
+
+
 class ResumeContext:
     """A request, and the thread that the request finds."""
 
@@ -40,16 +45,15 @@ class ResumeContext:
         self,
         request: Request,
         thread: ThreadFacts,
-        guards: Guards,
+        options: Options,
         *,
-        changes_thread: bool = False,
+        sender: Sender = UNKNOWN_SENDER,
         is_running: bool = False,
         drops_approved_work: bool = False,
         conflicts: EditConflicts = NO_CONFLICTS,
     ) -> None:
         """
         Args:
-            changes_thread: The Command has a `goto`, or an `update` that changes a value.
             is_running: A live run has the same answers, so this request did not wait for the lock.
             drops_approved_work: The request is new input, and the thread has work left from an
                 answer. See `unfinished.py`.
@@ -57,8 +61,8 @@ class ResumeContext:
         self.request = request
         self.thread = thread
         self.history = thread.history
-        self.guards = guards
-        self.changes_thread = changes_thread
+        self.options = options
+        self.sender = sender
         self.is_running = is_running
         self.drops_approved_work = drops_approved_work
         self.conflicts = conflicts
@@ -69,10 +73,13 @@ class ResumeContext:
         self._states = {match.state for match in self.matches.values()}
 
     @property
+    def is_fork(self) -> bool:
+        """Whether the config names an earlier checkpoint, and so leaves the pause on purpose."""
+        return self.history.superseded and self.history.head is not None
+
+    @property
     def pause_is_protected(self) -> bool:
-        """`protect_pauses` is on, and the request is not a fork from an earlier checkpoint."""
-        is_fork = self.history.superseded and self.history.head is not None
-        return self.guards.protect_pauses and not is_fork
+        return self.options.protect_pauses and not self.is_fork
 
     @property
     def bypassed_ids(self) -> list[str]:
@@ -82,6 +89,12 @@ class ResumeContext:
     def has(self, *states: QuestionState) -> bool:
         """Whether any of the request's answers is for a question in one of these states."""
         return not self._states.isdisjoint(states)
+
+    @property
+    def stale_ids(self) -> list[str]:
+        """The ids whose answers can go nowhere, and are no repeats either."""
+        harmless = ("open", "repeat", "passed")
+        return [id for id, match in self.matches.items() if match.state not in harmless]
 
     def has_work_left_from(self, *states: QuestionState) -> bool:
         """Whether the thread still has work to run from an answer in one of these states.
@@ -143,6 +156,22 @@ class ResumeContext:
         return any(is_question_id(id) and id in value for id in self.thread.asking)
 
     @property
+    def sender_saw_question(self) -> bool:
+        """Whether the sender's last run, or its config, points to the one question at stake."""
+        ids = set(self.ambiguous_ids)
+        shown, named_step = self.sender
+        if named_step and ids_asked_in(named_step) <= ids:
+            return True
+        at_same_breakpoint = not self.history.same_step_ids.isdisjoint(shown)
+        return ids.issubset(shown) if ids else at_same_breakpoint
+
+    @property
+    def may_be_for_earlier_question(self) -> bool:
+        if self.options.require_ids is False or self.sender_saw_question:
+            return False
+        return not self.history.is_first_in_turn(self.ambiguous_ids)
+
+    @property
     def is_resent(self) -> bool:
         """Whether the answer equals the thread's last answer, which had no id either."""
         return self.thread.repeats_last(self.answer, by_id=False)
@@ -158,7 +187,8 @@ class ResumeContext:
     def caller_never_saw_question(self) -> bool:
         """Whether a sibling raised in the run that asked, so that run returned no question."""
         askers = [task for question in self.thread.asking.values() for task in question.listed_by]
-        return any(task not in askers for task in self.thread.failed)
+        sibling_raised = any(task not in askers for task in self.thread.failed)
+        return sibling_raised and not self.sender_saw_question
 
     @property
     def candidates(self) -> list[str]:
@@ -167,7 +197,7 @@ class ResumeContext:
 
     @property
     def ambiguous_ids(self) -> list[str]:
-        """The ids to name when the answer is refused because it could be for several questions."""
+        """The ids of all the questions that the answer could go to."""
         if self.thread.asking:
             return list({**self.thread.asking, **self.thread.step.correctable})
         return self.candidates or list(self.open_before_edit)

@@ -2,8 +2,10 @@
 
 Seen from the latest checkpoint alone, the id of an answered question looks like a typo, and a job
 that a queue delivers twice looks like a new answer. `History` does no I/O. It says which checkpoint
-it needs next (`wanted`), and the caller loads that checkpoint (`add`). An answer to an open
+it needs next (`wanted`), and the caller loads that checkpoint (`add`). An answer that names an open
 question needs no earlier checkpoint at all.
+
+A *turn* is everything that has happened since the thread's last new input.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 from .._names import CONF, EDIT_SOURCES, RESUME
 from .._store.digest import UnserializedValue
 from .._store.marks import cancelled_checkpoint_id
-from .._store.next_tasks import scheduled
+from .._store.next_tasks import input_came_between, scheduled, was_resumed_since_input
 from .._store.pending_writes import ListedQuestion, PendingWrites, ids_mentioned_in
 from .._store.records import Answer, PreviousAnswer
 from .._store.thread_status import may_have_stopped
@@ -85,16 +87,21 @@ class History:
         # The latest checkpoint of each subgraph that runs in this step, by namespace.
         self.subgraphs: dict[str, CheckpointTuple] = {}
 
+        self.reads_turn = False  # set this to look back far enough for `is_first_in_turn`
+
         self._request = request
         self._every_step = every_step
         self._waited = waited
-        # The progress of the walk back through the checkpoints.
-        self._oldest = head
-        self._loaded = 0
-        self._since_last_input = True
-        self._reached_a_gap = False
         self._never_asked: set[str] = set()  # the request's ids that no checkpoint mentions
+        # The walk back through the checkpoints. Only `add` moves it on.
+        self._oldest = head
+        self._oldest_is_in_turn = True
+        self._oldest_was_resumed = head is not None and was_resumed_since_input(head.checkpoint)
+        self._parent_is_gone = False
         self._only_edits_so_far = self.edited and not (self.step.questions or self.cancelled)
+        self._input_withdrew_a_question = False
+        # `head`, and the checkpoints from which edits alone have led to `head`.
+        self.same_step_ids = {_id(head)}
 
     def find(self, id: str) -> ClosedQuestion | None:
         """The most recent closed question with this id."""
@@ -117,7 +124,16 @@ class History:
     @property
     def may_be_pruned(self) -> bool:
         """Whether the checkpoints that would show earlier answers may have been deleted."""
-        return self._reached_a_gap and not (self._closed_by_id or self.step.questions)
+        has_no_parent = self._oldest is not None and self._oldest.parent_config is None
+        has_gap = self._parent_is_gone or (has_no_parent and self._every_step)
+        return has_gap and self._turn_began_earlier and not self._has_seen_a_question
+
+    def is_first_in_turn(self, ids: Collection[str]) -> bool:
+        """Whether the turn has had no question but these, and its input withdrew none."""
+        if self._input_withdrew_a_question or not self._asked_in_turn.issubset(ids):
+            return False
+        # If the turn's beginning has been deleted, any earlier resume may have been an answer.
+        return not (self._turn_began_earlier and self._oldest_was_resumed)
 
     @property
     def hidden(self) -> dict[str, ListedQuestion]:
@@ -134,16 +150,8 @@ class History:
     def wanted(self) -> RunnableConfig | None:
         """The config of the next checkpoint to `add`, or None if the history is long enough."""
         oldest = self._oldest
-        if oldest is None or not self._is_in_doubt():
+        if oldest is None or self._parent_is_gone or not self._needs_an_earlier_step():
             return None
-        if _source(oldest) == "input":
-            self._since_last_input = False
-        if not (self._since_last_input or self._names_ids):
-            return None
-        if self._loaded >= MAX_LOOKBACK and not self._past_may_change_the_decision():
-            return None
-        has_no_parent = oldest.parent_config is None
-        self._reached_a_gap = has_no_parent and self._since_last_input and self._every_step
         if cancelled_id := cancelled_checkpoint_id(oldest):  # a sibling, not always the parent
             return {"configurable": {**oldest.config[CONF], "checkpoint_id": cancelled_id}}
         return oldest.parent_config
@@ -152,29 +160,33 @@ class History:
         child = self._oldest
         assert child is not None
         if parent is None or _id(parent) == _id(child):  # a shallow saver ignores the id
-            self._oldest = None
-            self._reached_a_gap = self._since_last_input
+            self._parent_is_gone = True
             return
-        self._oldest = parent
-        self._loaded += 1
         step = PendingWrites(parent.pending_writes)
+        input_came = input_came_between(parent, child)
+        if self._oldest_is_in_turn and input_came:
+            self._oldest_is_in_turn = False
+            self._input_withdrew_a_question = bool(step.open or step.correctable)
+        self._oldest = parent
+        self._oldest_was_resumed = was_resumed_since_input(parent.checkpoint)
         self._look_for_step_before_edit(parent, step)
         closed = [
-            question._replace(since_last_input=self._since_last_input)
-            for question in closed_in(step, _what_ended_the_step(child))
+            question._replace(since_last_input=self._oldest_is_in_turn)
+            for question in closed_in(step, _what_ended_the_step(child, input_came=input_came))
         ]
         self._closed_by_step.append(closed)
         for question in closed:
             self._closed_by_id.setdefault(question.id, question)
+            if self._oldest_is_in_turn:
+                self._asked_in_turn.add(question.id)
 
     @property
     def searches_far(self) -> bool:
         """Whether only the search for an id goes on, which may lead to the thread's beginning."""
-        has_seen_a_question = bool(self._closed_by_id or self.step.questions)
         is_only_search = self._names_ids and not self._only_edits_so_far
         # Without a question so far, `may_be_pruned` depends on where the history ends.
-        knows_if_pruned = has_seen_a_question or not self._since_last_input
-        return is_only_search and knows_if_pruned and self._loaded >= MAX_LOOKBACK
+        knows_if_pruned = self._has_seen_a_question or not self._turn_began_earlier
+        return is_only_search and knows_if_pruned and self._is_past_lookback
 
     @property
     def sought(self) -> set[str]:
@@ -219,33 +231,60 @@ class History:
     def _closed_by_id(self) -> dict[str | None, ClosedQuestion]:
         return {question.id: question for question in reversed(self._closed_by_step[0])}
 
+    @functools.cached_property
+    def _asked_in_turn(self) -> set[str | None]:
+        return ids_asked_in(self.step)
+
+    @property
+    def _has_seen_a_question(self) -> bool:
+        return bool(self._closed_by_id or self.step.questions)
+
+    @property
+    def _turn_began_earlier(self) -> bool:
+        """Whether the walk has yet to reach the turn's input."""
+        oldest = self._oldest
+        return self._oldest_is_in_turn and oldest is not None and _source(oldest) != "input"
+
+    @property
+    def _is_past_lookback(self) -> bool:
+        return len(self._closed_by_step) > MAX_LOOKBACK
+
     def _look_for_step_before_edit(self, parent: CheckpointTuple, step: PendingWrites) -> None:
         assert self.head is not None
-        if not (self._only_edits_so_far and self._since_last_input):
+        if not (self._only_edits_so_far and self._oldest_is_in_turn):
             self._only_edits_so_far = False
             return
+        self.same_step_ids.add(_id(parent))
         if step.open and _node_names(parent) == _node_names(self.head):
             self.before_edit = step
         ends_the_search = bool(step.questions or cancelled_checkpoint_id(parent))
         self._only_edits_so_far = _source(parent) in EDIT_SOURCES and not ends_the_search
 
-    def _is_in_doubt(self) -> bool:
-        """Whether the checkpoints that were read so far leave open what the request is about."""
-        step = self.step
+    def _needs_an_earlier_step(self) -> bool:
         if self._names_ids:
-            matters = self._request.has_update_or_goto or not self._answers_an_open_question
-            return matters and not self._never_asked.issuperset(self._unknown_ids())
+            is_in_doubt = not self._never_asked.issuperset(self._unknown_ids())
+        elif self.reads_turn and self._oldest_is_in_turn and len(self._asked_in_turn) < 2:
+            return True
+        else:
+            is_in_doubt = self._turn_began_earlier and self._may_follow_an_edit_or_answer()
+        return is_in_doubt and (not self._is_past_lookback or self._is_worth_a_long_search())
+
+    def _may_follow_an_edit_or_answer(self) -> bool:
+        """For an answer without an id: it may be for an edited step, or have been sent before."""
         if self._only_edits_so_far:
             return True
+        step = self.step
         stopped_unexpectedly = step.any_failed or not (step.open or step.breakpoint)
         may_be_resent = self._waited or (stopped_unexpectedly and not self.edited)
         return may_be_resent and not self.last_answers
 
-    def _past_may_change_the_decision(self) -> bool:
-        """False if the answer will be refused in any case, and only the reason is in doubt."""
-        if self._only_edits_so_far or (self._names_ids and self._request.has_update_or_goto):
+    def _is_worth_a_long_search(self) -> bool:
+        """False if the answer will be refused in any case, and the exact reason matters little."""
+        if self._only_edits_so_far or self._answers_an_open_question:
             return True
-        return self._since_last_input and self._may_have_work_left
+        if self._names_ids and self._request.has_update_or_goto:
+            return True  # its sender needs to know whether the same Command went through before
+        return self._turn_began_earlier and self._may_have_work_left
 
     @property
     def _names_ids(self) -> bool:
@@ -283,6 +322,15 @@ def closed_in(step: PendingWrites, ended_by: ClosedReason | None) -> list[Closed
         elif id not in recorded_ids:
             closed.append(_closed_without_record(step, id, question))
     return closed
+
+
+def ids_asked_in(step: PendingWrites) -> set[str | None]:
+    """The ids of all the questions that a step has had. None stands for any that have no record."""
+    ids = {*step.questions, *(question.id for question in closed_in(step, None))}
+    for task, answers in step.resume_values.items():
+        if len(answers) > (0 if step.waiting(task) else 1):
+            ids.add(None)  # the task had questions before the one that it lists
+    return ids
 
 
 def _answered_on_record(
@@ -327,10 +375,10 @@ def _closed_without_record(
     return ClosedQuestion(id, values=(*from_tasks, *without_id), by_id=not without_id)
 
 
-def _what_ended_the_step(next_checkpoint: CheckpointTuple) -> ClosedReason:
+def _what_ended_the_step(next_checkpoint: CheckpointTuple, *, input_came: bool) -> ClosedReason:
     if cancelled_checkpoint_id(next_checkpoint):
         return "cancelled"
-    return "dropped" if _source(next_checkpoint) in (*EDIT_SOURCES, "input") else "answered"
+    return "dropped" if input_came or _source(next_checkpoint) in EDIT_SOURCES else "answered"
 
 
 def _is_cancelled(head: CheckpointTuple | None, latest: CheckpointTuple | None) -> bool:

@@ -1,15 +1,19 @@
 """Whether a question is still the one that was shown, and which id a changed question gets.
 
 LangGraph's id says where a question is asked, not what it asks: "Pay 10?" and "Pay 9000?" from the
-same call have the same id. Under `match_questions`, a question keeps LangGraph's id only if it is
-the first to have that id, and the serializer gives its value back unchanged. Any other question
-gets an id of ours that contains a digest of its value (see `_store/marks.py`). The id is the only
-part of an INTERRUPT write in which such a digest can be stored.
+same call have the same id. So a question keeps LangGraph's id only if it is the first to have that
+id, and the serializer gives its value back unchanged. Any other question gets an id of ours that
+contains a digest of its value (see `_store/marks.py`). The id is the only part of an INTERRUPT
+write in which such a digest can be stored.
+
+Questions are compared by their keys. A question's key is its whole value, unless the user gave a
+key function. All questions whose key is None are alike, so they get their answers in order.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,12 +23,19 @@ from .._options import QuestionKey
 from .._store.digest import Reload, UnserializedValue, contents, digest, same
 from .._store.marks import make_question_id, was_made_for
 
+_PATHS_SHOWN = 10
+
 
 class QuestionMatcher:
     def __init__(self, match_questions: bool | QuestionKey, reload: Reload) -> None:
-        self.is_on = bool(match_questions)
         self.reload = reload
-        self._key = match_questions if callable(match_questions) else None
+        self._key: QuestionKey | None = None
+        if match_questions is not True:
+            self._key = match_questions or (lambda question: None)
+
+    def is_approval(self, value: Any) -> bool:
+        """False if the key function returns None for the question, as for "please log in"."""
+        return self._key is None or self._what_counts(value) is not None
 
     def matches(self, shown: Interrupt, value: Any) -> bool:
         """Whether a `value` that a node is asking now equals a question from the store."""
@@ -43,18 +54,37 @@ class QuestionMatcher:
         self, question: Interrupt, ns: str, is_used: Callable[[str], bool] = lambda id: False
     ) -> str:
         """The id for a new question that the task at `ns` has just asked under LangGraph's id."""
-        if self._survives_the_store(question.value) and not is_used(question.id):
+        if not is_used(question.id) and self._needs_no_digest(question.value):
             return question.id
         value_digest = digest(self._what_counts(question.value))
         ids = (make_question_id(ns, serial, value_digest) for serial in itertools.count())
         return next(id for id in ids if not is_used(id))
 
-    def changed_keys(self, shown: Interrupt, value: Any) -> list[str]:
-        """The paths at which two questions differ, such as "items.0.amount". For log messages."""
-        return list(_differences(self._what_counts(shown.value), self._what_counts(value), ""))
+    def what_differs(self, shown: Interrupt, value: Any) -> str:
+        """Where two questions differ, such as "items.0.amount". It shows none of their values."""
+        old = self._what_counts(shown.value)
+        new = self._what_counts(value)
+        if isinstance(old, str) and isinstance(new, str):
+            alike = itertools.takewhile(bool, map(operator.eq, old, new))
+            return f"its text, from character {sum(alike) + 1} on"
+        paths = list(dict(_differences(old, new, "")))
+        return ", ".join(paths[:_PATHS_SHOWN]) or "its value"
 
-    def _survives_the_store(self, value: Any) -> bool:
-        if type(value) is str:
+    def looks_like_noise(self, shown: Interrupt, value: Any) -> bool:
+        """Whether two questions look like one that holds a uuid, a time or a model's fresh text.
+
+        False if only whole numbers differ, as when a price moves, or if the two share nothing.
+        """
+        old = self._what_counts(shown.value)
+        new = self._what_counts(value)
+        if isinstance(old, str) and isinstance(new, str):
+            return not set(old.split()).isdisjoint(new.split())
+        has_same_shape = (_parts(old) or {}).keys() == (_parts(new) or {}).keys()
+        new_parts = dict(_differences(old, new, "")).values()
+        return has_same_shape and not all(isinstance(part, int) for part in new_parts)
+
+    def _needs_no_digest(self, value: Any) -> bool:
+        if type(value) is str or not self.is_approval(value):
             return True
         return any(same(value, each) for each in UnserializedValue(value, self.reload).as_stored)
 
@@ -65,21 +95,21 @@ class QuestionMatcher:
             return value
 
 
-def _differences(old: Any, new: Any, path: str) -> Iterator[str]:
+def _differences(old: Any, new: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The path of each part that differs, with its new value."""
     if same(old, new):
         return
     old_parts = _parts(old)
     new_parts = _parts(new)
     if old_parts is None or new_parts is None:
-        if path:
-            yield path
+        yield path, new
         return
     for key in {**old_parts, **new_parts}:
         child_path = f"{path}.{key}" if path else str(key)
         if key in old_parts and key in new_parts:
             yield from _differences(old_parts[key], new_parts[key], child_path)
         else:
-            yield child_path
+            yield child_path, new_parts.get(key)
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:

@@ -37,7 +37,17 @@ SEVERAL_OPEN = Refuse(
     f"was sent an answer without an id. When there are multiple pending interrupts, you must "
     f"specify the interrupt id when resuming. Send {_BY_ID}.",
 )
-ID_REQUIRED = Refuse("id_required", f"was sent an answer without an id. Send {_BY_ID}.")
+ID_REQUIRED = Refuse(
+    "id_required",
+    f"was sent an answer without an id, and its saver has require_ids=True. Send {_BY_ID}.",
+)
+MAY_BE_FOR_EARLIER = Refuse(
+    "id_required",
+    f"was sent an answer without an id, which may be meant for an earlier question. Send {_BY_ID}, "
+    f"with the id of the question that was shown: result['__interrupt__'][0].id. If no question "
+    f"is open, call {_CONTINUE} to be asked. An app that cannot send ids may pass "
+    f"require_ids=False, but a repeated click then answers the next question.",
+)
 
 # The question has an answer already.
 
@@ -45,6 +55,12 @@ RUNNING = Refuse(
     "repeat", "is already being run with this answer. There is no need to send it again."
 )
 REPEAT = Refuse("repeat", "was given this answer already. There is no need to send it again.")
+REPLAYED = Refuse(
+    "repeat",
+    f"was given this answer already at the checkpoint that the config names, and a replay would "
+    f"repeat the approved work. Leave checkpoint_id out. To replay on purpose, call {_CONTINUE} at "
+    f"that checkpoint and answer again, or pass protect_answers=False.",
+)
 CONFLICT = Refuse("conflict", "was already given a different answer to that question.")
 IN_USE = Refuse(
     "conflict",
@@ -90,7 +106,13 @@ NEVER_CONSUMED = Refuse(
     "question_changed",
     f"was given an answer that its task did not take, because the task no longer asks that "
     f"question. The run was stopped before its next step. To continue without the answer, call "
-    f"{_CONTINUE}. To end the thread, call saver.cancel(thread).",
+    f"{_CONTINUE}. To end the thread, call saver.cancel(thread). If the question is no approval, "
+    f"pass match_questions a function that returns None for it.",
+)
+UNUSED = Refuse(
+    "question_changed",
+    f"no longer asks that question: its task finished without taking the answer. If work is left, "
+    f"call {_CONTINUE} to continue without the answer.",
 )
 CANCELLED = Refuse("cancelled", "was cancelled while that question was open.")
 UNKNOWN_ID = Refuse(
@@ -99,6 +121,9 @@ UNKNOWN_ID = Refuse(
     f"{_CONTINUE} to continue without an answer.",
 )
 NO_QUESTION = Refuse("no_question", "has no question to answer.")
+FAILED_BEFORE_ASKING = Refuse(
+    "no_question", f"failed before it asked a question. Call {_CONTINUE} to run it again."
+)
 NO_THREAD = Refuse(
     "unknown_thread", "does not exist, so it has no question to answer. Check the thread id."
 )
@@ -109,7 +134,8 @@ NEW_INPUT = Refuse(
     "new_input",
     f"is waiting for an answer, and new input would drop its question. First answer with {_BY_ID}. "
     f"In a chat with an agent, answer with a rejection and pass interrupt_before=['model'], then "
-    f"send the message. In other graphs, saver.cancel(thread) also ends the question.",
+    f"send the message. In other graphs, saver.cancel(thread) also ends the question. To let "
+    f"new input withdraw questions, pass protect_pauses=False.",
 )
 _NO_SUCH_CHECKPOINT = (
     "has no checkpoint with the checkpoint_id in this config, so LangGraph would start the thread "
@@ -139,7 +165,8 @@ CANNOT_CARRY = Refuse(
     "cannot keep its pause through update_state. That happens if a subgraph, a @task or an error "
     "handler has started and would run again; if an earlier answer is stored without its question; "
     "or, before LangGraph 1.2.9, if the step or the update writes to a DeltaChannel. Send the "
-    "change with Command(update=...), or edit a subgraph through its own config.",
+    "change with Command(update=...), or edit a subgraph through its own config. To restart the "
+    "step on purpose, pass as_node.",
 )
 
 # `protect_answers` keeps approved work.
@@ -148,9 +175,20 @@ UNFINISHED = Refuse(
     "unfinished",
     f"has work left from an answer, because its run failed or stopped, and new input would drop "
     f"that work. Finish the work with saver.recover(graph, thread) if the worker died, or with "
-    f"{_CONTINUE}. To give the work up, call saver.cancel(thread).",
+    f"{_CONTINUE}. To give the work up, call saver.cancel(thread). To let new input drop such "
+    f"work, pass protect_answers=False.",
 )
 
 
 def not_cancelled(reason: Reason) -> Refuse:
     return Refuse(reason, "was not cancelled, because one of those questions is not open.")
+
+
+def keeps_changing(what_differs: str) -> Refuse:
+    return Refuse(
+        "question_changed",
+        f"asks a different question each time that it is answered, so no answer can be delivered. "
+        f"What differs: {what_differs}. Make that value in an earlier node or in a @task, or pass "
+        f"match_questions a function that returns only the part that counts. With "
+        f"match_questions=False, questions are not compared.",
+    )

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .._store.pending_writes import QuestionVersion
 from .history import History
 from .request import NO_ID, Request
 
@@ -19,10 +18,10 @@ _STREAM_LEAD = 0.05
 
 
 class WaitingResume:
-    def __init__(self, request: Request, streamed: Collection[QuestionVersion] | None) -> None:
+    def __init__(self, request: Request, streamed: Collection[str] | None) -> None:
         """`streamed` is what the lock's holder has asked, or None if it is in another process."""
         self.seen = set(streamed or ())
-        """The questions that the sender can have seen."""
+        """The ids of the questions that the sender can have seen."""
         self.is_repeat = False
         """The holder is working on the same answers, so there is nothing to wait for."""
         self.may_take_lock = not request.answers
@@ -39,7 +38,7 @@ class WaitingResume:
         """Take in the present state of the thread, which the holder is still changing."""
         step = history.step
         if not self.may_take_lock:
-            self.seen.update(map(step.version, step.open))
+            self.seen.update(step.open)
             has_answers = any(answer.is_active for answer in step.answers.values())
             is_first_look = self._next_look == 0
             question_may_be_on_its_way = self._holder_is_remote and not (step.open or has_answers)
@@ -48,7 +47,7 @@ class WaitingResume:
         self._next_look = max(_STREAM_LEAD, 2 * elapsed)
 
     def _holder_has_the_answers(self, history: History) -> bool:
-        still_open = {version[0] for version in self.seen if not _answered_since(history, version)}
+        still_open = {id for id in self.seen if not _is_answered(history, id)}
         answers = self._request.answers
         if NO_ID in answers:
             is_resent = any(last.repeats(answers[NO_ID]) for last in history.last_answers)
@@ -60,8 +59,5 @@ class WaitingResume:
         return True
 
 
-def _answered_since(history: History, version: QuestionVersion) -> bool:
-    id, resume_no = version
-    if answer := history.step.answer_to.get(id):
-        return answer.state != "unseen" and answer.resume_no > resume_no
-    return history.find(id) is not None  # the thread has moved on to a later checkpoint
+def _is_answered(history: History, id: str) -> bool:
+    return id not in history.step.open and history.find(id) is not None

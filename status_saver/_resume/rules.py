@@ -38,7 +38,6 @@ class Allow(NamedTuple):
     description: str
     records: Callable[[ResumeContext], dict[str, Answer]] = lambda c: {}
     """Which answers are accepted: a blank record for each, by its key in `Request.answers`."""
-    warning: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,32 +61,17 @@ def _for_first_question(c: ResumeContext) -> dict[str, Answer]:
 
 
 RUN = Allow("Allowed")
-RUN_WITH_WARNING = Allow(
-    "Allowed, with a warning",
-    warning="new input drops work that was left from an answer. Pass protect_answers=True to have "
-    "such input refused.",
-)
 CONTINUE = Allow("The run continues, and the answer is not delivered")
 DELIVER = Allow("The answer is delivered", _for_open_questions)
 DELIVER_TO_FIRST = Allow("The first question that the step asks gets it", _for_first_question)
-CONTINUE_RESENT = CONTINUE._replace(
-    warning="the answer repeats the last one, so it was not delivered to any question."
-)
-CONTINUE_UNASKED = CONTINUE._replace(
-    warning="the answer reaches no question, because none has been asked."
-)
-DELIVER_WITH_WARNING = Allow(
-    "The open question gets the answer, with a warning",
-    _for_open_questions,
-    "an answer without an id went to the open question, though another can be corrected. Send "
-    "answers by id.",
-)
-APPLY_UPDATE_ONLY = Allow(
-    "The `update` or `goto` is applied, and the answer is logged as undelivered",
-    warning="the answer reaches no question.",
+
+_NOT_FOR_AN_EARLIER_QUESTION: Rule[ResumeContext] = Rule(
+    "Unless `require_ids=False`: the answer may be meant for an earlier question",
+    lambda c: c.may_be_for_earlier_question,
+    refuse.MAY_BE_FOR_EARLIER,
 )
 
-PROTECTED = "With `protect_pauses`, checked first unless the request is a fork"
+PROTECTED = "Checked first, unless the request is a fork"
 WITHOUT_ANSWER = "A request with no answer"
 ANY_ANSWER = "Any answer"
 BY_ID = "Answers by id"
@@ -104,8 +88,10 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("A question is listed, and `update_state` names a checkpoint that does not exist",
              lambda c: c.bypassed_ids and c.request.kind == "edit",
              refuse.EDIT_AT_UNKNOWN_CHECKPOINT),
-        Rule("A question is listed, and new input, an `update` or a `goto` names such a checkpoint",
-             lambda c: c.bypassed_ids and (c.request.has_update_or_goto or not c.request.resumes),
+        Rule("Unless `protect_pauses=False`: a question is listed, and new input, an `update` or a "
+             "`goto` names such a checkpoint",
+             lambda c: c.options.protect_pauses and c.bypassed_ids
+             and (c.request.has_update_or_goto or not c.request.resumes),
              refuse.INPUT_AT_UNKNOWN_CHECKPOINT),
         Rule("Continuing would drop a question, because a deploy renamed or removed its node",
              lambda c: c.request.resumes and c.thread.would_drop_a_question
@@ -128,24 +114,21 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("The request is `Command(resume=None)` and nothing else",
              lambda c: c.request.kind == "empty command",
              refuse.NO_ANSWER),
-        Rule("With `protect_answers`: new input after a run that took an answer failed or stopped, "
-             "unless `protect_pauses` has an open question to report",
-             lambda c: c.guards.protect_answers and c.drops_approved_work
+        Rule("Unless `protect_answers=False`: new input would drop work that is left from an "
+             "answer, and the next rule has no open question to report",
+             lambda c: c.options.protect_answers and c.drops_approved_work
              and not (c.pause_is_protected and c.thread.open),
              refuse.UNFINISHED),
-        Rule("With `protect_pauses`: new input while a question is listed, unless it is a fork",
+        Rule("Unless `protect_pauses=False`: new input, but for a fork, on a waiting thread",
              lambda c: c.request.kind == "new input" and c.pause_is_protected and c.thread.listed,
              refuse.NEW_INPUT),
-        Rule("New input after a run that took an answer failed or stopped",
-             lambda c: c.drops_approved_work,
-             RUN_WITH_WARNING),
         Rule("New input, `None`, an edit, or a Command with only an `update` or `goto`",
              lambda c: True,
              RUN),
     ),
     ANY_ANSWER: (
-        Rule("With `require_ids`: the answer has no id",
-             lambda c: c.guards.require_ids and c.request.kind == "without id",
+        Rule("With `require_ids=True`: the answer has no id",
+             lambda c: c.options.require_ids and c.request.kind == "without id",
              refuse.ID_REQUIRED),
         Rule("Another run is working on the same answer right now",
              lambda c: c.is_running,
@@ -153,34 +136,41 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("A deploy renamed or removed the node that asked",
              lambda c: c.has("removed"),
              refuse.NODE_REMOVED),
-        Rule("The question was cancelled, and the Command answers no open question beside it",
-             lambda c: c.has("cancelled") and (c.request.has_update_or_goto or not c.has("open")),
+        Rule("Unless `protect_answers=False`: the config names an old checkpoint that has had "
+             "this answer",
+             lambda c: c.options.protect_answers and c.replays_same_answers
+             and not c.has("cancelled"),
+             refuse.REPLAYED),
+        Rule("With `strict=False`: some of the answers are for open questions, and no other is for "
+             "a task that would continue. The Command has no `update` or `goto`",
+             lambda c: not c.options.strict and c.has("open") and c.stale_ids
+             and not (c.has("in use") or c.request.has_update_or_goto),
+             Allow("Those are delivered, and the others are logged", _for_open_questions)),
+        Rule("A question was cancelled",
+             lambda c: c.has("cancelled"),
              refuse.CANCELLED),
-        Rule("With `protect_answers`: the config names an old checkpoint that has had this answer",
-             lambda c: c.guards.protect_answers and c.replays_same_answers,
-             refuse.REPEAT),
     ),
     BY_ID: (
         Rule("A question has a different, final answer, with which its task would now continue",
              lambda c: c.has("in use"),
              refuse.IN_USE),
-        Rule("A question has a different answer, and the Command has an `update` or `goto`",
-             lambda c: c.request.has_update_or_goto and c.has("conflict"),
-             refuse.CONFLICT),
-        Rule("At least one question is open or correctable (answers to the others are logged)",
-             lambda c: c.has("open"),
+        Rule("A question is open or correctable, and every other answer is too or is a repeat",
+             lambda c: c.has("open") and not c.stale_ids,
              DELIVER),
-        Rule("With `match_questions`: the question's task finished without asking for its answer",
-             lambda c: c.guards.match_questions and c.has("unused"),
+        Rule("The last run was stopped because the question's task finished without asking",
+             lambda c: c.has("unused") and c.thread.stopped_for_lost_answer,
              refuse.NEVER_CONSUMED),
+        Rule("The question's task finished without asking for its answer",
+             lambda c: c.has("unused"),
+             refuse.UNUSED),
         Rule("A replay brings a different answer for a subgraph that has finished",
              lambda c: c.history.superseded and c.has_work_left_from("conflict"),
              refuse.NOT_REPLAYED),
         Rule("A question has a different answer, and the run failed or crashed afterwards",
              lambda c: c.has_work_left_from("conflict"),
              refuse.IN_USE),
-        Rule("An accepted answer is sent again, after a failure or crash, or in a replay",
-             lambda c: c.has_work_left_from("repeat", "passed", "unused"),
+        Rule("Only accepted answers are sent again, after a failure or crash, or in a replay",
+             lambda c: c.has_work_left_from("repeat", "passed") and not c.stale_ids,
              CONTINUE),
     ),
     WHILE_ASKING: (
@@ -193,15 +183,15 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("The answer is a dict that mixes the question's id with other keys",
              lambda c: c.mixes_id_with_other_keys,
              refuse.MIXED_KEYS),
+        Rule("One question is open, and another is correctable",
+             lambda c: len(c.ambiguous_ids) > 1,
+             refuse.SEVERAL_OPEN),
+        Rule("Unless `require_ids=False`: the answer may be meant for an earlier question",
+             lambda c: c.has("open") and c.may_be_for_earlier_question,
+             refuse.MAY_BE_FOR_EARLIER),
         Rule("The answer repeats the last one, whose run raised instead of returning the question",
              lambda c: c.has("open") and c.caller_never_saw_question and c.is_resent,
-             CONTINUE_RESENT),
-        Rule("With `protect_pauses`: one question is open, and another is correctable",
-             lambda c: c.guards.protect_pauses and c.thread.step.correctable,
-             refuse.SEVERAL_OPEN),
-        Rule("One question is open, and another is correctable",
-             lambda c: c.has("open") and c.thread.step.correctable,
-             DELIVER_WITH_WARNING),
+             CONTINUE),
         Rule("One question is open, or a replay will ask it again",
              lambda c: c.has("open"),
              DELIVER),
@@ -214,17 +204,18 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
     ),
     WHILE_STOPPED: (
         Rule("The last run was stopped because a task finished without asking for its answer",
-             lambda c: c.thread.step.breakpoint and c.thread.step.breakpoint.lost_answer,
+             lambda c: c.thread.stopped_for_lost_answer,
              refuse.NEVER_CONSUMED),
         Rule("The answer repeats the last one, and the thread has failed",
              lambda c: c.thread.failed and c.is_resent,
-             CONTINUE_RESENT),
+             CONTINUE),
         Rule("Several questions were open before the edit",
              lambda c: len(c.open_before_edit) > 1,
              refuse.SEVERAL_OPEN),
         Rule("The edit restarts a task that was past its first question",
              lambda c: c.edit_restarts_a_task,
              refuse.RESTARTED),
+        _NOT_FOR_AN_EARLIER_QUESTION,
         Rule("Otherwise",
              lambda c: True,
              DELIVER_TO_FIRST),
@@ -236,27 +227,21 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("Several questions are correctable, or open inside failed subgraphs",
              lambda c: len(c.candidates) > 1,
              refuse.SEVERAL_OPEN),
-        Rule("One question is correctable",
-             lambda c: c.thread.correctable,
-             Allow("The answer replaces the earlier one", _for_only_candidate)),
-        Rule("Stored work depends on a different answer",
-             lambda c: c.thread.contradicts_last(c.answer),
+        Rule("No question is correctable, and stored work depends on a different answer",
+             lambda c: not c.thread.correctable and c.thread.contradicts_last(c.answer),
              refuse.IN_USE),
-        Rule("One question is open inside a subgraph that failed",
-             lambda c: c.candidates,
-             Allow("The answer is delivered", _for_only_candidate)),
         Rule("The thread failed before it asked anything",
-             lambda c: c.thread.failed,
-             CONTINUE_UNASKED),
+             lambda c: c.thread.failed and not c.candidates,
+             refuse.FAILED_BEFORE_ASKING),
+        _NOT_FOR_AN_EARLIER_QUESTION,
+        Rule("One question is correctable, or open inside a subgraph that failed",
+             lambda c: c.candidates,
+             Allow("The answer is delivered, and replaces any earlier one", _for_only_candidate)),
         Rule("Otherwise, because the thread may be at a breakpoint that left no record",
              lambda c: True,
              DELIVER_TO_FIRST),
     ),
     UNPLACED: (
-        Rule("The `update` or `goto` changes something, the run did not have to wait for the lock, "
-             "and `require_ids` is off",
-             lambda c: c.changes_thread and not (c.thread.waited or c.guards.require_ids),
-             APPLY_UPDATE_ONLY),
         Rule("The thread does not exist",
              lambda c: c.history.head is None,
              refuse.NO_THREAD),
@@ -267,7 +252,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              lambda c: c.has("dropped") and c.open_before_edit,
              refuse.RESTARTED),
         Rule("The question was dropped, or was first asked while the answer waited for the lock",
-             lambda c: c.has("dropped", "passed", "unused"),
+             lambda c: c.has("dropped") or (c.has("passed") and not c.has("unknown")),
              refuse.CHANGED),
         Rule("The answer has no id, and no question is open",
              lambda c: c.has("unknown") and c.request.kind == "without id",
@@ -305,13 +290,14 @@ RUN_TABLE: tuple[Rule[RunFindings], ...] = (
     Rule("In a subgraph, a deploy renamed or removed the node that an answer is for",
          lambda found: found.answered_node_is_gone,
          refuse.NODE_REMOVED),
-    Rule("With `protect_pauses`: a subgraph would drop a question, because its node is gone",
+    Rule("A subgraph would drop a question, because its node is gone",
          lambda found: found.waiting_node_is_gone,
          refuse.WOULD_DROP_QUESTION),
     Rule("A task failed while unwrapped, and the answer could be a correction or the next answer",
          lambda found: found.answer_is_ambiguous,
          refuse.AMBIGUOUS_AFTER_UNWRAPPED_FAILURE),
-    Rule("With `match_questions`: a task has finished without asking for its answer",
+    Rule("A task has finished without asking for its answer. The Command has no `update`, and the"
+         " question's key is not None",
          lambda found: found.answer_was_never_consumed,
          refuse.NEVER_CONSUMED),
 )
@@ -321,7 +307,7 @@ RUN_TABLE: tuple[Rule[RunFindings], ...] = (
 def decide(context: ResumeContext) -> Allow | Refuse:
     """The decision of the first rule that applies. Each list of sections ends in a catch-all."""
     sections = _sections_for(context)
-    if context.pause_is_protected:
+    if not (context.is_fork or context.request.kind == "cancel"):
         sections = (PROTECTED, *sections)
     rules = (rule for section in sections for rule in TABLE[section])
     return next(rule.then for rule in rules if rule.applies(context))

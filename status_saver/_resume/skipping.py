@@ -1,7 +1,10 @@
-"""Which waiting tasks a resume can skip, under `protect_pauses`.
+"""Which tasks a resume skips.
 
 Unwrapped, answering one of 1,000 open questions enters all 1,000 tasks, and 999 of them run up to
-their `interrupt()` again. A task that has nothing new to do is skipped instead.
+their `interrupt()` again. Under `protect_pauses=True`, a task with nothing new to do is skipped.
+
+A task that awaits a correction is always skipped. Otherwise Ann's bad answer would be delivered
+again, and raise, in the run that brings Bob's answer to another question.
 """
 
 from __future__ import annotations
@@ -14,13 +17,18 @@ from .._store.pending_writes import PendingWrites
 
 
 def tasks_to_skip(
-    step: PendingWrites, answered: Collection[str | None], node_tasks: Collection[str]
+    step: PendingWrites,
+    answered: Collection[str | None],
+    node_tasks: Collection[str],
+    *,
+    skips_waiting: bool,
 ) -> dict[str, tuple[Interrupt, ...]]:
     """The tasks that would only pause again, each with the questions that it lists.
 
     Args:
         answered: The ids of the questions that this run brings answers for.
         node_tasks: The ids of the step's tasks that are not `@task`s.
+        skips_waiting: Also skip the tasks whose questions are open.
     """
     # A task that crashed after it was given an answer has work to do as well.
     interrupted = {answer.id for answer in step.in_progress if answer.id not in step.correctable}
@@ -36,7 +44,7 @@ def tasks_to_skip(
         elif any(task in node_tasks for task in question.listed_by):
             awaiting_correction += question.listed_by
     must_run.update(set(filter(step.failed, step.errors)).difference(awaiting_correction))
-    waiting = (*step.unanswered, *awaiting_correction)
+    waiting = (*(step.unanswered if skips_waiting else ()), *awaiting_correction)
     return {task: step.listed(task) for task in waiting if task not in must_run}
 
 

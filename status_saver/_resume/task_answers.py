@@ -1,97 +1,177 @@
-"""The answers of one task, and which of its calls of `interrupt()` gets which."""
+"""The answers of one task, and which of its calls of `interrupt()` gets which.
+
+An answer goes by the value of its question. Suppose that a node has got "Ada" for "Name?" and
+"Rome" for "City?", and that a deploy then swaps the two calls. Each call still gets its own answer.
+
+Only an answer whose question nobody recorded goes by position, as it does unwrapped.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt
 
+from .._names import question_id
+from .._store.paused_step import is_asked_in
+from .._store.pending_writes import PendingWrites, id_of
 from .._store.records import Answer, PreviousAnswer
 from .matching import QuestionMatcher
-
-TaskAncestry = tuple[str, ...]
-"""The ids of a task's callers, outermost first, followed by the task's own id."""
+from .tracked_answer import TaskAncestry, TrackedAnswer
 
 
-@dataclass(eq=False, slots=True)
-class TrackedAnswer:
-    """An answer's record, together with what the current run knows about the answer."""
+class Task(NamedTuple):
+    """A task that is about to start, or is calling `interrupt()`."""
 
-    record: Answer
-    value: Any
-    """The object that the node receives, and may change. The record has a copy of its own."""
-    from_this_run: bool = False
-    is_correction: bool = False
-    ancestry: TaskAncestry = ()
-    """The ancestry of the answer's task. Until there is one: the callers that are known so far."""
+    id: str
+    """In a subgraph without checkpoints, where ids change with every run: the task's location."""
+    ns: str
+    ancestry: TaskAncestry
+    step: PendingWrites
+    """What earlier runs stored for the current step of the task's own graph."""
     copies: Sequence[RunnableConfig] = ()
-    """The subgraph checkpoints that store the record too, beside the top-level checkpoint."""
-    consumed: bool = False
-    """`interrupt()` has returned the answer in this run."""
-    was_written: bool = False
-    """This run has begun to store the record."""
-    failed_at: int | None = None
-    """If the answer's task has failed: how many tasks the run had started by then."""
+    """The current checkpoints of the subgraphs that contain the task."""
+    pinned: bool = False
+    """The caller's config named the checkpoint of the task's graph."""
+    takes_any_id: bool = True
+    """False in a subgraph that a node resumes with a Command of its own."""
+
+    @property
+    def stored_questions(self) -> tuple[Interrupt, ...]:
+        return self.step.asked.get(self.id, ())
+
+    @property
+    def stored_answer_count(self) -> int:
+        return len(self.step.resume_values.get(self.id, ()))
+
+    def asked_itself(self, id: str, most_answers: int) -> bool:
+        """Whether a question that the task lists is its own, and not that of a task below it."""
+        if id == question_id(self.ns, self.stored_answer_count):
+            return True
+        return self.step.carried.get(id) == self.id or is_asked_in(self.ns, id, most_answers)
 
 
 class Reply(NamedTuple):
     """What one call of `interrupt()` is to return."""
 
     value: Any
-    tracked: TrackedAnswer | None = None
-    """None for an old answer that has no record of its own."""
+    position: int
     shown: Interrupt | None = None
-    """If set, only a question that matches this one may get the reply."""
-    merged: PreviousAnswer | None = None
-    """For a reply by value that has no record of its own: its entry in a later answer's record."""
+    """The question that the answer was given for, if that is on record."""
+    tracked: TrackedAnswer | None = None
+    """None for an answer that the run only reads, because it has no record of its own here."""
+    source: tuple[Answer, Answer | PreviousAnswer] | None = None
+    """For such an answer: a record that mentions it, and the answer's entry in that record."""
+
+    @classmethod
+    def of(cls, answer: TrackedAnswer) -> Reply:
+        return cls(answer.value, answer.record.position, shown_for(answer.record), answer)
 
 
 class TaskAnswers:
-    """A call gets the first unused reply in `by_value` whose question matches the call's question.
+    """A call gets the first reply that fits, of those that no call of this attempt has got."""
 
-    Failing that, it gets the reply in `by_position` for its position, as it would unwrapped.
-    """
-
-    def __init__(
-        self, by_position: dict[int, Reply], by_value: list[Reply], matcher: QuestionMatcher
-    ) -> None:
-        self.by_position = by_position
-        self.by_value = by_value
+    def __init__(self, replies: Iterable[Reply], matcher: QuestionMatcher) -> None:
         self._matcher = matcher
+        replies = list(replies)
+        # A reply that could fit several questions must not get ahead of a question's own reply.
+        loose = (reply for reply in replies if not self.is_for_approval(reply))
+        self.replies = list(filter(self.is_for_approval, replies))
+        self.replies += sorted(loose, key=lambda reply: reply.position)
         self.start_attempt()
 
     def start_attempt(self) -> None:
         self.calls: dict[int, Reply] = {}  # what each call of this attempt has got, by position
-        self.unused = list(self.by_value)
+        self.unused = list(self.replies)
 
     def ask(self, position: int, question: Any) -> Reply | None:
-        for index, candidate in enumerate(self.unused):
-            if candidate.shown and self._matcher.matches(candidate.shown, question):
+        for index, reply in enumerate(self.unused):
+            shown = reply.shown
+            if self._matcher.matches(shown, question) if shown else reply.position == position:
                 self.calls[position] = self.unused.pop(index)
-                return candidate
-        reply = self.by_position.get(position)
-        if reply:
-            self.calls[position] = reply
-        return reply
+                return reply
+        return None
 
     def add(self, position: int, reply: Reply) -> None:
-        """The call at `position` has got an answer that had no task when this task started."""
+        """The call at `position` has got an answer that the task did not have when it started."""
         self.calls[position] = reply
-        if reply.shown:
-            self.by_value.append(reply)
-        else:
-            self.by_position[position] = reply
+        self.replies.append(reply)
 
-    @property
-    def certain_calls(self) -> int:
-        """How many calls, from the first on, will get an answer whatever they ask."""
-        return next(n for n in itertools.count() if n not in self.by_position)
+    def is_for_approval(self, reply: Reply) -> bool:
+        return reply.shown is not None and self._matcher.is_approval(reply.shown.value)
 
-    @property
-    def tracked(self) -> list[TrackedAnswer]:
-        replies = (*self.by_position.values(), *self.by_value)
-        return [reply.tracked for reply in replies if reply.tracked]
+    def renumber(self) -> None:
+        """Give each record the position that its answer has in the task's new RESUME write."""
+        for position, call in enumerate(sorted(self.calls)):
+            answer = self.calls[call].tracked
+            if answer and answer.record.position != position:
+                answer.change(position=position)
+
+
+def shown_for(record: Answer | PreviousAnswer) -> Interrupt | None:
+    return Interrupt(record.question[0], record.id or "") if record.question else None
+
+
+def load_replies(
+    task: Task,
+    recorded: Iterable[TrackedAnswer],
+    resume_values: Sequence[Any],
+    other_records: Iterable[Answer],
+) -> list[Reply]:
+    """A task's answers, oldest first, in whichever form they were stored.
+
+    Args:
+        recorded: The answers that have records of their own.
+        resume_values: The task's RESUME write. An unwrapped saver stores answers only there.
+        other_records: Where else to look for the questions of `resume_values`. A fork of the
+            top-level checkpoint has no records, but the subgraph's checkpoint still has copies.
+    """
+    # Held answers come last. Once a key function makes them match, the newest answer must win.
+    recorded = sorted(
+        recorded, key=lambda a: (a.record.state == "held", a.record.resume_no, a.record.position)
+    )
+    replies = [*_inside_later_records(recorded), *map(Reply.of, recorded)]
+
+    # The RESUME write was made when the task paused, so it lacks the paused question's answer.
+    paused_at = set(map(id_of, task.stored_questions))
+    earlier = (reply for reply in replies if not (reply.tracked and reply.tracked.from_this_run))
+    on_record = sum(not (reply.shown and reply.shown.id in paused_at) for reply in earlier)
+    if on_record >= len(resume_values):
+        return replies  # after a crash, the positions in the RESUME write may even be outdated
+
+    covered = {reply.position for reply in replies}
+    sources = _sources_by_position(task, other_records, len(resume_values))
+    unrecorded = []
+    for position, value in enumerate(resume_values):
+        if position not in covered:
+            source = sources.get(position)
+            shown = shown_for(source[1]) if source else None
+            unrecorded.append(Reply(value, position, shown, source=source))
+    return [*unrecorded, *replies]
+
+
+def _inside_later_records(recorded: list[TrackedAnswer]) -> Iterator[Reply]:
+    """The answers whose records were overwritten by the answer to the task's next question."""
+    records = [answer.record for answer in recorded]
+    taken = {record.position for record in records if record.state != "held"}
+    inside = {old.position: (record, old) for record in records for old in record.used_before}
+    for position, (record, old) in inside.items():
+        if position not in taken:
+            yield Reply(old.value, position, shown_for(old), source=(record, old))
+
+
+def _sources_by_position(
+    task: Task, records: Iterable[Answer], most_answers: int
+) -> dict[int, tuple[Answer, Answer | PreviousAnswer]]:
+    """The latest answer on record that each of the task's calls has used."""
+    sources: dict[int, tuple[Answer, Answer | PreviousAnswer]] = {}
+    for record in sorted(records, key=lambda record: record.resume_no):
+        is_unassigned = record.task is None  # the task never started in the run that stored it
+        is_own = is_unassigned and task.asked_itself(record.id or "", most_answers)
+        if is_own or record.task == task.id:
+            sources |= {old.position: (record, old) for old in record.used_before}
+            if record.is_delivered and record.was_used:
+                sources[record.position] = (record, record)
+    return sources

@@ -20,7 +20,7 @@ from langgraph.constants import START
 
 from .._store.digest import UnserializedValue, same
 from .._store.next_tasks import scheduled
-from .._store.pending_writes import ListedQuestion, PendingWrites, QuestionVersion, error_handlers
+from .._store.pending_writes import ListedQuestion, PendingWrites, error_handlers
 from .._store.records import Answer
 from .history import History
 
@@ -57,7 +57,7 @@ class ThreadFacts:
         tasks: Collection[str],
         nodes: Collection[str],
         *,
-        seen: Collection[QuestionVersion] | None = None,
+        seen: Collection[str] | None = None,
         pinned_inside: bool = False,
         redirected: bool = False,
     ) -> None:
@@ -146,6 +146,10 @@ class ThreadFacts:
         has_unplaced_answer = None in self.step.answer_to
         return (self.history.edited or has_unplaced_answer) and not self.step.in_progress
 
+    @property
+    def stopped_for_lost_answer(self) -> bool:
+        return self.step.breakpoint is not None and self.step.breakpoint.lost_answer
+
     # One answer
 
     def match(self, id: str, answer: UnserializedValue) -> Match:
@@ -164,8 +168,8 @@ class ThreadFacts:
             return Match("cancelled")
         if len(self.asking) == 1:
             (id,) = self.asking
-            if not self.waited or set(self._seen) == {self.step.version(id)}:
-                return self._match_open(id, by_id=False) or self.match(id, answer)
+            if not self.waited or (set(self._seen) == {id} and not self._is_reused(id)):
+                return self._match_open(id) or self.match(id, answer)
         if self.waited and self.history.last_answers:
             return Match("repeat" if self.repeats_last(answer) else "conflict")
         return Match("dropped" if self.waited and self.open else "unknown")
@@ -191,16 +195,16 @@ class ThreadFacts:
         key = f"any-{self.step.next_resume}"
         return Answer(key, None, None, by_id=False, resume_no=0, any_id=True, question=shown)
 
-    def _match_open(self, id: str, *, by_id: bool = True) -> Match | None:
-        if self.waited and not (id in self.open and self._was_seen(id)):
+    def _match_open(self, id: str) -> Match | None:
+        if self.waited and (id not in self.open or self._is_reused(id)):
             return None
         if id in self.open or self._replay_asks(id):
-            return self._match_listed(self.step.questions[id], by_id=by_id)
+            return self._match_listed(self.step.questions[id])
         if question := self.history.hidden.get(id):
             return Match("open", _blank_record(question))
         return self._match_edited_away(id)
 
-    def _match_listed(self, question: ListedQuestion, *, by_id: bool) -> Match:
+    def _match_listed(self, question: ListedQuestion) -> Match:
         """Decide whether the answer may follow its question to another id.
 
         After a fork or an edit of a subgraph, and in a subgraph without checkpoints, the question
@@ -219,13 +223,10 @@ class ThreadFacts:
             # task that has started. Only in the first case is every started task finished.
             started = (task for task in step.output if task in self.tasks)
             any_id = all(map(step.finished, started)) and not step.handled
-        blank = _blank_record(question)
-        return Match(
-            "open", blank._replace(root_task=root, any_id=any_id, must_match=any_id and by_id)
-        )
+        return Match("open", _blank_record(question)._replace(root_task=root, any_id=any_id))
 
     def _match_edited_away(self, id: str) -> Match | None:
-        """For a question that was open until an unprotected `update_state` restarted its task.
+        """For a question that was open until an `update_state` with `as_node` restarted its task.
 
         The task will ask under a new id, so only the question's value can identify the question.
         """
@@ -240,7 +241,7 @@ class ThreadFacts:
         is_unique = sum(same(question.interrupt.value, value) for value in values) == 1
         if not is_unique or restarts(before, question):
             return None
-        return Match("open", _blank_record(question)._replace(any_id=True, must_match=True))
+        return Match("open", _blank_record(question)._replace(any_id=True))
 
     def _match_in_progress(self, id: str, answer: UnserializedValue) -> Match | None:
         """For a question that has an answer, and whose top-level task has not finished."""
@@ -277,11 +278,10 @@ class ThreadFacts:
     def _root_task(self, question: ListedQuestion) -> str | None:
         return next((task for task in question.listed_by if task in self.tasks), None)
 
-    def _was_seen(self, id: str) -> bool:
-        """Whether a sender who had to wait can have meant the question that now has this id."""
-        version = self.step.version(id)
-        id_is_reused = version[1] > 0
-        return not id_is_reused or version in self._seen
+    def _is_reused(self, id: str) -> bool:
+        """Whether a worker of an earlier release has asked a second question under this id."""
+        answer = self.step.answer_to.get(id)
+        return answer is not None and answer.is_delivered
 
     def _replay_asks(self, id: str) -> bool:
         """A replay reruns the checkpoint's own tasks, but does not enter a finished subgraph."""

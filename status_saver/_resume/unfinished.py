@@ -12,16 +12,26 @@ walk back until a checkpoint either has an answer, or shows that the run began o
 
 from __future__ import annotations
 
-from langgraph.checkpoint.base import CheckpointTuple
+from typing import Any
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
 from .._store.next_tasks import scheduled, shows_triggers, tasks_by_id
 from .._store.pending_writes import PendingWrites
+
+# The nodes by which `create_agent` and `create_react_agent` call the model.
+_MODEL_NODES = ("model", "agent", "pre_model_hook")
 
 
 def has_unfinished_answer(saved: CheckpointTuple) -> bool | None:
     """What one checkpoint shows, walking back from the latest. None means: ask its parent."""
     step = PendingWrites(saved.pending_writes)
-    if step.at_breakpoint or not _has_work_to_run(saved, step):
+    if (
+        step.at_breakpoint
+        or (step.given_up and not step.answers)
+        or not _has_work_to_run(saved, step)
+    ):
         return False
     if _took_an_answer(step):
         return True
@@ -48,3 +58,43 @@ def _has_work_to_run(saved: CheckpointTuple, step: PendingWrites) -> bool:
 def _took_an_answer(step: PendingWrites) -> bool:
     on_record = any(answer.is_active or answer.was_used for answer in step.answers.values())
     return on_record or any(step.resume_values.values())  # an unwrapped saver has only the latter
+
+
+def only_model_call_is_left(latest: CheckpointTuple, answered: Checkpoint, messages: Any) -> bool:
+    """Whether an agent's approved tool calls have their results, and only its model is next.
+
+    That a pending node has run before proves too little: a supervisor may still have to route to
+    the payment. So the results must be in `messages`, and must have come after the answer.
+
+    Args:
+        answered: The checkpoint at which the answer was given.
+        messages: The latest value of the state key `messages`.
+    """
+    step = PendingWrites(latest.pending_writes)
+    versions = latest.checkpoint["channel_versions"]
+    has_new_messages = versions.get("messages") != answered["channel_versions"].get("messages")
+    if step.answers or not (has_new_messages and _ends_with_all_results(messages)):
+        return False
+    models = {*_MODEL_NODES, *_ran_last(answered)}
+    pending = (task.name for task in scheduled(latest.checkpoint, step.command_writes))
+    return all(name in models or name.endswith(".before_model") for name in pending)
+
+
+def _ends_with_all_results(messages: Any) -> bool:
+    results = set()
+    for message in reversed(messages if isinstance(messages, list) else []):
+        if not isinstance(message, ToolMessage):
+            calls = message.tool_calls if isinstance(message, AIMessage) else []
+            return bool(calls) and all(call["id"] in results for call in calls)
+        results.add(message.tool_call_id)
+    return False
+
+
+def _ran_last(checkpoint: Checkpoint) -> list[str]:
+    """The nodes of the step before a checkpoint. Before a tool call, that is the model's node."""
+    newest = {
+        node: max(seen.values())
+        for node, seen in checkpoint["versions_seen"].items()
+        if seen and not node.startswith("__")
+    }
+    return [node for node, version in newest.items() if version == max(newest.values())]

@@ -4,7 +4,8 @@ start        the first read: take the lock, and load what the rules need
 admission    whether the run may go ahead, and with which answers
 run          what the graphs of a run share; its docstring follows one resume from start to end
 graph        the events of one graph, top-level or subgraph
-answers      the run's answers, behind a mutex
+answering    a task's calls of `interrupt()`, and `get_answer`
+shown        which questions the caller's last run returned
 retries      retry policies around `@task`s and subgraphs
 write_queue  the order in which LangGraph's writes and our records reach the saver
 run_lock     when the run releases the thread's lock

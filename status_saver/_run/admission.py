@@ -12,15 +12,23 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from .. import _io as io
-from .._edit.conflicts import Change, changed_values, find_conflicts, part_digests
+from .._edit.conflicts import (
+    Change,
+    changed_values,
+    find_conflicts,
+    has_paused_subgraph,
+    part_digests,
+)
 from .._errors import ResumeError
 from .._langgraph.loop import Loop
 from .._options import Options
-from .._resume.acceptance import Accepted, accept, refusal_error
-from .._resume.context import NO_CONFLICTS, EditConflicts, Guards, ResumeContext
+from .._resume.acceptance import accept, refusal_error
+from .._resume.context import NO_CONFLICTS, EditConflicts, ResumeContext
+from .._resume.delivery import Accepted
 from .._resume.messages import Refuse
 from .._resume.rules import decide
 from .._resume.thread_facts import ThreadFacts
+from .._resume.unfinished import only_model_call_is_left
 from .._store.digest import Reload, UnserializedValue
 from .._store.next_tasks import tasks_by_id
 from .start import FirstRead
@@ -29,7 +37,7 @@ logger = logging.getLogger("status_saver")
 
 
 class Admitted(NamedTuple):
-    accepted: Accepted = Accepted([], {}, [])
+    accepted: Accepted = Accepted()
     answered_ids: frozenset[str | None] | None = None
     """If waiting tasks may be skipped: the ids of the questions whose tasks must run."""
     awaiting_correction: Collection[str] = ()
@@ -44,12 +52,7 @@ class Admission:
         self._first = first
         self._request = first.request
         self._reload = reload
-        self._guards = Guards(
-            require_ids=options.require_ids,
-            match_questions=bool(options.match_questions),
-            protect_pauses=options.protect_pauses,
-            protect_answers=options.protect_answers,
-        )
+        self._options = options
         self._old_values = self._find_old_values() if self._request.has_update else {}
         # Taken now, because a reducer may change the old values in place.
         has_own_inputs = first.paused and (first.paused.has_sends or first.subgraphs)
@@ -57,7 +60,9 @@ class Admission:
 
     def before_input(self) -> None:
         """Raises if a request that has no answer is refused."""
-        if not self._request.answers:
+        history = self._first.history
+        has_past = history.head or history.superseded or self._request.resumes
+        if has_past and not self._request.answers:
             self._check_without_answer(NO_CONFLICTS)
 
     def after_input(self) -> Admitted | ResumeError:
@@ -73,8 +78,8 @@ class Admission:
         if isinstance(decision, Refuse):
             return refusal_error(self._loop.thread_id, decision, context)
         accepted = accept(context, decision, at=io.now(), by=self._answered_by())
-        for warning in accepted.warnings:
-            logger.warning("Thread %r: %s", self._loop.thread_id, warning)
+        for id in context.stale_ids if self._request.kind == "by id" else ():
+            logger.warning("Thread %r: dropped the stale answer to %s.", self._loop.thread_id, id)
         if not self._may_skip_tasks(context, accepted):
             return Admitted(accepted)
         answered_ids = frozenset({*accepted.resent, *(answer.id for answer in accepted.answers)})
@@ -85,7 +90,7 @@ class Admission:
     def _check_without_answer(self, conflicts: EditConflicts) -> None:
         history = self._first.history
         tasks = []
-        if self._guards.protect_pauses and history.head:
+        if history.head:
             # New input is refused even if a deploy has removed the node that asked.
             tasks = [
                 id
@@ -96,8 +101,6 @@ class Admission:
         decision = decide(context)
         if isinstance(decision, Refuse):
             raise refusal_error(self._loop.thread_id, decision, context)
-        if decision.warning:
-            logger.warning("Thread %r: %s", self._loop.thread_id, decision.warning)
 
     def _context(self, tasks: Iterable[str], conflicts: EditConflicts) -> ResumeContext:
         waited = self._first.waited
@@ -112,21 +115,25 @@ class Admission:
         return ResumeContext(
             self._request,
             thread,
-            self._guards,
-            changes_thread=self._request.has_goto or bool(self._old_values),
+            self._options,
+            sender=self._first.sender,
             is_running=waited is not None and waited.is_repeat,
-            drops_approved_work=self._first.drops_approved_work,
+            drops_approved_work=self._drops_approved_work(),
             conflicts=conflicts,
         )
 
-    def _may_skip_tasks(self, context: ResumeContext, accepted: Accepted) -> bool:
-        """An update may change any task's question.
+    def _drops_approved_work(self) -> bool:
+        head = self._first.history.head
+        answered = self._first.unfinished_answer
+        if head is None or answered is None:
+            return answered is not None
+        return not only_model_call_is_left(head, answered.checkpoint, self._loop.read("messages"))
 
-        An answer with no root task may be for any task.
-        """
-        if self._request.has_update_or_goto or self._loop.pinned_inside:
-            return False
-        return context.pause_is_protected and all(answer.root_task for answer in accepted.answers)
+    def _may_skip_tasks(self, context: ResumeContext, accepted: Accepted) -> bool:
+        if self._request.has_update_or_goto or self._loop.pinned_inside or context.is_fork:
+            return False  # any task's question may have changed
+        # An answer with no root task may be for any task.
+        return all(answer.root_task for answer in accepted.answers)
 
     def _find_old_values(self) -> dict[str, Any]:
         loop = self._loop
@@ -143,8 +150,11 @@ class Admission:
 
     def _conflicts(self) -> EditConflicts:
         first = self._first
-        is_paused = self._request.answers or first.subgraphs or first.history.step.open
-        if not (first.paused and self._old_values and is_paused):
+        if not (first.paused and self._old_values):
+            return NO_CONFLICTS
+        step = first.history.step
+        has_questions = self._request.answers or step.questions or step.answers
+        if not (has_questions or has_paused_subgraph(step, first.subgraphs.values())):
             return NO_CONFLICTS
         removed_parts = self._old_parts
         if removed_parts:

@@ -16,12 +16,10 @@ from langgraph.types import Interrupt
 
 from .. import _io as io
 from .._langgraph.loop import Loop
-from .._store.digest import same
 from .._store.pending_writes import PendingWrites, id_of
-from .._store.records import AskedTimes
+from .._store.records import AskedTimes, RecordWrite, record_write
 from .._store.thread_status import parse_time
-from .run import Run
-from .write_queue import RecordWrite, WriteQueue, record_write
+from .write_queue import WriteQueue
 
 _CLOSE_ENOUGH = timedelta(seconds=1)
 
@@ -29,9 +27,8 @@ _CLOSE_ENOUGH = timedelta(seconds=1)
 class AskedTimesRecorder:
     """For the one step of a run in which questions are asked, as the run ends with that step."""
 
-    def __init__(self, loop: Loop, run: Run, queue: WriteQueue) -> None:
+    def __init__(self, loop: Loop, queue: WriteQueue) -> None:
         self._loop = loop
-        self._run = run
         self._queue = queue
         self._mutex = threading.Lock()
         self._paused: set[str] = set()
@@ -83,14 +80,8 @@ class AskedTimesRecorder:
             delay = parse_time(now) - parse_time(self._loop.checkpoint["ts"])
             # Under durability="exit", the checkpoint gets the time at which the run ends.
             return self._loop.stores_every_step and delay > _CLOSE_ENOUGH
-        id = id_of(question)
-        before = stored.open.get(id) or stored.correctable.get(id)
-        if before is None or self._run.version_of_new_question(id) != stored.version(id):
-            return True
-        # With `match_questions` a changed question has a new id. Without it, compare the values.
-        matcher = self._run.matcher
-        is_unchanged = matcher.is_on or same(before.interrupt, question)
-        return not (is_unchanged or matcher.matches(before.interrupt, question.value))
+        id = id_of(question)  # a question that has changed has a new id
+        return id not in stored.open and id not in stored.correctable
 
 
 def _times_to_keep(stored: PendingWrites) -> dict[str, str]:

@@ -13,15 +13,16 @@ from langgraph.checkpoint.base import Checkpoint
 from langgraph.types import Command, Interrupt, PregelExecutableTask
 
 from .. import _names as lg
+from .._errors import ResumeError
 from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes
 from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
 from .._langgraph.versions import unsupported
 from .._options import Options
 from .._resume.context import RunFindings
-from .._resume.delivery import Task
 from .._resume.skipping import tasks_to_skip
-from .._resume.task_answers import TaskAncestry, TrackedAnswer
+from .._resume.task_answers import Task
+from .._resume.tracked_answer import TaskAncestry, TrackedAnswer
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import (
     NO_WRITES_YET,
@@ -31,13 +32,14 @@ from .._store.pending_writes import (
     id_of,
 )
 from .._store.put_writes import TaskEnd, amend, how_task_ended
+from .._store.records import record_write
 from .._untracked.restore import UntrackedValues
+from .answering import TaskListener, answer_is_returned
 from .asked_times import AskedTimesRecorder
-from .ending import RunEnding
 from .retries import Retries
 from .run import Run
 from .tool_calls import warn_if_calls_repeat
-from .write_queue import ExtraWrites, WriteQueue, record_write
+from .write_queue import Records, WriteQueue
 
 
 class GraphRun:
@@ -49,7 +51,6 @@ class GraphRun:
         self.lock = run.lock
         self._loop = loop
         self._parent = parent
-        self._answers = run.answers
         self._pinned = loop.pinned
         self._ancestry: TaskAncestry = ancestry_of(loop.config, parent._ancestry) if parent else ()
         # A subgraph that a node resumes with a Command of its own gets that answer from LangGraph.
@@ -75,12 +76,16 @@ class GraphRun:
 
         self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
         self._queue = WriteQueue(loop, self._hooks, run.lock)
-        self._asked_times = AskedTimesRecorder(loop, run, self._queue)
+        self._asked_times = AskedTimesRecorder(loop, self._queue)
         self._untracked: UntrackedValues = UntrackedValues(
             loop, options or run.options, parent._untracked if parent else None
         )
-        self._retries: Retries = Retries(
-            loop, self._hooks, parent._retries if parent else None, run.answers.has_answers_under
+
+    @functools.cached_property
+    def _retries(self) -> Retries:
+        parent = self._parent._retries if self._parent else None
+        return Retries(
+            self._loop, self._hooks, parent, lambda task: self.run.delivery.has_answers_under(task)
         )
 
     # The graph starts
@@ -145,9 +150,16 @@ class GraphRun:
         loop.pass_breakpoint()
         loop.count_deltas_once()
         answered_ids = self.run.admitted.answered_ids
-        if answered_ids is not None and not (self._has_moved_on or loop.reruns_finished_tasks):
-            self._skipped = tasks_to_skip(self._loaded_step, answered_ids, loop.next_tasks())
+        skips_waiting = self.run.options.skips_waiting_tasks
+        may_skip = skips_waiting or self._loaded_step.correctable
+        is_same_step = not (self._has_moved_on or loop.reruns_finished_tasks)
+        if answered_ids is not None and may_skip and is_same_step:
+            self._skipped = tasks_to_skip(
+                self._loaded_step, answered_ids, loop.next_tasks(), skips_waiting=skips_waiting
+            )
             self._hooks.skip(self._skipped)
+            if not loop.is_nested:
+                self.run.shows(id_of(q) for listed in self._skipped.values() for q in listed)
         self._untracked.restore(self._loaded_step, self._skipped)
 
     # Tasks start
@@ -161,15 +173,14 @@ class GraphRun:
         for task in tasks:
             if task.retry_policy or task.id in stored.attempts:
                 self._retries.prepare(RunningTask(task), stored)
-            if task.id in stored.asked and task.id not in self._skipped:
-                self._prepare_to_ask_again(RunningTask(task))
-        if not self._answers.is_open:
+        if not (stored.asked or self.run.delivery.is_resumed_step):
             return None
         return self._prepare_answers(map(RunningTask, tasks), new_step=new_step)
 
     def _prepare_answers(self, tasks: Iterable[RunningTask], *, new_step: bool) -> Prepare | None:
         """Give each task its answers, or skip it. Returns the I/O that stores their records."""
-        to_store = self._answers.unsaved() if new_step and not self._loop.is_nested else []
+        delivery = self.run.delivery
+        to_store = delivery.unsaved() if new_step and not self._loop.is_nested else []
         copies = self._subgraph_configs()
         for task in tasks:
             if task.id in self._skipped:
@@ -178,38 +189,33 @@ class GraphRun:
                 to_store += self._give_answers(task, copies)
         if not to_store:
             return None
-        return lambda: self._queue.store_now(self._answers.writes_for(to_store))
+        return lambda: self._queue.store_now(delivery.writes_for(to_store))
 
     def _start_step(self) -> None:
         loop = self._loop
         resumed_step_has_ended = self._has_started_a_step and not loop.is_nested
         self._has_started_a_step = True
         self._tasks = {}
-        if resumed_step_has_ended and self._answers.is_open:
-            self._answers.step_ended()
+        if resumed_step_has_ended and self.run.delivery.is_resumed_step:
+            self.run.delivery.step_ended()
             self._stop_if_an_answer_is_lost(())
-            self._answers.close()
+            self.run.leave_resumed_step(self._queue)
         if self._stored_step.handled and not loop.reruns_finished_tasks:
             loop.keep_finished_handlers()
         if not loop.stores_every_step:
             self._untracked.remember_sends()
             self.lock.thread_lock.check()  # the next write, which would check too, may be far off
 
-    def _prepare_to_ask_again(self, running: RunningTask) -> None:
-        """For a task that has asked in an earlier run."""
-        if not running.will_run:
-            return
-        warn_if_calls_repeat(running.name, self._loop.runnable_of(running.name), running.input)
-        if not self._answers.concerns(ancestry_of(running.config, self._ancestry)):
-            task = Task(running.id, running.ns, (), self._stored_step)
-            running.watch_answers(functools.partial(self._answers.delivered_by_langgraph, task))
-
     def _give_answers(
         self, running: RunningTask, copies: tuple[RunnableConfig, ...]
     ) -> list[TrackedAnswer]:
         """Returns the task's answers, whose records must be stored before the task starts."""
         ancestry = ancestry_of(running.config, self._ancestry)
-        if not self._answers.concerns(ancestry):
+        delivery = self.run.delivery
+        may_get_an_answer = delivery.concerns(ancestry)
+        if running.id in self._stored_step.asked:
+            warn_if_calls_repeat(running.name, self._loop.runnable_of(running.name), running.input)
+        elif not may_get_an_answer:
             return []
         self._stop_if_an_answer_is_lost(self._ancestry or ancestry[:1])
         task = Task(
@@ -222,21 +228,23 @@ class GraphRun:
             self._we_deliver,
         )
         self._tasks[task.id] = task
-        answers = self._answers.give_to(running, task, replay=self._replays_answers)
-        if error := self.run.error_for(RunFindings(answer_is_ambiguous=answers is None)):
-            raise error
-        if len(ancestry) == 1:
+        answers = delivery.start(task, running.resume_values, replay=self._replays_answers)
+        if answers is None:
+            raise cast(ResumeError, self.run.error_for(RunFindings(answer_is_ambiguous=True)))
+        running.listen_to_questions(TaskListener(delivery, task, answers))
+        if may_get_an_answer and len(ancestry) == 1:
             running.listen_to_unhooked_calls(self._answer_unhooked_call)
-        return answers or []
+        return [reply.tracked for reply in answers.replies if reply.tracked]
 
     def _answer_unhooked_call(self, call: UnhookedCall) -> UnhookedAnswer | None:
         ancestry = ancestry_of(call.config, cast(GraphRun, call.listener)._ancestry)
         id = "|".join(map(str, (ancestry[0], *call.location)))
         task = Task(id, call.config[lg.CONF]["checkpoint_ns"], ancestry, NO_WRITES_YET)
-        reply = self._answers.ask(task, call.position, call.question)
+        delivery = self.run.delivery
+        reply = delivery.ask(task, call.position, call.question)
         if reply is None or reply.tracked is None or reply.value is None:
             return None
-        on_answer = functools.partial(self._answers.consumed, task, call.position, reply)
+        on_answer = functools.partial(answer_is_returned, delivery, task, call.position, reply)
         return UnhookedAnswer(reply.value, on_answer)
 
     # Tasks end
@@ -247,7 +255,8 @@ class GraphRun:
 
     def on_node_returned(self, task: str) -> None:
         if task in self._tasks:
-            self._answers.node_returned(self._tasks[task].ancestry)
+            # The node's side effects have happened, though its output is lost.
+            self.run.delivery.work_is_done(self._tasks[task].ancestry)
 
     def on_task_end(self, task: str, writes: Writes, keep: Callable[[str, Writes], None]) -> None:
         if task == lg.NULL_TASK_ID and self._we_deliver:
@@ -256,16 +265,12 @@ class GraphRun:
             return
         self._unchanged_tasks.discard(task)
         how = how_task_ended(writes)
-        if how == "paused" and task not in self._skipped:
-            writes = self._task_asked(task, writes)
-            if not self._loop.is_nested:
-                stored = None if self._has_moved_on else self._stored_step
-                questions = as_questions(writes[0][1])
-                self._asked_times.task_paused(task, questions, stored, self._skipped)
-        elif how == "failed":
-            self._task_failed(task, error=writes[-1][1])
-        if task in self._tasks:
-            self._answers.task_ended(self._tasks[task].ancestry, writes)
+        if how == "paused":
+            writes = self._task_paused(task, writes)
+        elif how != "finished":
+            self._task_failed(task, how, error=writes[-1][1])
+        elif task in self._tasks:
+            self.run.delivery.finished(self._tasks[task].ancestry)
         if self._asked_times.has_unsaved:
             self._asked_times.task_ended(task)
         if self.lock.releases_early:
@@ -277,39 +282,50 @@ class GraphRun:
         self, task: str, writes: Writes, how: TaskEnd, keep: Callable[[str, Writes], None]
     ) -> None:
         if how == "paused":  # before `keep`, which puts the questions into the stream
-            ids = map(id_of, as_questions(writes[0][1]))
-            self.lock.questions_streamed(map(self.run.version_of_new_question, ids))
+            self.lock.questions_streamed(map(id_of, as_questions(writes[0][1])))
         keep(task, writes)
         if not self._loop.is_nested:
             self.lock.task_ended(task, pauses=how == "paused" and not self._loop.is_call(task))
 
-    def _task_failed(self, task: str, error: object) -> None:
-        self._failed_tasks.add(task)
-        if not (isinstance(error, asyncio.CancelledError) or self._loop.is_call(task)):
-            self.run.task_failed()
+    def _task_failed(self, task: str, how: TaskEnd, error: object) -> None:
+        if task in self._tasks:
+            self.run.delivery.failed(self._tasks[task].ancestry)
+        if how == "failed":
+            self._failed_tasks.add(task)
+            if not (isinstance(error, asyncio.CancelledError) or self._loop.is_call(task)):
+                self.run.a_task_has_failed = True
 
-    def _task_asked(self, id: str, writes: Writes) -> Writes:
-        config = self._loop.task_config(id)
-        ancestry = ancestry_of(config, self._ancestry)
-        if attempts := self._retries.question_asked(ancestry):
-            self._queue.add_records(attempts)
-        step = self._stored_step
-        if not (self.run.matcher.is_on or step.carried):
-            return writes
-
-        # Answers go by the question's value, so a changed question needs a new id.
-        task = self._tasks.get(id) or Task(id, config[lg.CONF]["checkpoint_ns"], ancestry, step)
-        most_answers = self._answers.most_answers(task)
-        for question in as_questions(writes[0][1]):
-            if is_asked_in(task.ns, id_of(question), most_answers):
-                self._answers.set_id(task, question)
-                if self._answers.is_open:
-                    self._tasks[id] = task
-        consumed_nothing = len(writes) == 1
-        if consumed_nothing and step.resume_values.get(id):
+    def _task_paused(self, id: str, writes: Writes) -> Writes:
+        questions = as_questions(writes[0][1])
+        if id not in self._skipped:
+            self._task_asked(id, questions)
+        if id in self._tasks:
+            self.run.delivery.paused(self._tasks[id].ancestry, questions)
+        consumed_nothing = len(writes) == 1 and id not in self._skipped
+        if consumed_nothing and self._we_deliver and self._stored_step.resume_values.get(id):
             # Clear the old answers. An unwrapped worker would give them to the new question.
             return [*writes, (lg.RESUME, [])]
         return writes
+
+    def _task_asked(self, id: str, questions: Sequence[Interrupt]) -> None:
+        loop = self._loop
+        delivery = self.run.delivery
+        config = loop.task_config(id)
+        ancestry = ancestry_of(config, self._ancestry)
+        if attempts := self._retries.question_asked(ancestry):
+            self._queue.add_records(attempts)
+
+        # Answers go by the question's value, so a changed question needs a new id.
+        ns = config[lg.CONF]["checkpoint_ns"]
+        task = self._tasks.get(id) or Task(id, ns, ancestry, self._stored_step)
+        for question in questions if self._we_deliver else ():
+            if is_asked_in(ns, id_of(question), delivery.most_answers(task)):
+                question.id = delivery.id_for(task, question)
+
+        if not loop.is_nested:
+            self.run.shows(map(id_of, questions))
+            stored = None if self._has_moved_on else self._stored_step
+            self._asked_times.task_paused(id, questions, stored, self._skipped)
 
     # Writes go to the saver
 
@@ -321,42 +337,43 @@ class GraphRun:
     def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
         if not self._untracked.is_idle:
             checkpoint.update(self._untracked.for_checkpoint(checkpoint))
-        extra = self._answers.around_checkpoint(self._ancestry) if self._answers.is_open else None
-        return self._queue.add_checkpoint(args, extra)
+        delivery = self.run.delivery
+        if not delivery.is_resumed_step:
+            return self._queue.add_checkpoint(args, None)
+        delivery.work_is_done(self._ancestry)
+        return self._queue.add_checkpoint(args, delivery.records_before(self._ancestry))
 
     def on_batch(self, config: RunnableConfig, writes: Writes, task: str, *path: str) -> object:
         if task in self._unchanged_tasks and self._is_for_current_step(config):
             return None  # before 1.2.16, durability="exit" stores again all that it loaded
-        extra, awaits_correction = (
-            self._records_around(task, writes) if self._answers.is_open else (None, False)
-        )
+        is_resumed_step = self.run.delivery.is_resumed_step
+        records = self._records_before(task) if is_resumed_step else None
         if not self._untracked.is_idle:
             writes = self._untracked.for_batch(writes, task)
-        if not self._has_moved_on or self._answers.is_open or self._failed_tasks:
+        if not self._has_moved_on or is_resumed_step or self._failed_tasks:
             writes = amend(
                 writes,
                 task,
                 self._stored_step,
                 self.run.matcher.reload,
                 recorded=self._we_deliver,
-                awaits_correction=awaits_correction,
+                awaits_correction=self._awaits_correction(writes),
                 failed_before=task in self._failed_tasks,
             )
         if not writes:
-            return self._queue.add_extra(extra) if extra else None
-        return self._queue.add_batch((config, writes, task, *path), extra)
+            return self._queue.add_records(records) if records else None
+        return self._queue.add_batch((config, writes, task, *path), records)
 
-    def _records_around(self, id: str, writes: Writes) -> tuple[ExtraWrites | None, bool]:
-        """The records to store with a batch, and whether its task still awaits a correction."""
-        is_paused = how_task_ended(writes) == "paused"
-        listed = as_questions(writes[0][1]) if is_paused else ()
-        # A skipped question that awaits a correction is listed again, but was not asked again.
-        asked = [q for q in listed if id_of(q) not in self.run.admitted.awaiting_correction]
-        if task := self._tasks.get(id):
-            extra = self._answers.around_writes(task.ancestry, asked)
-        else:
-            extra = self._answers.around_writes(self._ancestry, ())
-        return extra, len(asked) < len(listed)
+    def _records_before(self, id: str) -> Records | None:
+        task = self._tasks.get(id)
+        return self.run.delivery.records_before(task.ancestry if task else self._ancestry)
+
+    def _awaits_correction(self, writes: Writes) -> bool:
+        """Whether a task lists a question that was skipped, and so must keep its error."""
+        skipped_ids = self.run.admitted.awaiting_correction
+        if not skipped_ids or how_task_ended(writes) != "paused":
+            return False
+        return any(id_of(question) in skipped_ids for question in as_questions(writes[0][1]))
 
     # The graph ends
 
@@ -371,8 +388,7 @@ class GraphRun:
             self._subgraph_ended(how)
         else:
             self._asked_times.store()
-            ending = RunEnding(self.run, self._loop, self._queue, has_moved_on=self._has_moved_on)
-            ending.finish(how)
+            self.run.end(how, self._queue, has_moved_on=self._has_moved_on)
 
     def _subgraph_ended(self, how: GraphEnd) -> None:
         if how in ("finished", "breakpoint"):
@@ -393,7 +409,7 @@ class GraphRun:
 
     def _stop_if_an_answer_is_lost(self, ancestry: TaskAncestry) -> None:
         """Stop if a task under `ancestry` has finished without asking for its answer."""
-        if self.run.has_lost_an_answer(ancestry):
+        if self.run.delivery.has_lost_an_answer(ancestry):
             self.run.report_lost_answer()
             self._loop.pause(())
 

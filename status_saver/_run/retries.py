@@ -20,10 +20,9 @@ from .._langgraph.attempts import CallCounters
 from .._langgraph.hooks import Hooks
 from .._langgraph.loop import Loop
 from .._langgraph.tasks import RunningTask
-from .._resume.task_answers import TaskAncestry
+from .._resume.tracked_answer import TaskAncestry
 from .._store.pending_writes import PendingWrites
-from .._store.records import Attempt
-from .write_queue import RecordWrite, record_write
+from .._store.records import Attempt, RecordWrite, record_write
 
 
 class Retries:

@@ -6,7 +6,7 @@ happens when a caller sends `Command(resume={id: "yes"})` to a thread that waits
 1. LangGraph reads the checkpoint. `start.py` takes the thread's lock first, and then reads.
 2. LangGraph is about to apply the Command. `Run.start` removes the answer from the Command, lets
    LangGraph apply the rest, and asks the rule table (`admission.py`). The table accepts the answer.
-3. The step's tasks are about to start. `RunAnswers` finds that the answer belongs to `pay`, and
+3. The step's tasks are about to start. `Delivery` finds that the answer belongs to `pay`, and
    its record is stored. From here on, a crash cannot lose the answer.
 4. `pay` calls `interrupt()`, which returns "yes".
 5. `pay` returns. Its output is stored, and then the next checkpoint.
@@ -21,21 +21,24 @@ import logging
 from collections.abc import Callable, Iterable
 
 from .._errors import ResumeError, StaleResumeError, error_for
+from .._langgraph.hooks import GraphEnd
 from .._langgraph.loop import Loop
 from .._options import Options
 from .._resume.context import RunFindings
+from .._resume.delivery import ChangedQuestion, Delivery
 from .._resume.history import History
 from .._resume.matching import QuestionMatcher
+from .._resume.messages import keeps_changing
 from .._resume.request import Request
 from .._resume.rules import refusal_for
-from .._resume.task_answers import TaskAncestry
 from .._resume.thread_facts import lost_a_node
 from .._store.checkpoint_ids import id_after
 from .._store.digest import Reload
-from .._store.pending_writes import PendingWrites, QuestionVersion
+from .._store.pending_writes import PendingWrites
+from .._store.records import Breakpoint, Marker, Record, record_write
 from .admission import Admission, Admitted
-from .answers import RunAnswers
 from .start import FirstRead
+from .write_queue import WriteQueue
 
 logger = logging.getLogger("status_saver")
 
@@ -47,11 +50,12 @@ class Run:
         self.first = first
         self.lock = first.lock
         self.matcher = QuestionMatcher(options.match_questions, reload)
-        self.answers = RunAnswers(self.matcher, loop.thread_id)
+        self.thread_id = loop.thread_id
+        self.delivery = Delivery(self.matcher)
+        self.admitted = Admitted()
+        self.a_task_has_failed = False
         self._loop = loop
-        self._admitted = Admitted()
         self._newest_checkpoint_id = first.latest_id
-        self._a_task_has_failed = False
         self.tasks_at_breakpoints: set[str] = set()  # a subgraph below each has reached one
         self._has_logged_never_consumed = False
 
@@ -84,17 +88,15 @@ class Run:
         if isinstance(result, ResumeError):
             self._raise_or_log(result)
             return False
-        self._admitted = result
-        resumes_the_step = loop.checkpoint["id"] == loaded_id
-        if resumes_the_step and self._has_answers_to_track(history.step):
-            self.answers.open(history.step, result.accepted, loop.write_config)
+        self.admitted = result
+        if loop.checkpoint["id"] == loaded_id:
+            self.delivery = Delivery(self.matcher, history.step, loop.write_config, result.accepted)
         return True
 
     def enter_subgraph(self, loop: Loop, step: PendingWrites) -> None:
         """A subgraph continues from `step`. Only now can we see whether its nodes still exist."""
-        answered = self.answers.enter_subgraph(step)
-        protects = self.options.protect_pauses and self.first.request.resumes
-        at_stake = list(step.open) if protects else answered
+        answered = self.delivery.enter_subgraph(step)
+        at_stake = list(step.open) if self.first.request.resumes else answered
         if not (at_stake and lost_a_node(loop.checkpoint, step, loop.nodes)):
             return
         tasks = loop.next_tasks()
@@ -106,10 +108,6 @@ class Run:
             self._raise_or_log(error)
             loop.pause([question.interrupt for question in step.open.values()])
 
-    @property
-    def admitted(self) -> Admitted:
-        return self._admitted
-
     # Refusals during the run
 
     def error_for(
@@ -119,15 +117,11 @@ class Run:
         if refuse is None:
             return None
         open_ids = self.first.history.step.open if ids is None else ids
-        return error_for(self._loop.thread_id, refuse.reason, refuse.problem, open_ids)
-
-    def has_lost_an_answer(self, ancestry: TaskAncestry) -> bool:
-        """Whether a task under `ancestry` has finished without asking for its answer."""
-        return self.matcher.is_on and self.answers.any_never_consumed(ancestry)
+        return error_for(self.thread_id, refuse.reason, refuse.problem, open_ids)
 
     def report_lost_answer(self) -> None:
         """Raises. With `strict=False` it logs instead, once."""
-        unanswered = [id for id in self.first.history.step.open if not self.answers.has(id)]
+        unanswered = [id for id in self.first.history.step.open if not self.delivery.has(id)]
         error = self.error_for(RunFindings(answer_was_never_consumed=True), unanswered)
         if error and not self._has_logged_never_consumed:
             self._raise_or_log(error)
@@ -145,25 +139,88 @@ class Run:
             self._newest_checkpoint_id = id
         return id
 
-    def task_failed(self) -> None:
-        self._a_task_has_failed = True
+    def shows(self, ids: Iterable[str]) -> None:
+        if self.first.shown:
+            self.first.shown.add(ids)
 
-    @property
-    def a_task_has_failed(self) -> bool:
-        return self._a_task_has_failed
+    def _shows_nothing(self) -> None:
+        if self.first.shown:
+            self.first.shown.run_failed()
 
-    def version_of_new_question(self, id: str) -> QuestionVersion:
-        """The version that a question which was just asked will have, once it is stored."""
-        if resume_no := self.answers.resume_no_under(id):
-            return id, resume_no
-        head = self.first.history.head
-        is_in_loaded_step = head and head.checkpoint["id"] == self._loop.checkpoint["id"]
-        return self.first.history.step.version(id) if is_in_loaded_step else (id, 0)
+    # Ending
 
-    def _has_answers_to_track(self, step: PendingWrites) -> bool:
-        ids_may_change = self.matcher.is_on or step.carried or self.options.protect_pauses
-        has_answers = self._admitted.accepted.answers or step.answers
-        return bool(has_answers or (step.questions and ids_may_change))
+    def leave_resumed_step(self, queue: WriteQueue) -> None:
+        """The resumed step has ended, and its answers must reach no later step."""
+        self._store_changed_answers(queue)
+        self.delivery = Delivery(self.matcher)
+
+    def end(self, how: GraphEnd, queue: WriteQueue, *, has_moved_on: bool) -> None:
+        """Store why the run stops, and raise if an answer has found no question.
+
+        In the store, a breakpoint, the recursion limit and a crash all leave a checkpoint with work
+        to do. `recover` must continue only the last, so the other two get a record.
+
+        Args:
+            has_moved_on: The run has made a checkpoint since the one that it loaded.
+        """
+        delivery = self.delivery
+        if how == "failed":
+            self._shows_nothing()
+            if missed := delivery.run_failed():
+                queue.add_records(delivery.writes_for(missed))
+        if how == "out of steps":
+            self._store_record(Marker("out_of_steps", {}), queue)
+        if has_moved_on:
+            delivery.step_ended()
+
+        lost_answer = delivery.has_lost_an_answer()
+        if how == "paused":
+            is_at_breakpoint = bool(self.tasks_at_breakpoints)
+        else:
+            is_at_breakpoint = how == "breakpoint" or lost_answer
+        if is_at_breakpoint:
+            delivery.reached_breakpoint()
+        if is_at_breakpoint or how not in ("paused", "failed"):
+            self._store_changed_answers(queue)
+        if is_at_breakpoint:
+            last_resume = 0 if has_moved_on else delivery.last_resume
+            self._store_record(Breakpoint(last_resume, lost_answer and how != "paused"), queue)
+            self.shows([self._loop.checkpoint["id"]])
+
+        if how == "failed":
+            return
+        if lost_answer:
+            self.report_lost_answer()
+        for change in delivery.changed:
+            self._report_change(change)
+
+    def _store_changed_answers(self, queue: WriteQueue) -> None:
+        if records := self.delivery.records_before():
+            queue.add_records(records)
+
+    def _store_record(self, record: Record, queue: WriteQueue) -> None:
+        self._loop.store_now()  # a record must not be stored before its checkpoint
+        queue.add_records([record_write(self._loop.write_config, record)])
+
+    def _report_change(self, change: ChangedQuestion) -> None:
+        """Any question may change once. One that changes at every answer can never be answered.
+
+        But a price may well move twice, and a node that asks in a new order on each run passes over
+        an answer or two before it takes them all. Such changes get one more round.
+        """
+        shown, asked, times = change
+        what_differs = self.matcher.what_differs(shown, asked.value)
+        if times >= (2 if self.matcher.looks_like_noise(shown, asked.value) else 3):
+            reason, problem = keeps_changing(what_differs)
+            self._shows_nothing()
+            self._raise_or_log(error_for(self.thread_id, reason, problem, [asked.id]))
+        else:
+            logger.warning(
+                "Thread %r: question %s has changed since it was shown (%s), and is asked anew.",
+                self.thread_id,
+                shown.id,
+                what_differs,
+            )
 
     def _raise_or_log(self, error: ResumeError) -> None:
         if self.options.strict or not isinstance(error, StaleResumeError):

@@ -18,7 +18,6 @@ from .._langgraph.run_end import RunExitHook
 from .._langgraph.tasks import RunningTask
 from .._locks.base import Lock
 from .._locks.lease import LockLease
-from .._store.pending_writes import QuestionVersion
 
 
 class RunLock:
@@ -41,7 +40,7 @@ class RunLock:
     def tasks_added(self, tasks: Iterable[RunningTask]) -> None:
         pass
 
-    def questions_streamed(self, versions: Iterable[QuestionVersion]) -> None:
+    def questions_streamed(self, ids: Iterable[str]) -> None:
         pass
 
     def task_ended(self, task: str, *, pauses: bool) -> None:
@@ -86,9 +85,9 @@ class HeldRunLock(RunLock):
             else:
                 self._ended.add(task.id)
 
-    def questions_streamed(self, versions: Iterable[QuestionVersion]) -> None:
+    def questions_streamed(self, ids: Iterable[str]) -> None:
         """Resumes that wait in this process may answer these, though they are not stored yet."""
-        self.lease.streamed.update(versions)
+        self.lease.streamed.update(ids)
 
     def task_ended(self, task: str, *, pauses: bool) -> None:
         """A top-level task of a stream has ended, and its writes are submitted."""

@@ -6,8 +6,7 @@ LangGraph's `_first`, which is a plain function even in an async run.
 
 from __future__ import annotations
 
-import logging
-import math
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,43 +17,47 @@ from .. import _io as io
 from .._langgraph.loop import Loop
 from .._locks.choose import ANY_STORE, Locks
 from .._locks.lease import LockLease
-from .._locks.waiting import Advice, wait_for_lock
+from .._locks.waiting import Advice, take_if_free_by, wait_for_lock
 from .._names import CONF, CONFIG_KEY_LEASE
 from .._options import Options
 from .._reads.through_saver import (
     config_at,
-    has_approved_work_left,
+    find_unfinished_answer,
+    has_question_or_approved_work,
     read_all_subgraphs,
     read_history,
     read_subgraphs,
 )
-from .._resume.history import MAX_LOOKBACK, History
+from .._resume.context import UNKNOWN_SENDER, Sender
+from .._resume.history import History
 from .._resume.overlap import WaitingResume
 from .._resume.request import Request
 from .._store.digest import Reload
 from .._store.paused_step import PausedStep
+from .._store.pending_writes import PendingWrites
 from .run_lock import NO_LOCK, HeldRunLock, RunLock, calling_lock
+from .shown import Shown
 
-logger = logging.getLogger("status_saver")
-
-NEW_INPUT_LOCK_WAIT = 1.0
-"""Seconds that new input waits to hear whether the lock is free, before it starts without it."""
+NEW_INPUT_GRACE = 0.5
+"""Seconds that new input gives another run to end or to ask, if nothing is at stake yet."""
 
 
 class FirstRead(NamedTuple):
     request: Request
     history: History
+    shown: Shown | None = None
+    sender: Sender = UNKNOWN_SENDER
     lock: RunLock = NO_LOCK
     waited: WaitingResume | None = None
     """Set if another run had the thread when this run arrived."""
     latest_id: str = ""
-    """The id of the thread's latest checkpoint, if the config named a checkpoint and it was read.
-    """
+    """The id of the thread's latest checkpoint, if the config named a checkpoint."""
     paused: PausedStep | None = None
-    """Under `protect_pauses`: the step that the Command's `update` must be checked against."""
+    """The step that the Command's `update` must be checked against."""
     subgraphs: Mapping[str, CheckpointTuple] = {}
     """The subgraphs that the tasks of `paused` have started."""
-    drops_approved_work: bool = False
+    unfinished_answer: CheckpointTuple | None = None
+    """For new input: the checkpoint of an answer from which work is left."""
 
 
 def first_read(
@@ -66,53 +69,58 @@ def first_read(
     locks: Locks | None,
 ) -> io.Op[FirstRead]:
     request = Request.of(loop.input, reload)
-    lock, waited = yield from _take_lock(inner, config, loop, options, request, locks)
+    shown = Shown(loop.thread_id)
+    lock, waited = yield from _take_lock(inner, config, loop, options, request, locks, shown)
 
     saved = yield from io.get(inner, config)
     latest = None
-    may_be_refused = options.guards_new_input or (saved and request.answers)
-    if config[CONF].get("checkpoint_id") and may_be_refused:
+    if config[CONF].get("checkpoint_id"):
         latest = yield from io.get(inner, config_at(config, None))
     if saved:
         loop.convert_joins(saved.checkpoint)
-        if options.guards_new_input and not request.resumes and loop.reenters(saved.metadata):
+        if not request.resumes and loop.reenters(saved.metadata):
             request = Request("no answer", {})
     history = History(
         saved, request, every_step=loop.stores_every_step, latest=latest, waited=bool(waited)
     )
+    latest_id = latest.checkpoint["id"] if latest else ""
+    first = FirstRead(request, history, shown, lock=lock, waited=waited, latest_id=latest_id)
+
+    if not request.resumes:
+        newest = latest or saved
+        is_fork = saved and history.superseded  # that leaves the work behind on purpose
+        if newest is None or is_fork or not options.protect_answers:
+            return first
+        answered = yield from find_unfinished_answer(inner, config, newest)
+        return first._replace(unfinished_answer=answered)
+
+    if request.kind == "without id":
+        named_step = yield from _read_named_step(inner, config, history)
+        first = first._replace(sender=Sender(shown.before, named_step))
+        was_shown = history.step.open and shown.before >= history.step.open.keys()
+        history.reads_turn = options.require_ids is None and not was_shown
     if request.answers:
         yield from read_history(inner, config, history)
         if history.wants_subgraphs():
             yield from read_all_subgraphs(inner, config, history, loop.node_facts)
-
-    first = FirstRead(request, history, lock, waited, latest.checkpoint["id"] if latest else "")
-    if not request.resumes:
-        drops = yield from _drops_approved_work(inner, config, loop, options, saved, latest)
-        return first._replace(drops_approved_work=drops)
-    if options.protect_pauses and request.has_update and saved:
+    if request.has_update and saved:
         paused = PausedStep(saved, history.step, loop.node_facts)
         subgraphs = yield from read_subgraphs(inner, config, paused)
         return first._replace(paused=paused, subgraphs=subgraphs)
     return first
 
 
-def _drops_approved_work(
-    inner: io.Saver,
-    config: RunnableConfig,
-    loop: Loop,
-    options: Options,
-    saved: CheckpointTuple | None,
-    latest: CheckpointTuple | None,
-) -> io.Op[bool]:
-    """For new input. A fork from an earlier checkpoint is deliberate, and does not count."""
-    if not config[CONF].get("checkpoint_id"):
-        latest = saved
-    if latest is None or loop.reenters(latest.metadata):
-        return False
-    if saved and saved.checkpoint["id"] != latest.checkpoint["id"]:
-        return False
-    max_reads = math.inf if options.protect_answers else MAX_LOOKBACK  # for a mere warning
-    return (yield from has_approved_work_left(inner, config, latest, max_reads=max_reads))
+def _read_named_step(
+    inner: io.Saver, config: RunnableConfig, history: History
+) -> io.Op[PendingWrites | None]:
+    """The step at the checkpoint that the config names, which may be that of a subgraph."""
+    keys = config[CONF]
+    ns, id = max((keys.get("checkpoint_map") or {"": None}).items(), key=lambda item: len(item[0]))
+    if not ns:
+        is_named = history.head and keys.get("checkpoint_id") == history.head.checkpoint["id"]
+        return history.step if is_named else None
+    saved = yield from io.get(inner, {CONF: {**keys, "checkpoint_ns": ns, "checkpoint_id": id}})
+    return PendingWrites(saved.pending_writes) if saved and saved.checkpoint["id"] == id else None
 
 
 def _take_lock(
@@ -122,6 +130,7 @@ def _take_lock(
     options: Options,
     request: Request,
     locks: Locks | None,
+    shown: Shown,
 ) -> io.Op[tuple[RunLock, WaitingResume | None]]:
     if handed_over := config[CONF].get(CONFIG_KEY_LEASE):
         # `recover` holds the lock already. It passes the lease in a list, which this run empties.
@@ -129,29 +138,47 @@ def _take_lock(
     if locks is None:
         return NO_LOCK, None
 
-    must_wait = request.resumes or options.guards_new_input
-    lease = yield from locks.lease(loop.thread_id, is_async=loop.is_async, resumes=must_wait)
+    lease = yield from locks.lease(loop.thread_id, is_async=loop.is_async, resumes=request.resumes)
     lock = HeldRunLock(loop, lease)  # before taking the lease, so that any failure releases it
+    lease.reader = shown.caller if loop.streams else None
     holder = lease.holder()
     if holder and calling_lock().covers(holder, loop):
         return lock, None
-    if not must_wait:
-        yield from _take_if_free(lease, loop.thread_id)
+    if not request.resumes:
+        is_behind_own_stream = holder is not None and holder.reader is shown.caller
+        yield from _take_for_new_input(inner, config, options, lease, is_behind_own_stream)
         return lock, None
     watcher = _ThreadWatcher(inner, config, loop, request, lease)
-    lease.is_required = options.protect_answers and request.resumes
+    lease.is_required = options.protect_answers
     yield from wait_for_lock(lease, options.lock_timeout, watcher.before_retry)
     return lock, watcher.waited
 
 
-def _take_if_free(lease: LockLease, thread_id: str) -> io.Op[None]:
-    """Unwrapped, new input never waits or fails for want of a lock, so it does not here either."""
-    try:
-        if (yield from lease.take(NEW_INPUT_LOCK_WAIT)):
-            return
-    except Exception as error:
-        logger.warning("Thread %r starts without its lock: %r", thread_id, error)
-    lease.take_when_free()
+def _take_for_new_input(
+    inner: io.Saver,
+    config: RunnableConfig,
+    options: Options,
+    lease: LockLease,
+    is_behind_own_stream: bool,
+) -> io.Op[None]:
+    """New input never fails for want of the lock, unless it could drop a question or approved work.
+
+    The run that has the lock may be just about to ask, as when a message is sent twice. So new
+    input gives that run a moment before it looks at the thread.
+    """
+    began = time.monotonic()
+    grace = min(NEW_INPUT_GRACE, options.lock_timeout)
+    if is_behind_own_stream or not options.guards_new_input:
+        grace = 0
+    if (yield from take_if_free_by(lease, began + grace)):
+        return
+    latest = (
+        (yield from io.get(inner, config_at(config, None))) if options.guards_new_input else None
+    )
+    if latest and (yield from has_question_or_approved_work(inner, config, latest)):
+        yield from wait_for_lock(lease, options.lock_timeout, began=began)
+    else:
+        lease.take_when_free()
 
 
 class _ThreadWatcher:

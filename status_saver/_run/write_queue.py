@@ -16,33 +16,19 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple
-
-from langchain_core.runnables import RunnableConfig
+from typing import Any
 
 from .. import _io as io
 from .._langgraph.hooks import Hooks, Save, SaveArgs, Writes
 from .._langgraph.loop import Loop
 from .._store.put_writes import how_task_ended
-from .._store.records import Record, dump_record
+from .._store.records import RecordWrite
 from .run_lock import RunLock
 
-RecordWrite = tuple[RunnableConfig, Writes, str]
-"""The arguments of the `put_writes` call that stores a record."""
+Records = Iterable[RecordWrite]
+"""A generator makes each write only as the job reaches it, so the write has the latest state."""
 
 _Job = Future[Any] | asyncio.Future[Any]
-
-
-def record_write(config: RunnableConfig, record: Record) -> RecordWrite:
-    writes, task_id = dump_record(record)
-    return config, writes, task_id
-
-
-class ExtraWrites(NamedTuple):
-    """Records to store around one of LangGraph's writes. They are produced as the job runs."""
-
-    before: Iterable[RecordWrite] = ()
-    after: Iterable[RecordWrite] = ()
 
 
 class _ReportingExecutor:
@@ -98,31 +84,29 @@ class WriteQueue:
 
     # Each `add_` method stores in the background. The loop waits for the job as it exits.
 
-    def add_checkpoint(self, args: SaveArgs, extra: ExtraWrites | None) -> _Job:
+    def add_checkpoint(self, args: SaveArgs, records: Records | None) -> _Job:
+        """`records` are stored first."""
         save = self._hooks.save_checkpoint
         if self._thread_lock.can_be_lost:
             self._thread_lock.check()  # raise here, so that the next step does not start
-        if extra or self._is_held_back or self._thread_lock.can_be_lost:
-            self._checkpoint_job = self._submit_in_order(save, args, extra, None)
+        if records or self._is_held_back or self._thread_lock.can_be_lost:
+            self._checkpoint_job = self._submit_in_order(save, args, records, None)
         else:
             self._checkpoint_job = self._executor.submit(save, *args)
         return self._checkpoint_job
 
-    def add_batch(self, args: SaveArgs, extra: ExtraWrites | None) -> _Job:
-        """`args` are those of the saver's `put_writes`."""
+    def add_batch(self, args: SaveArgs, records: Records | None) -> _Job:
+        """`args` are those of the saver's `put_writes`. `records` are stored first."""
         save = self._hooks.save_writes
         first = self._job_to_wait_for(writes=args[1])
-        if first or extra or self._is_held_back or self._thread_lock.can_be_lost:
-            return self._submit_in_order(save, args, extra, first)
+        if first or records or self._is_held_back or self._thread_lock.can_be_lost:
+            return self._submit_in_order(save, args, records, first)
         return self._executor.submit(save, *args)
 
-    def add_extra(self, extra: ExtraWrites) -> _Job:
-        return self._submit_in_order(None, (), extra, self._job_to_wait_for(None))
+    def add_records(self, records: Records) -> _Job:
+        return self._submit_in_order(None, (), records, self._job_to_wait_for(None))
 
-    def add_records(self, records: Iterable[RecordWrite]) -> None:
-        self.add_extra(ExtraWrites(records))
-
-    def store_now(self, records: Iterable[RecordWrite]) -> io.Op[None]:
+    def store_now(self, records: Records) -> io.Op[None]:
         yield from _wait_for(self._job_to_wait_for(None))
         yield from self._store_records(records)
 
@@ -145,10 +129,10 @@ class WriteQueue:
         return None if is_output and loop.step_has_one_task else job
 
     def _submit_in_order(
-        self, save: Save | None, args: SaveArgs, extra: ExtraWrites | None, first: _Job | None
+        self, save: Save | None, args: SaveArgs, records: Records | None, first: _Job | None
     ) -> _Job:
-        """Submit one job that waits for `first`, then stores `extra` around `save(*args)`."""
-        work = self._store_in_order(save, args, extra or ExtraWrites(), first)
+        """Submit one job that waits for `first`, then stores `records`, then calls `save`."""
+        work = self._store_in_order(save, args, records, first)
         return self._executor.submit(self._arun if self._is_async else self._run, work)
 
     def _run(self, work: io.Op[None]) -> None:
@@ -162,19 +146,17 @@ class WriteQueue:
         await io.arun(work)
 
     def _store_in_order(
-        self, save: Save | None, args: SaveArgs, extra: ExtraWrites, first: _Job | None
+        self, save: Save | None, args: SaveArgs, records: Records | None, first: _Job | None
     ) -> io.Op[None]:
         if self._discards:
             return
         yield from _wait_for(first)
-        if extra.before:
-            yield from self._store_records(extra.before)
+        if records:
+            yield from self._store_records(records)
         if save:
             yield from self._write(save, args)
-        if extra.after:
-            yield from self._store_records(extra.after)
 
-    def _store_records(self, records: Iterable[RecordWrite]) -> io.Op[None]:
+    def _store_records(self, records: Records) -> io.Op[None]:
         yield from io.as_is(self._one_record_at_a_time.acquire)
         try:
             for record in records:

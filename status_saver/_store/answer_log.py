@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -31,8 +31,8 @@ class AnswerRecord:
     at: datetime | None
     outcome: Outcome
     """`used` by its node, `replaced` by a correction, or `unused`: no node has received it."""
-    key: str = field(default="", compare=False)
-    """The question's idempotency key. It does not count when records are compared."""
+    key: str = ""
+    """The question's idempotency key."""
 
 
 class AnswerLog:

@@ -15,7 +15,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import END, START
 from langgraph.types import Send
 
-from .._names import BRANCH_PREFIX, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
+from .._names import BRANCH_PREFIX, INTERRUPT, JOIN_PREFIX, PULL, PUSH, RETURN, TASKS, task_id
 from .pending_writes import PendingWrites, next_step_number
 from .records import Write
 
@@ -57,6 +57,32 @@ def shows_triggers(checkpoint: Checkpoint) -> bool:
     """False for a graph built directly on `Pregel`, whose channel names say nothing."""
     channels = checkpoint["channel_versions"]
     return any(channel == START or channel.startswith(BRANCH_PREFIX) for channel in channels)
+
+
+def input_came_between(parent: CheckpointTuple, child: CheckpointTuple) -> bool:
+    if child.metadata.get("source") == "input":
+        return True
+    # `durability="exit"` stores no checkpoint for an input.
+    before = _input_version(parent.checkpoint)
+    after = _input_version(child.checkpoint)
+    return before is not None and after is not None and before != after
+
+
+def _input_version(checkpoint: Checkpoint) -> Any:
+    """The version of the latest new input, or None if the checkpoint does not show it."""
+    if START in checkpoint.get("channel_values", ()):
+        return checkpoint["channel_versions"].get(START)
+    readers = checkpoint.get("versions_seen", {}).items()
+    return max(
+        (seen[START] for node, seen in readers if START in seen and node != INTERRUPT), default=None
+    )
+
+
+def was_resumed_since_input(checkpoint: Checkpoint) -> bool:
+    """Each resume notes the version of every channel, and later checkpoints keep that note."""
+    at_resume = checkpoint.get("versions_seen", {}).get(INTERRUPT, {}).get(START)
+    at_input = _input_version(checkpoint)
+    return at_resume is not None and (at_input is None or at_resume >= at_input)
 
 
 def schedules_tasks(channel: str) -> bool:

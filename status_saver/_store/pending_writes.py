@@ -60,12 +60,6 @@ from .records import (
     load_record,
 )
 
-QuestionVersion = tuple[str, int]
-"""A question's id, and the `resume_no` of the last answer under that id (0 if there is none).
-
-Before LangGraph 1.2.20 all questions of one task share an id. The number tells them apart.
-"""
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskStatus:
@@ -114,6 +108,7 @@ class PendingWrites:
         self.asked_at: Mapping[str, str] = {}  # by question id; see `listed.py`
         self.breakpoint: Breakpoint | None = None
         self.out_of_steps = False
+        self.given_up = False
         self.carried: dict[str, str] = {}  # see `Marker`
         self.reworded: dict[str, str] = {}
         self.abandoned: set[str] = set()
@@ -205,10 +200,6 @@ class PendingWrites:
         """
         return not any(task in node_tasks for task in self.questions[question_id].listed_by)
 
-    def version(self, question_id: str) -> QuestionVersion:
-        answer = self.answer_to.get(question_id)
-        return question_id, answer.resume_no if answer and answer.is_delivered else 0
-
     @functools.cached_property
     def used_ids(self) -> set[str | None]:
         """Every question id that a record mentions."""
@@ -284,6 +275,8 @@ class PendingWrites:
             self.reworded.update(record.tasks)
         elif record.kind == "out_of_steps":
             self.out_of_steps = True
+        elif record.kind == "given_up":
+            self.given_up = True
 
     def _find_open_questions(self) -> None:
         """Rule 2."""
@@ -309,8 +302,7 @@ class PendingWrites:
         return closed
 
     def _closes_its_question(self, answer: Answer) -> bool:
-        # Before 1.2.20 a task's next question has the same id, and must count as open. The run then
-        # marks the answer as "spent", but it may have crashed first, or have run unwrapped.
+        # Unwrapped before 1.2.20, a task's next question has the same id, and must count as open.
         return bool(answer.id) and answer.is_active and not self.top_level_task_is_past(answer)
 
     def _find_correctable_questions(self) -> None:

@@ -15,7 +15,7 @@ Users' stores must open in every later release, and workers of different release
 - The tables `ANSWER_KEYS`, `OPTIONAL_ANSWER_KEYS` and `PREVIOUS_ANSWER_ORDER` are the stored
   format. A Python field may be renamed, but its stored key and the state strings may not.
 - Readers ignore keys that they do not know, so a new key needs no new format version.
-- 0.1.0 fails on an unknown `kind`. Newer records therefore pose as answers that no task has seen.
+- Readers of format 1 fail on an unknown `kind`. Other records therefore pose as unseen answers.
 """
 
 from __future__ import annotations
@@ -24,19 +24,22 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from langchain_core.runnables import RunnableConfig
+
 from .._names import RESUME, as_uuid
 
 MARK = "__status_saver__"  # the key that identifies a dict as ours; its value is the format version
 FORMAT_VERSION = 1
 
 Write = tuple[str, Any]  # a channel and a value
+RecordWrite = tuple[RunnableConfig, Sequence[Write], str]  # the arguments of `put_writes`
 Outcome = Literal["used", "replaced", "unused"]
 
-# The states of an answer. `_resume/answer_states.py` shows how an answer moves between them.
+# The states of an answer. `_resume/tracked_answer.py` shows how an answer moves between them.
 AnswerState = Literal[
     "live",  # accepted; if its node raises, a different answer may correct it
     "settled",  # stored work depends on it, so it is final
-    "spent",  # final, and its task has asked another question under the same id (before 1.2.20)
+    "spent",  # final, and its task asked again under the same id (stored before 0.4.0)
     "unseen",  # its task failed or paused before the question, which is therefore open again
     "held",  # its task asked something else; kept in case the original question comes later
     "unused",  # its task finished without asking the question
@@ -72,8 +75,6 @@ class Answer(NamedTuple):
     """0 for that task's first call of `interrupt()`, 1 for its second, and so on."""
     any_id: bool = False
     """Until it has a task: the answer may follow its question to a new id, as after a fork."""
-    must_match: bool = False
-    """With `any_id`: the question under the new id must have the same value."""
 
     # 0.1.0 stored none of the following.
     question: tuple[Any, ...] = ()
@@ -114,6 +115,12 @@ class Answer(NamedTuple):
         return max((answer.resume_no for answer in self.used_before), default=0)
 
     @property
+    def last_use(self) -> int:
+        """The `resume_no` of the latest answer under this key that a node has received, or 0."""
+        received = [old.resume_no for old in self.previous if old.outcome != "unused"]
+        return self.resume_no if self.was_used else max(received, default=0)
+
+    @property
     def used_before(self) -> list[PreviousAnswer]:
         """The answers to the task's earlier questions, as opposed to corrected ones."""
         return [answer for answer in self.previous if answer.outcome == "used"]
@@ -126,7 +133,7 @@ class Answer(NamedTuple):
 
 
 class PreviousAnswer(NamedTuple):
-    """An answer whose record was overwritten by a correction, or by its task's next answer."""
+    """An answer whose record was overwritten by a later answer under the same key."""
 
     outcome: Outcome
     id: str | None
@@ -155,9 +162,10 @@ class Marker(NamedTuple):
     carried        An edit copied these questions from the previous checkpoint.
     reworded       These questions were never answered, and their tasks now ask something else.
     out_of_steps   A run reached its recursion limit here, which otherwise looks like a crash.
+    given_up       `update_state(..., as_node=END)` made this checkpoint, to give up a step.
     """
 
-    kind: Literal["carried", "reworded", "out_of_steps"]
+    kind: Literal["carried", "reworded", "out_of_steps", "given_up"]
     tasks: Mapping[str, str]
     """The task of each question that the marker is about, by question id."""
 
@@ -212,8 +220,8 @@ OPTIONAL_ANSWER_KEYS = {
     "was_correctable": "was_correctable",
     "missed": "missed",
 }
-# `must_match` is stored the way 0.1.0 reads it: as a copy of the question under this key.
-MUST_MATCH_KEY = "expects"
+# Always stored: the question that an answer may follow to a new id, or `()` once it has a task.
+FOLLOWS_KEY = "expects"
 # A `PreviousAnswer` is stored as a list of its fields, in this order.
 PREVIOUS_ANSWER_ORDER = (
     "outcome",
@@ -257,6 +265,11 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
     return [(RESUME, stored)], _task_id_for(key)
 
 
+def record_write(config: RunnableConfig, record: Record) -> RecordWrite:
+    writes, task_id = dump_record(record)
+    return config, writes, task_id
+
+
 def is_record(channel: str, value: Any) -> bool:
     return channel == RESUME and isinstance(value, dict) and MARK in value
 
@@ -290,7 +303,7 @@ def _dump_answer(answer: Answer) -> dict[str, Any]:
     fields["previous"] = tuple(map(_dump_previous, answer.previous))
     for field, key in ANSWER_KEYS.items():
         stored[key] = fields[field]
-    stored[MUST_MATCH_KEY] = answer.question if answer.must_match else ()
+    stored[FOLLOWS_KEY] = answer.question if answer.any_id and answer.task is None else ()
     for field, key in OPTIONAL_ANSWER_KEYS.items():
         # `is`, because `by` is the user's value, whose `==` could do anything.
         if fields[field] is not Answer._field_defaults[field]:
@@ -301,8 +314,7 @@ def _dump_answer(answer: Answer) -> dict[str, Any]:
 def _load_answer(stored: Mapping[str, Any]) -> Answer:
     fields = {field: stored[key] for field, key in ANSWER_KEYS.items()}
     fields |= {field: stored[key] for field, key in OPTIONAL_ANSWER_KEYS.items() if key in stored}
-    fields["must_match"] = bool(stored[MUST_MATCH_KEY])
-    fields["question"] = tuple(fields.get("question") or stored[MUST_MATCH_KEY])
+    fields["question"] = tuple(fields.get("question") or stored[FOLLOWS_KEY])
     fields["previous"] = tuple(map(_load_previous, fields.get("previous", ())))
     return Answer(**fields)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 from langgraph.types import Interrupt
 
-from .._names import CONTROL, ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME
+from .._names import CONF, CONTROL, ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME
+from .next_tasks import tasks_by_id
 from .pending_writes import PendingWrites, error_handlers
 
 
@@ -24,6 +25,8 @@ def view(saved: CheckpointTuple, *, latest: bool, for_state: bool) -> Checkpoint
     questions = {task: step.listed(task) for task in step.output} if latest else dict(step.asked)
     from_handlers = _questions_of_handlers(saved, step, questions) if for_state else {}
     questions |= from_handlers
+    if for_state and latest and step.errors:
+        questions |= _questions_of_calls(saved, step, questions)
 
     shown: list[PendingWrite] = []
     for write in writes:
@@ -44,6 +47,23 @@ def _questions_of_handlers(
     """`get_state` has no task for an error handler, so the failed task shows its questions."""
     handlers = error_handlers(saved, step) if step.handled else {}
     return {task: questions[id] for task, id in handlers.items() if questions.get(id)}
+
+
+def _questions_of_calls(
+    saved: CheckpointTuple, step: PendingWrites, questions: dict[str, tuple[Interrupt, ...]]
+) -> dict[str, tuple[Interrupt, ...]]:
+    """A `@task` has asked, and a sibling's failure cancelled its caller before that could pause.
+
+    `get_state` has no task for a `@task`, so the cancelled task shows the question.
+    """
+    if saved.config[CONF].get("checkpoint_ns") or step.handled:
+        return {}
+    nodes = tasks_by_id(saved, step)
+    cancelled = [task for task in nodes if step.failed(task) and step.was_cancelled(task)]
+    unseen = [q.interrupt for id, q in step.open.items() if step.has_unknown_caller(id, nodes)]
+    if not (cancelled and unseen):
+        return {}
+    return {cancelled[0]: (*questions.get(cancelled[0], ()), *unseen)}
 
 
 def _misleads_get_state(

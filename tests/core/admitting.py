@@ -2,8 +2,9 @@
 
 from langgraph.types import Command
 
+from status_saver._options import Options
 from status_saver._resume.acceptance import accept
-from status_saver._resume.context import NO_CONFLICTS, Guards, ResumeContext
+from status_saver._resume.context import NO_CONFLICTS, ResumeContext, Sender
 from status_saver._resume.history import History
 from status_saver._resume.messages import Refuse
 from status_saver._resume.request import Request
@@ -15,12 +16,13 @@ from .rows import linked, saved, task
 NOW = "2026-01-02T03:04:05+00:00"
 
 
-def read(thread, input, *, subgraphs=(), every_step=True, superseded=False, **facts):
+def read(thread, input, *, subgraphs=(), every_step=True, superseded=False, turn=False, **facts):
     """The request, its history, and how many checkpoints that took beside the head."""
     head, *parents = linked(*thread) or [None]
     request, loads = Request.of(input, lambda value: value), 0
     facts.setdefault("latest", saved(id="later") if superseded else None)
     history = History(head, request, every_step=every_step, **facts)
+    history.reads_turn = turn
     while request.answers and history.wanted():
         history.add(parents[loads])
         loads += 1
@@ -31,10 +33,15 @@ def read(thread, input, *, subgraphs=(), every_step=True, superseded=False, **fa
 
 
 def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **more):
-    """`resume` may be the whole input. `nodes` are those that are deployed, and `tasks` next."""
+    """`resume` may be the whole input. `nodes` are those that are deployed, and `tasks` next.
+
+    Unless `options` are given, an answer without an id is not suspected of being a late one.
+    """
     update = {"amount": 1} if changes else None
     input = more.pop("input", Command(resume=resume, update=update, goto=goto))
-    rules, edit = Guards(**dict.fromkeys(more.pop("on", ()), True)), more.pop("edit", NO_CONFLICTS)
+    options = Options(**more.pop("options", {"require_ids": False}))
+    edit, sender = more.pop("edit", NO_CONFLICTS), more.pop("sender", Sender())
+    more["turn"] = options.require_ids is None
     nodes, tasks = more.pop("nodes", "tu"), more.pop("tasks", None)
     pinned_inside, is_running = more.pop("pinned_inside", False), more.pop("repeat", False)
     request, history, _ = read(thread, input, superseded=moved, waited=seen is not None, **more)
@@ -47,9 +54,9 @@ def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **mo
     return ResumeContext(
         request,
         found,
-        rules,
+        options,
+        sender=sender,
         conflicts=edit,
-        changes_thread=changes or bool(goto),
         is_running=is_running,
     )
 

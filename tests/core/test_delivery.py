@@ -6,11 +6,11 @@ import pytest
 from langgraph.types import Interrupt
 
 from status_saver._names import question_id
-from status_saver._resume.answer_states import AnswerStates
-from status_saver._resume.delivery import Delivery, Task
+from status_saver._resume.delivery import Accepted, Delivery
 from status_saver._resume.matching import QuestionMatcher
+from status_saver._resume.task_answers import Task
 from status_saver._store.pending_writes import PendingWrites
-from status_saver._store.records import Answer
+from status_saver._store.records import Answer, load_record
 
 from .rows import A2, GIVEN, A, B, T, U, answered, asks, done, raised
 
@@ -31,31 +31,41 @@ def task(*stack, rows=(), **fields):
 
 
 class Run:
-    def __init__(self, rows, *accepted, repeated=None, match=False):
-        self.rows, self.states = rows, AnswerStates(PendingWrites(rows), accepted, repeated)
-        self.delivery = Delivery(self.states, QuestionMatcher(match, lambda value: value))
+    """A run's `Delivery`, and what it has stored. By default no question is compared."""
+
+    def __init__(self, rows, *accepted, repeated=None, match=False, **more):
+        self.rows, self.stored = rows, {}
+        matcher = QuestionMatcher(match, lambda value: value)
+        brought = Accepted(accepted, repeated or {}, **more)
+        self.delivery = Delivery(matcher, PendingWrites(rows), {"configurable": {}}, brought)
 
     def start(self, *stack, given=(), takes=True, replay=True, **fields):
-        """The values that the task gets, in order."""
+        """The values that the task has, in order."""
         fields.setdefault("rows", self.rows if len(stack) == 1 else ())
-        if (replies := self.delivery.start(task(*stack, **fields), given, replay=replay)) is None:
+        if (answers := self.delivery.start(task(*stack, **fields), given, replay=replay)) is None:
             return None
-        for entry in replies.tracked:
-            entry.consumed = takes
-        return [replies.by_position[n].value for n in range(replies.certain_calls)]
+        for reply in answers.replies:
+            if reply.tracked and takes:
+                self.delivery.consumed(reply.tracked)
+        return [reply.value for reply in answers.replies]
 
     def ask(self, words, *stack, position=0, **fields):
         reply = self.delivery.ask(task(*stack, **fields), position, words)
         if reply and reply.tracked:
-            reply.tracked.consumed = True
+            self.delivery.consumed(reply.tracked)
         return reply and reply.value
 
+    def end(self, how, *stack, asked=()):
+        getattr(self.delivery, how)(stack, *[asked] * (how == "paused"))
+
     def record(self, question=A):
-        return self.states.by_id[question.id].record
+        """The answer's record, as it would be stored now."""
+        self.save()
+        return self.stored.get(question.id) or PendingWrites(self.rows).answer_to[question.id]
 
     def save(self):
-        for entry in list(self.states.unsaved):
-            self.states.saved(entry, entry.record)
+        for _, ((_, value),), _ in self.delivery.writes_for(self.delivery.unsaved()):
+            self.stored[value["id"]] = load_record(value)
         return self
 
 
@@ -70,7 +80,7 @@ def test_an_answer_goes_to_the_task_that_asked_and_to_no_other():
     run = Run([asks(T, A), asks(U, B)], new(A))
     assert (run.start(U), run.start(T), run.ask("a", U)) == ([], ["new"], None)
     assert run.record() == new(A, task=T)
-    assert run.states.concerns((T, "inner")) and not run.states.concerns((U,))
+    assert run.delivery.concerns((T, "inner")) and not run.delivery.concerns((U,))
 
 
 @pytest.mark.parametrize("second", [A2, Interrupt("a2", A.id)], ids=["numbered", "shared id"])
@@ -80,24 +90,9 @@ def test_it_follows_the_answers_that_the_task_has_had(second):
     assert run.record(second).position == 1
 
 
-def test_a_tasks_new_answer_takes_over_the_row_of_its_last():
-    rows = [asks(T, A2), (T, GIVEN, ["yes"]), answered(A)]
-    run = Run(rows, new(A2))
-    assert run.start(T, given=["yes"]) == ["yes", "new"]
-    record = run.record(A2)
-    assert (record.key, [(e.value, e.outcome) for e in record.previous]) == (
-        A.id,
-        [("yes", "used")],
-    )
-    run = Run([*rows, answered(A2, slot=1, asker=None, round=2)])  # it has a row already
-    run.start(T, given=["yes"])
-    assert run.record(A2).key == A2.id
-
-
 def test_answers_on_record_are_given_again_in_order_unless_it_is_time_travel():
     rows = [answered(A2, "two", slot=1), answered(A, "one"), answered(B, slot=2, state="unseen")]
     assert Run(rows).start(T) == ["one", "two"]
-    assert Run(rows[:1]).start(T) == []
     assert Run(rows).start(T, replay=False) == []
     assert Run(rows, repeated={A.id: "as sent"}).start(T) == ["as sent", "two"]
 
@@ -131,14 +126,14 @@ def test_after_a_bare_failure_an_answer_under_the_old_id_is_unclear():
 
 def test_an_answer_for_the_first_question_goes_to_one_and_records_it():
     run = Run([], new(None, root=None, any_id=True))
-    assert run.states.concerns((U,)) and run.start(T) == run.start(U) == []
+    assert run.delivery.concerns((U,)) and run.start(T) == run.start(U) == []
     assert (run.ask("b", U), run.ask("a", T)) == ("new", None)
     assert run.record(B) == new(B, root=U, task=U, any_id=True)._replace(key="any")
 
 
 def test_an_answer_that_may_change_its_id_keeps_its_words_and_its_place():
     def run():
-        return Run([asks(T, A)], new(A, any_id=True, must_match=True))
+        return Run([asks(T, A)], new(A, any_id=True), match=True)
 
     assert run().ask("other words", T, "fresh") is None
     assert run().ask("a", U, "fresh") is None
@@ -169,12 +164,11 @@ def test_a_subgraph_without_checkpoints_gets_its_recorded_answers_by_its_place()
 def test_an_answer_that_its_task_never_got_to_is_taken_back(end, takes):
     run = Run([asks(T, A), asks(U, B)], new(A), new(B, root=U))
     run.start(T, takes=takes)
-    getattr(run.delivery, end)((T,))
+    run.end(end, T)
     assert (run.record().state, run.record(B).state) == (
         "live" if takes else "unused" if end == "finished" else "unseen",
         "live",
     )
-    assert run.states.not_consumed() == [A.id, B.id][takes:]
 
 
 def test_an_answer_from_an_earlier_run_is_taken_back_only_if_it_has_no_task():
@@ -184,16 +178,15 @@ def test_an_answer_from_an_earlier_run_is_taken_back_only_if_it_has_no_task():
     assert run.record(INNER).state == "live"
     run.delivery.failed((T,))
     assert [run.record(q).state for q in (A, INNER)] == ["live", "unseen"]
-    assert run.states.not_consumed() == []
 
 
 def test_at_a_breakpoint_no_answer_waits_for_a_task():
     run = Run([asks(T, A), asks(U, B)], new(A), new(B, root=U))
     run.start(T, takes=False)
-    run.states.reached_breakpoint()
+    run.delivery.reached_breakpoint()
     assert [run.record(q).state for q in (A, B)] == ["live", "unseen"]
-    assert run.states.last_resume == 5
-    assert Run([answered(A, state="spent", round=2)], new(B)).states.last_resume == 2
+    assert run.delivery.last_resume == 5
+    assert Run([answered(A, state="spent", round=2)], new(B)).delivery.last_resume == 2
 
 
 @pytest.mark.parametrize(
@@ -202,24 +195,24 @@ def test_at_a_breakpoint_no_answer_waits_for_a_task():
         ("finished", (T, "inner"), "settled"),
         ("paused", (T, "inner"), "settled"),
         ("finished", (T, "inner", "its @task"), "settled"),
-        ("work_stored", (T, "inner"), "settled"),
+        ("work_is_done", (T, "inner"), "settled"),
         ("failed", (T, "inner"), "live"),
         ("finished", (T, "sibling"), "live"),
-        ("work_stored", (T,), "live"),
-        ("work_stored", (), "live"),
+        ("work_is_done", (T,), "live"),
+        ("work_is_done", (), "live"),
         ("finished", (T,), "live"),  # its own output says as much
     ],
 )
 def test_an_answer_is_settled_by_work_that_may_rest_on_it(event, stack, state):
     run = in_subgraph()
-    getattr(run.states if event == "work_stored" else run.delivery, event)(stack)
+    run.end(event, *stack)
+    assert bool(run.delivery.unsaved()) == (state == "settled")
     assert run.record(INNER).state == state
-    assert bool(run.states.unsaved) == (state == "settled")
 
 
 def test_work_from_before_the_answer_was_taken_settles_nothing():
     run = in_subgraph(takes=False)
-    run.states.work_stored((T, "inner"))
+    run.delivery.work_is_done((T, "inner"))
     assert run.record(INNER).state == "live"
 
 
@@ -243,54 +236,47 @@ def test_a_caller_that_finishes_settles_the_answers_under_it():
     assert run.record(deep).state == "settled"
 
 
-def test_an_answer_is_spent_when_its_id_is_asked_again():
-    run = Run([asks(T, A), asks(U, B)], new(A), new(B, root=U))
-    run.start(T)
-    (entry,) = run.states.asked_again([A, B, A2])
-    run.states.spend(entry)
-    assert run.record().state == "spent"
-
-
 def test_a_record_is_due_before_the_writes_of_its_own_stack():
     run = Run([asks(T, INNER)], new(INNER))
-    (entry,) = run.states.must_save_before((U,))  # it has no task yet
+    (entry,) = run.delivery.unsaved((U,))  # it has no task yet
     run.start(T, "inner", rows=[asks("inner", INNER)], copies=["subgraph"])
     due = [
-        run.states.must_save_before(stack)
-        for stack in ((), (T,), (T, "inner", "x"), (T, "other"), (U,))
+        run.delivery.unsaved(stack) for stack in ((), (T,), (T, "inner", "x"), (T, "other"), (U,))
     ]
     assert (due, entry.copies) == ([[entry]] * 3 + [[]] * 2, ["subgraph"])
     run.delivery.failed((T, "inner"))
-    assert run.states.must_save_before((U,)) == [entry]
+    assert run.delivery.unsaved((U,)) == [entry]
 
 
 def test_a_record_that_changed_while_it_was_being_stored_is_stored_again():
-    run = in_subgraph()
-    entry, old = run.states.by_id[INNER.id], run.record(INNER)
+    run = Run([asks(T, INNER)], new(INNER))
+    run.start(T, "inner", rows=[asks("inner", INNER)])
+    writes = run.delivery.records_before()
+    first = next(writes)
     run.delivery.finished((T, "inner"))
-    run.save().states.saved(entry, old)
-    assert list(run.states.unsaved) == [entry]
+    assert [write[1][0][1]["state"] for write in (first, *writes)] == ["live", "settled"]
+    assert run.delivery.records_before() is None
 
 
 @pytest.mark.parametrize("copies", [(), ["subgraph"]])
 def test_a_subgraphs_copy_of_a_record_is_stored_anew_on_a_retry(copies):
     run = Run([answered(INNER, asker="inner")])
     assert run.start(T, "inner", copies=copies) == ["yes"]
-    assert len(run.states.unsaved) == len(copies)
+    assert len(run.delivery.unsaved()) == len(copies)
 
 
 def test_a_retry_settles_and_takes_back_as_the_first_try_would():
     run = Run([answered(INNER, asker="inner")])
     run.start(T, "inner")
-    run.delivery.paused((T, "other", "inner"))
+    run.end("paused", T, "other", "inner")
     assert run.record(INNER).state == "settled"
-    run.delivery.paused((U, "has no answer"))
-    run.states.work_stored((U, "has no answer"))
+    run.end("paused", U, "has no answer")
+    run.delivery.work_is_done((U, "has no answer"))
 
 
 def test_an_answer_that_was_taken_back_stands_again_if_a_task_asks_for_it():
     run = Run([], new(None, root=None, any_id=True))
-    run.delivery.paused((T,))
+    run.end("paused", T)
     run.ask("a2", T, position=1)
     assert run.record(A2).state == "live"
 
@@ -303,9 +289,9 @@ def test_each_graph_on_the_way_down_narrows_who_may_take_an_answer():
 
 
 def test_a_replay_inside_a_subgraph_matches_the_words_that_were_stored():
-    rows, answer = [asks("old", B), done("old")], new(A, any_id=True, must_match=True)
+    rows, answer = [asks("old", B), done("old")], new(A, any_id=True)
     for words, got in (("a", "yes"), ("b", "new")):
-        run = Run([], answer._replace(question=(words,)))
+        run = Run([], answer._replace(question=(words,)), match=True)
         assert run.start(T, "old", rows=rows, given=["yes"], pinned=True) == [got]
 
 

@@ -8,8 +8,9 @@ from status_saver._edit.carry import carry
 from status_saver._edit.checkpoints import with_values
 from status_saver._edit.conflicts import Change, changed_values, find_conflicts, part_digests
 from status_saver._names import task_id
+from status_saver._options import Options
 from status_saver._resume import messages
-from status_saver._resume.context import Guards, ResumeContext
+from status_saver._resume.context import ResumeContext
 from status_saver._resume.history import ClosedQuestion
 from status_saver._resume.request import Request
 from status_saver._resume.rules import decide
@@ -59,15 +60,15 @@ def edit(step, old=None, subgraphs=None, removed=(), **fields):
 
 
 def test_require_ids():
-    on = {"on": ["require_ids"]}
+    on = {"options": {"require_ids": True}}
     assert (outcome(ONE, "yes", **on), outcome(ONE, {a: 1}, **on)) == ("id_required", {a: 1})
     assert outcome(FINISHED, {UNKNOWN: 1}, changes=True, **on) == "unknown_id"
 
 
-def test_an_answer_that_its_task_did_not_take_lets_nothing_go_on_under_match_questions():
+def test_an_answer_that_its_task_did_not_take_lets_nothing_go_on():
     thread = [saved(raised(U), nodes="u"), saved(asks(T, A), answered(A, state="unused")), START]
-    assert outcome(thread, {a: "yes"}) == outcome(thread, "no") == GO_ON
-    assert outcome(thread, {a: "yes"}, on=["match_questions"]) == "question_changed"
+    assert outcome(thread, "no") == "no_question"
+    assert outcome(thread, {a: "yes"}) == "question_changed"
     stop = ("record", GIVEN, {**at_breakpoint()[2], "lost_answer": True})
     assert outcome([saved(stop), START], "no") == "question_changed"
     for row in (answered(A, state="held"), note("reworded", **{a: T})):
@@ -76,17 +77,17 @@ def test_an_answer_that_its_task_did_not_take_lets_nothing_go_on_under_match_que
 
 def test_protect_pauses_refuses_what_would_drop_a_question():
     for thread in (ONE, RAISED):
-        assert outcome(thread, None, input={}, on=PROTECT) == "new_input"
-        assert outcome(thread, None, input={}, on=PROTECT, moved=True) == GO_ON
-        assert outcome(thread, None, input=None, on=PROTECT) == GO_ON
-        assert outcome(thread, None, input=None, on=PROTECT, nodes="u") == "question_changed"
-    assert outcome(FINISHED, None, input={}, on=PROTECT) == GO_ON
-    assert outcome(TWO, {b: 1}, on=PROTECT, nodes="u") == "question_changed"
-    assert outcome(TWO, {b: 1}, on=PROTECT, nodes="u", goto="u") == {b: 1}
-    assert decide(case(TWO, {a: 1}, on=PROTECT, nodes="u")) is messages.NODE_REMOVED
+        assert outcome(thread, None, input={}) == "new_input"
+        assert outcome(thread, None, input={}, moved=True) == GO_ON
+        assert outcome(thread, None, input=None) == GO_ON
+        assert outcome(thread, None, input=None, nodes="u") == "question_changed"
+    assert outcome(FINISHED, None, input={}) == GO_ON
+    assert outcome(TWO, {b: 1}, nodes="u") == "question_changed"
+    assert outcome(TWO, {b: 1}, nodes="u", goto="u") == {b: 1}
+    assert decide(case(TWO, {a: 1}, nodes="u")) is messages.NODE_REMOVED
     beside = [saved(*RAISED[0].pending_writes, asks(U, B), nodes="tu"), START]
-    assert outcome(beside, 1, on=PROTECT) == "several_open"
-    assert outcome(ONE_LEFT, 1, on=PROTECT) == {b: 1}
+    assert outcome(beside, 1) == "several_open"
+    assert outcome(ONE_LEFT, 1) == {b: 1}
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_protect_pauses_refuses_what_would_drop_a_question():
     ],
 )
 def test_which_tasks_stay_asleep(rows, answers, asleep):
-    assert tasks_to_skip(PendingWrites(rows), answers, {T, U}) == asleep
+    assert tasks_to_skip(PendingWrites(rows), answers, {T, U}, skips_waiting=True) == asleep
 
 
 @pytest.mark.parametrize(
@@ -194,14 +195,9 @@ def test_what_an_edit_can_carry(rows, can):
 def test_an_update_that_would_be_missed_is_refused(step, subgraphs, refusal):
     found = edit(step, subgraphs=subgraphs, is_update_state=True)
     thread = case(ONE, None).thread
-    assert (
-        decide(
-            ResumeContext(Request("edit", {}), thread, Guards(protect_pauses=True), conflicts=found)
-        )
-        is refusal
-    )
+    assert decide(ResumeContext(Request("edit", {}), thread, Options(), conflicts=found)) is refusal
     expected = {a: 1} if refusal is messages.CANNOT_CARRY else "edit"
-    assert outcome(ONE, {a: 1}, changes=True, on=PROTECT, edit=found) == expected
+    assert outcome(ONE, {a: 1}, changes=True, edit=found) == expected
 
 
 def test_an_edit_carries_each_row_to_its_tasks_new_id():
@@ -297,7 +293,7 @@ def test_why_a_cancel_is_refused(fates, reason):
     closed = {str(fate): ClosedQuestion(str(fate), fate) for fate in fates if fate}
     thread.history.find = closed.get
     request = Request("cancel", {str(fate): UnserializedValue(None) for fate in fates})
-    assert decide(ResumeContext(request, thread, Guards())).reason == reason
+    assert decide(ResumeContext(request, thread, Options())).reason == reason
 
 
 def test_a_send_misses_an_edit_that_replaces_a_part_of_its_input():

@@ -38,7 +38,7 @@ TYPO = Command(resume={UNKNOWN: 1})
 @pytest.mark.parametrize(
     ("head", "input", "loads"),
     [
-        (saved(asks(T, A)), Command(resume={A.id: 1, UNKNOWN: 1}), 0),
+        (saved(asks(T, A)), Command(resume={A.id: 1}), 0),
         (saved(asks(T, A)), Command(resume="yes"), 0),
         (saved(at_breakpoint()), Command(resume="yes"), 0),
         (saved(asks(T, A), answered(A), raised(T)), Command(resume="yes"), 0),
@@ -58,6 +58,7 @@ TYPO = Command(resume={UNKNOWN: 1})
         (saved(asks(T, A), nodes="tu"), TYPO, 21),
         (saved(asks(T, A), answered(B, asker="inner")), TYPO, 21),
         (saved(asks(T, A, B), answered(B, asker="inner", state="settled")), TYPO, 21),
+        (saved(asks(T, A)), Command(resume={A.id: 1, UNKNOWN: 1}), 41),
         # Its update must not get in beside a late answer.
         (saved(asks(T, A)), Command(resume={A.id: 1, UNKNOWN: 1}, update={"a": 1}), 41),
         (saved(nodes=""), Command(resume={UNKNOWN: 1}, goto="t"), 41),
@@ -156,15 +157,15 @@ def test_it_looks_at_the_thread_ever_less_often_and_only_for_an_answer():
 
 
 def test_it_has_seen_what_was_open_or_streamed_when_it_came():
-    waiting = look(wait("yes", [(B.id, 0)]), saved(asks(T, A)))
+    waiting = look(wait("yes", [B.id]), saved(asks(T, A)))
     assert waiting.may_take_lock
-    assert look(waiting, saved(asks(T, A2)), at=1).seen == {(A.id, 0), (B.id, 0)}
+    assert look(waiting, saved(asks(T, A2)), at=1).seen == {A.id, B.id}
 
 
 def test_a_question_from_another_process_is_given_a_moment_to_be_stored():
     waiting = look(wait("yes", None), saved())
     assert not waiting.may_take_lock
-    assert look(waiting, saved(asks(T, A)), at=0.05).seen == {(A.id, 0)}
+    assert look(waiting, saved(asks(T, A)), at=0.05).seen == {A.id}
     assert look(look(wait("yes", None), saved()), saved(), at=0.05).may_take_lock
     for head in (saved(asks(T, A)), saved(answered(A))):
         assert look(wait("yes", None), head).may_take_lock
@@ -176,11 +177,11 @@ def test_a_question_from_another_process_is_given_a_moment_to_be_stored():
         ({A.id: "yes"}, [], [saved(asks(T, A), answered(A))], True),
         ({A.id: "no"}, [], [saved(asks(T, A), answered(A))], False),
         ({A.id: "yes", B.id: 1}, [], [saved(asks(T, A), answered(A))], False),
-        ({A.id: "yes"}, [(A.id, 0)], [saved(), PASSED], True),
-        ({A.id: "yes"}, [(A.id, 0)], [saved(asks(T, A), answered(A))], True),
-        ({A.id: "yes"}, [(A.id, 1)], [saved(asks(T, A), answered(A))], False),  # asked again
-        ("yes", [(A.id, 0)], [saved(), PASSED], True),
-        ("no", [(A.id, 0)], [saved(), PASSED], False),
+        ({A.id: "yes"}, [A.id], [saved(), PASSED], True),
+        ({A.id: "yes"}, [A.id], [saved(asks(T, A), answered(A))], True),
+        ({A.id: "yes"}, [A.id], [saved(asks(T, A), answered(A), (T, GIVEN, ["yes"]))], False),
+        ("yes", [A.id], [saved(), PASSED], True),
+        ("no", [A.id], [saved(), PASSED], False),
         ("yes", [], [saved(asks(U, B)), PASSED], False),
         ("yes", [], [saved(asks(U, B), answered(B, state="unseen")), PASSED], False),
     ],

@@ -56,9 +56,18 @@ def test_a_key_picks_what_counts_and_a_question_that_it_cannot_read_counts_whole
 def test_changes_name_keys_and_no_values():
     before = {"same": 1, "items": [Refund(1)], "gone": 1, "text": "x"}
     after = {"same": 1, "items": [Refund(2)], "new": 1, "text": {"a": 1}}
-    changes = QuestionMatcher(True, lossy).changed_keys
-    assert changes(Interrupt(before), after) == ["items.0.amount", "gone", "text", "new"]
-    assert changes(A, "b") == []
+    changes = QuestionMatcher(True, lossy).what_differs
+    assert changes(Interrupt(before), after) == "items.0.amount, gone, text, new"
+    assert changes(Interrupt("Pay 10?"), "Pay 90?") == "its text, from character 5 on"
+    assert changes(Interrupt(1), 2) == "its value"
+
+
+def test_questions_whose_key_is_none_are_alike_and_come_after_the_others():
+    def key(question):
+        return None if question.startswith("a") else question
+
+    run = matching([*FORM, answered(B, "ok", slot=1, question=["b"])], match=key)
+    assert asked(run, "c", "b", "another", "again") == [None, "ok", "yes", None]
 
 
 def matching(rows, *accepted, given=(), match=True):
@@ -77,7 +86,7 @@ FORM = [asks(T, A2), (T, GIVEN, ["yes"]), answered(A, question=["a"])]
 def test_calls_take_the_answers_for_their_words_in_any_order_and_each_once():
     run = matching(FORM, new(A2), given=["yes"])
     assert asked(run, "a2", "a", "a") == ["new", "yes", None]
-    run.delivery.paused((T,))
+    run.end("paused", T)
     assert [(run.record(q).position, run.record(q).state) for q in (A2, A)] == [
         (0, "live"),
         (1, "live"),
@@ -88,14 +97,13 @@ def test_calls_take_the_answers_for_their_words_in_any_order_and_each_once():
 def test_answers_for_words_that_were_not_asked_are_held_and_taken_up_later():
     run = matching(FORM, new(A2), given=["yes"])
     assert asked(run, "other") == [None]
-    assert run.delivery.passed_over(task(T)) == A2
-    run.delivery.paused((T,))
+    run.end("paused", T, asked=[B])
+    assert run.delivery.changed == [(A2, B, 1)]
     rows = [(id, *write) for q in (A, A2) for (write,), id in [dump_record(run.record(q))]]
     assert [run.record(q).state for q in (A, A2)] == ["held", "held"]
     later = matching([*rows, (T, GIVEN, ["yes"])], given=["yes"])  # it died before its RESUME row
     assert asked(later, "other", "a2", "a") == [None, "new", "yes"]
     assert [later.record(q).state for q in (A, A2)] == ["settled", "live"]
-    assert asked(matching(rows, match=False), "a") == [None]
 
 
 def test_an_answer_without_words_on_record_goes_by_position():
@@ -112,16 +120,8 @@ def test_answers_that_share_a_row_keep_their_words():
     assert asked(run, "other", "a2", "a") == [None, "two", "one"]
 
 
-def test_what_an_edit_carried_goes_by_its_words_and_the_rest_by_position():
-    rows = [asks(T, B), note("carried", **{B.id: T})]
-    assert asked(matching(rows, new(B), match=False), "edited", "b") == [None, "new"]
-    held = answered(B, state="held", question=["b"])
-    rows = [rows[1], held, asks(T, A2), (T, GIVEN, ["yes"]), answered(A, round=2)]
-    assert asked(matching(rows, new(A2), given=["yes"], match=False), "x", "y") == ["yes", "new"]
-
-
 def test_an_edit_of_a_subgraph_moves_its_answers_to_the_new_tasks():
-    run = Run([answered(INNER, asker="old", question=["inner"], state="settled")])
+    run = Run([answered(INNER, asker="old", question=["inner"], state="settled")], match=True)
     rows = [note("carried", **{INNER.id: "new"}), ("new", GIVEN, ["yes"])]
     run.delivery.enter_subgraph(task(T, rows=rows).step)
     run.delivery.start(task(T, "new", rows=rows), ["yes"], replay=True)
@@ -151,22 +151,36 @@ def test_an_edit_of_a_subgraph_moves_its_answers_to_the_new_tasks():
     ],
 )
 def test_the_id_of_a_question_that_a_task_pauses_at(rows, accepted, words, same_id, replaces):
-    id, old = matching(rows, *accepted).delivery.id_for(task(T, rows=rows), Interrupt(words, A.id))
+    delivery = matching(rows, *accepted).delivery
+    id = delivery.id_for(task(T, rows=rows), Interrupt(words, A.id))
+    old = next((change.shown for change in delivery.changed), None)
     assert (id == A.id, old) == (same_id, rows[0][2][0] if replaces is ... else replaces)
 
 
 def test_an_answer_is_lost_if_its_task_or_its_step_ends_without_it():
     run = matching([asks(T, A), asks(U, B), answered(A2, slot=1)], new(A), new(B, root=U))
     run.delivery.finished((T,))
-    assert [len(run.states.never_consumed(stack)) for stack in ((), (T,), (U,))] == [1, 1, 0]
-    run.states.step_ended()
+    assert [run.delivery.has_lost_an_answer(stack) for stack in ((), (T,), (U,))] == [
+        True,
+        True,
+        False,
+    ]
+    run.delivery.step_ended()
     assert [run.record(q).state for q in (A, B, A2)] == ["unused", "unused", "live"]
 
 
 def test_an_answer_whose_question_comes_under_a_new_id_is_held_for_its_words():
-    for still_listed, state in (([A.id], "unseen"), ([B.id], "held")):
+    for still_listed, state in (([A], "unseen"), ([B], "held")):
         run = Run([asks(T, A)], new(A, any_id=True), match=True)
         assert run.ask("other", T, "fresh") is None
-        run.delivery.paused((T,), still_listed)
+        run.end("paused", T, asked=still_listed)
         assert run.record().state == state
     assert run.ask("a", T, "old", rows=[asks("old", B)]) == "new"
+
+
+@pytest.mark.parametrize("excuse", [{"match": False}, {"match": True, "with_update": True}])
+def test_an_answer_is_not_lost_if_its_question_was_no_approval_or_was_made_needless(excuse):
+    run = Run([asks(T, A)], new(A), **excuse)
+    run.start(T, takes=False)
+    run.delivery.finished((T,))
+    assert (run.delivery.has_lost_an_answer(), run.record().state) == (False, "unused")

@@ -13,7 +13,6 @@ from status_saver._store.pending_writes import (
 from status_saver._store.state_view import view
 
 from .rows import (
-    A2,
     ASK,
     ERROR,
     GIVEN,
@@ -127,10 +126,10 @@ def test_a_breakpoint_counts_until_a_later_answer_is_taken():
     assert PendingWrites([at_breakpoint(1), answered(A)]).at_breakpoint
 
 
-def test_the_last_record_for_an_id_gives_its_version():
+def test_the_last_record_for_an_id_counts():
     rows = [answered(A, round=3), answered(A, key="other", round=2), answered(B, state="unseen")]
     for step in (PendingWrites(rows), PendingWrites(rows[::-1])):
-        assert [step.version(q.id) for q in (A, B, A2)] == [(A.id, 3), (B.id, 0), (A2.id, 0)]
+        assert step.answer_to[A.id].resume_no == 3
         assert (step.last_resume, step.next_resume) == (3, 4)
     assert PendingWrites(None).next_resume == 1
 

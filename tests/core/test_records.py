@@ -20,9 +20,7 @@ from status_saver._store.records import (
 
 from .rows import ASK, ERROR, GIVEN, HANDLED, NONE, NULL, A, B, T, answered, asks, raised
 
-FULL = Answer(
-    "key", "id", "yes", True, 2, "settled", "root", "task", 3, True, True, ("q",), "d", "at", 0
-)
+FULL = Answer("key", "id", "yes", True, 2, "settled", "root", "task", 3, True, ("q",), "d", "at", 0)
 
 
 def test_an_answer_is_stored_in_the_shape_of_format_1_with_more_keys():
@@ -30,13 +28,14 @@ def test_an_answer_is_stored_in_the_shape_of_format_1_with_more_keys():
         [(GIVEN, {
             "__status_saver__": 1, "kind": "answer", "key": "key", "id": "id", "value": "yes",
             "by_id": True, "round": 2, "state": "settled", "holder": "root", "asker": "task",
-            "slot": 3, "loose": True, "expects": ("q",),
+            "slot": 3, "loose": True, "expects": (),
             "question": ("q",), "digest": "d", "at": "at", "by": 0,
         })],
         "d2a5dfd7-f628-59fe-b645-73284704104d",
     )  # fmt: skip
     (((_, plain),), _) = dump_record(Answer(A.id, A.id, "yes", True, 1, root_task=T, task=T))
     assert plain == {**answered(A)[2], "expects": ()}
+    assert dump_record(FULL._replace(task=None))[0][0][1]["expects"] == ("q",)
 
 
 def test_the_stored_keys_do_not_follow_the_names_of_the_fields():
@@ -49,7 +48,7 @@ def test_the_stored_keys_do_not_follow_the_names_of_the_fields():
     )
     assert stored["earlier"] == (("used", "old id", "no", "d", True, 1, 2, ("q",), "at", 0),)
     assert get_args(records.AnswerState) == ("live", "settled", "spent", "unseen", "held", "unused")
-    in_tables = {*records.ANSWER_KEYS, *records.OPTIONAL_ANSWER_KEYS, "must_match"}
+    in_tables = {*records.ANSWER_KEYS, *records.OPTIONAL_ANSWER_KEYS}
     assert in_tables == set(Answer._fields)
     assert set(records.PREVIOUS_ANSWER_ORDER) == set(PreviousAnswer._fields)
 
@@ -69,7 +68,7 @@ def test_a_breakpoint_is_stored_as_it_was():
     "record",
     [
         FULL,
-        FULL._replace(must_match=False),
+        FULL._replace(task=None),
         FULL.replacing(FULL, "used"),
         Breakpoint(2),
         Breakpoint(2, True),
@@ -87,7 +86,7 @@ def test_a_record_loads_as_it_was_stored_whatever_keys_a_later_release_adds(reco
 def test_a_record_of_0_1_0_has_its_question_only_if_it_had_to_match_it():
     assert load_record(answered(A)[2]).question == ()
     record = load_record(answered(A, expects=["a"])[2])
-    assert (record.question, record.must_match) == (("a",), True)
+    assert record.question == ("a",)
 
 
 def test_a_record_keeps_those_that_it_took_over():

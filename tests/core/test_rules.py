@@ -11,9 +11,11 @@ from status_saver._errors import Reason
 from status_saver._names import handler_ids
 from status_saver._resume import messages
 from status_saver._resume.acceptance import refusal_error
+from status_saver._resume.context import Sender
 from status_saver._resume.rules import decide
 from status_saver._store.digest import digest
-from status_saver._store.records import Answer, dump_record
+from status_saver._store.pending_writes import PendingWrites
+from status_saver._store.records import Answer, Marker, dump_record
 
 from ..support.table import as_markdown
 from .admitting import NOW, admitted, case, outcome
@@ -67,15 +69,16 @@ IN_SUBGRAPH = saved(asks("inner", B), ns="t:1", parents={"": HEAD})
     ("thread", "resume", "expected"),
     [
         (ONE, {a: 1}, {a: 1}),
-        (ONE, {a: 1, UNKNOWN: 2}, {a: 1}),
+        (ONE, {a: 1, UNKNOWN: 2}, "unknown_id"),
         (ONE, {UNKNOWN: 1}, "unknown_id"),
         (TWO, {a: 1, b: None}, {a: 1, b: None}),
         (ONE_LEFT, {a: "yes"}, "repeat"),
         (ONE_LEFT, {a: "no"}, "conflict"),
-        (ONE_LEFT, {a: "no", b: 2}, {b: 2}),
+        (ONE_LEFT, {a: "no", b: 2}, "conflict"),
+        (ONE_LEFT, {a: "yes", b: 2}, {b: 2}),
         (ONE_LEFT, {a: "yes", UNKNOWN: 2}, "unknown_id"),
         (SECOND, {a: "no"}, "conflict"),
-        (SECOND, {a: "no", a2: 2}, {a2: 2}),
+        (SECOND, {a: "no", a2: 2}, "conflict"),
         ([], {a: 1}, "unknown_thread"),
         (FINISHED, {a: "yes"}, "repeat"),
         (FINISHED, {a: "no"}, "conflict"),
@@ -126,7 +129,7 @@ def test_answers_by_id(thread, resume, expected):
         (RAISED, "no", {a: "no"}),
         (WORKED, "yes", GO_ON),
         (WORKED, "no", "conflict"),
-        (NEVER_ASKED, "yes", GO_ON),
+        (NEVER_ASKED, "yes", "no_question"),
         (BREAKPOINT, "no", {FIRST: "no"}),
         (BREAKPOINT, {}, {FIRST: {}}),
         ([saved(), START], "yes", {FIRST: "yes"}),
@@ -176,12 +179,53 @@ def test_a_form_is_refused_whole_if_its_task_would_go_on_with_another_answer():
     failed = [saved(asks(T, A, B), worked, raised(T)), START]
     assert outcome(failed, {a: "no", b: 2}) == "conflict"
     assert outcome(failed, {a: "yes", b: 2}) == {b: 2}
-    assert outcome([saved(asks(T, B), worked), START], {a: "no", b: 2}) == {b: 2}
+    assert outcome(failed, {a: "no", b: 2}, options={"strict": False}) == "conflict"
+    waiting = [saved(asks(T, B), worked), START]
+    assert outcome(waiting, {a: "no", b: 2}, options={"strict": False}) == {b: 2}
 
 
-@pytest.mark.parametrize("resume", ["late", {UNKNOWN: "late"}, {a: "yes"}])
-def test_an_update_goes_through_beside_an_answer_that_goes_nowhere(resume):
-    assert outcome(FINISHED, resume, changes=True) == GO_ON
+@pytest.mark.parametrize(
+    ("resume", "reason"),
+    [("late", "no_question"), ({UNKNOWN: "late"}, "unknown_id"), ({a: "yes"}, "repeat")],
+)
+def test_an_update_is_refused_with_an_answer_that_goes_nowhere(resume, reason):
+    assert outcome(FINISHED, resume, changes=True) == reason
+
+
+REWORDED = ("record", GIVEN, dump_record(Marker("reworded", {UNKNOWN: T}))[0][0][1])
+
+
+@pytest.mark.parametrize(
+    ("thread", "sender", "expected"),
+    [
+        (ONE, Sender(), {a: "new"}),
+        ([saved(asks(T, A)), saved(), saved(), START, *FINISHED], Sender(), {a: "new"}),
+        (RAISED, Sender(), {a: "new"}),
+        ([EDIT, *ONE], Sender(), {FIRST: "new"}),
+        ([saved(at_breakpoint()), START], Sender(), {FIRST: "new"}),
+        # The turn has had another question, or its input withdrew one.
+        (SECOND, Sender(), "id_required"),
+        ([saved(asks(T, A), (T, GIVEN, ["unwrapped"])), START], Sender(), "id_required"),
+        (ONE_LEFT, Sender(), "id_required"),
+        ([saved(asks(U, B), nodes="u"), *[saved()] * 20, PASSED, START], Sender(), "id_required"),
+        ([saved(asks(T, A), REWORDED), START], Sender(), "id_required"),
+        ([saved(asks(U, B), nodes="u"), START, *ONE], Sender(), "id_required"),
+        (BREAKPOINT, Sender(), "id_required"),
+        # The sender's own last run showed the question, or stopped at the breakpoint.
+        (NEXT_ASKS, Sender(shown={b}), {b: "new"}),
+        (NEXT_ASKS, Sender(shown={a}), "id_required"),
+        (BREAKPOINT, Sender(shown={HEAD}), {FIRST: "new"}),
+        (BREAKPOINT, Sender(shown={a}), "id_required"),
+        # The config names the checkpoint.
+        (NEXT_ASKS, Sender(named_step=PendingWrites([asks(U, B)])), {b: "new"}),
+        (SECOND, Sender(named_step=PendingWrites(SECOND[0].pending_writes)), "id_required"),
+    ],
+)
+def test_by_default_an_answer_without_an_id_must_not_be_for_an_earlier_question(
+    thread, sender, expected
+):
+    assert outcome(thread, "new", options={}, sender=sender) == expected
+    assert outcome(thread, "new", options={"require_ids": True}, sender=sender) == "id_required"
 
 
 def test_a_question_that_only_a_failed_subgraph_lists_takes_its_answer():
@@ -210,7 +254,10 @@ def test_at_a_checkpoint_that_the_thread_has_moved_past(by_id):
     in_subgraph = (asks(T, A), answered(A, asker="inner", state="settled"), done(T))
     assert send(in_subgraph, "no") == "conflict"
     assert send(in_subgraph[:2], "no") == "conflict"  # under durability="exit"
-    assert send(in_subgraph, "yes") == GO_ON
+    assert send(in_subgraph, "yes") == "repeat"
+    assert (
+        send(in_subgraph, "yes", options={"protect_answers": False, "require_ids": False}) == GO_ON
+    )
     assert send(in_subgraph, "no", pinned_inside=True) == {a: "no"}
 
 
@@ -227,15 +274,15 @@ def test_a_question_whose_send_was_replaced_is_not_open():
 @pytest.mark.parametrize(
     ("thread", "resume", "seen", "expected"),
     [
-        (ONE_LEFT, {b: 1}, [(a, 0), (b, 0)], {b: 1}),
+        (ONE_LEFT, {b: 1}, [a, b], {b: 1}),
         (NEXT_ASKS, {b: 1}, [], {b: 1}),  # its id shows that the sender has seen it
-        (ONE, "yes", [(a, 0)], {a: "yes"}),
+        (ONE, "yes", [a], {a: "yes"}),
         (ONE, "yes", [], "question_changed"),
-        (NEXT_ASKS, "no", [(a, 0)], "conflict"),
-        (FINISHED, "yes", [(a, 0)], "repeat"),
-        (RAISED, {a: "no"}, [(a, 0)], "conflict"),
-        (RAISED, {a: "yes"}, [(a, 0)], "repeat"),
-        (RAISED, "no", [(a, 0)], "conflict"),
+        (NEXT_ASKS, "no", [a], "conflict"),
+        (FINISHED, "yes", [a], "repeat"),
+        (RAISED, {a: "no"}, [a], "conflict"),
+        (RAISED, {a: "yes"}, [a], "repeat"),
+        (RAISED, "no", [a], "conflict"),
         (NEVER_ASKED, "yes", [], "no_question"),
     ],
 )
@@ -244,10 +291,9 @@ def test_an_answer_that_waited_for_the_lock(thread, resume, seen, expected):
         assert outcome(thread, resume, seen=set(seen), changes=changes) == expected
 
 
-def test_where_questions_share_an_id_an_answer_that_waited_is_for_the_one_that_it_saw():
+def test_where_questions_share_an_id_an_answer_that_waited_goes_to_no_later_one():
     thread = [saved(asks(T, A), (T, GIVEN, ["yes"]), answered(A, state="spent")), START]
-    assert outcome(thread, {a: "yes"}, seen={(a, 0)}) == "repeat"
-    assert outcome(thread, {a: "yes"}, seen={(a, 1)}) == {a: "yes"}
+    assert outcome(thread, {a: "yes"}, seen={a}) == "repeat"
     assert outcome(thread, {a: "yes"}) == {a: "yes"}
 
 
@@ -259,7 +305,7 @@ def test_an_answer_that_a_live_run_has_is_a_repeat():
     "input", [None, {}, Command(update={"a": 1}), Command(goto="t"), Command(graph="g")]
 )
 def test_what_has_no_answer_runs_unless_it_is_an_empty_command(input):
-    assert outcome(ONE, None, input=input) == GO_ON
+    assert outcome(ONE, None, input=input, options={"protect_pauses": False}) == GO_ON
     assert outcome(ONE, None, input=Command()) == "unclear"
 
 
@@ -277,7 +323,7 @@ def test_an_answer_from_before_new_input_lets_nothing_go_on():
     assert (outcome(thread, {a: "yes"}), outcome(thread, {a: "no"})) == ("repeat", "conflict")
     assert outcome([saved(raised(T)), START, *ONE], {a: "yes"}) == "question_changed"
     assert outcome([EDIT, START, *ONE], {a: "yes"}) == "question_changed"
-    assert outcome(thread, "no") == GO_ON
+    assert outcome(thread, "no") == "no_question"
 
 
 def test_a_record_is_compared_by_its_digest():
@@ -313,8 +359,8 @@ def test_an_answer_for_a_node_that_is_gone_is_refused(thread):
     assert outcome(thread, {a: 1}, tasks=["the same node, with new triggers"]) == {a: 1}
 
 
-def test_a_node_that_is_gone_does_not_stop_an_answer_to_another():
-    assert outcome(TWO, {b: 2}, nodes="u") == {b: 2}
+def test_an_answer_does_not_drop_the_question_of_another_node_that_is_gone():
+    assert decide(case(TWO, {b: 2}, nodes="u")) is messages.WOULD_DROP_QUESTION
     assert outcome(ONE, "yes", nodes="u") == "question_changed"
 
 
@@ -328,7 +374,7 @@ def test_an_error_handlers_question_is_answered_and_corrected_like_any_other():
 @pytest.mark.parametrize(
     ("thread", "resume", "more", "fields"),
     [
-        (ONE, {a: 1}, {}, {"root_task": T, "any_id": True, "must_match": True}),
+        (ONE, {a: 1}, {}, {"root_task": T, "any_id": True}),
         (ONE, 1, {}, {"root_task": T, "any_id": True, "by_id": False}),
         ([saved(asks(T, A, B))], {a: 1}, {}, {"root_task": T}),
         ([saved(asks("@task", A), asks(T, B))], {a: 1}, {}, {}),
@@ -336,10 +382,10 @@ def test_an_error_handlers_question_is_answered_and_corrected_like_any_other():
             [saved(asks("gone", A), done(T), nodes="tu")],
             {a: 1},
             {},
-            {"any_id": True, "must_match": True},
+            {"any_id": True},
         ),
         ([saved(asks("@task", A), (U, HANDLED, "u"))], {a: 1}, {}, {}),
-        ([EDIT, *ONE], {a: 1}, {}, {"any_id": True, "must_match": True}),
+        ([EDIT, *ONE], {a: 1}, {}, {"any_id": True}),
         ([EDIT, *ONE], 1, {}, {"key": "any-1", "id": None, "by_id": False, "any_id": True}),
         (NEVER_ASKED, {a: 1}, {"subgraphs": [saved(asks("x", A), ns="t", parents={"": HEAD})]}, {}),
     ],
@@ -365,15 +411,6 @@ def test_the_record_keeps_the_one_that_it_replaces(rows, reason):
         assert [each.value for each in third.previous] == ["yes", "no"]
     assert (record.resume_no, record.value) == (2, "no")
     assert [(each.value, each.outcome) for each in record.previous] == [("yes", reason)]
-
-
-def test_what_goes_nowhere_in_a_run_that_goes_ahead_is_logged():
-    assert admitted(ONE, {a: 1}).warnings == admitted(RAISED, "yes").warnings == []
-    (warning,) = admitted(ONE, {a: 1, UNKNOWN: 2}).warnings
-    assert UNKNOWN in warning
-    beside = [saved(asks(T, A), answered(A), raised(T), asks(U, B), nodes="tu"), START]
-    (warning,) = admitted(beside, "no").warnings
-    assert outcome(beside, "no") == {b: "no"} and "can be corrected" in warning
 
 
 @pytest.mark.parametrize(
@@ -437,13 +474,6 @@ def test_each_refusal_has_a_reason_and_a_whole_message():
     assert messages.AMBIGUOUS_AFTER_UNWRAPPED_FAILURE.reason == "conflict"
 
 
-def test_an_answer_that_only_lets_the_run_go_on_is_logged_unless_it_is_a_plain_retry():
-    beside = [saved(raised(T), asks(U, B), nodes="tu"), PASSED_WITHOUT_ID, START]
-    assert len(admitted(beside, "yes").warnings) == len(admitted(NEVER_ASKED, 1).warnings) == 1
-    assert len(admitted(FINISHED, "late", changes=True).warnings) == 1
-    assert admitted(ONE, "yes").warnings == []
-
-
 def test_an_answer_that_can_be_corrected_is_a_repeat_though_a_later_one_came():
     first = answered(A, "lossy", digest=digest("one"))
     rows = (asks(T, A), first, raised(T), answered(B, "two", by=U, round=2), done(U))
@@ -480,9 +510,9 @@ def test_a_subgraph_hides_only_what_its_parent_does_not_know():
 
 def test_what_the_store_does_not_show_contradicts_nothing():
     passed_bare = saved(asks(T, A), done(T))
-    assert outcome([saved(raised(U), nodes="u"), passed_bare, START], "no") == GO_ON
+    assert outcome([saved(raised(U), nodes="u"), passed_bare, START], "no") == "no_question"
     assert outcome([saved(raised(U), nodes="u"), PASSED], {UNKNOWN: 1}) == "unknown_id"
-    assert outcome([saved(raised(U), nodes="u"), saved(source="fork"), *ONE], "no") == GO_ON
+    assert outcome([saved(raised(U), nodes="u"), saved(source="fork"), *ONE], "no") == "no_question"
 
 
 def test_an_answer_that_has_no_task_yet_is_one_only_while_its_step_lasts():

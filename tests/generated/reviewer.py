@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from langgraph.types import Command
 
-from status_saver import StaleResumeError, ThreadWaitingError
+from status_saver import ResumeError, StaleResumeError, ThreadWaitingError
 
 from ..support.graphs import UNKNOWN_ID, Boom, config
 from .building import build
@@ -33,11 +33,12 @@ class Reviewer:
     def work(self):
         self.run({"where": "t"})
         operations = [self.answer] * 4 + [self.answer_badly, self.answer_during_an_outage] * 2
-        operations += [self.click_again, self.answer_a_typo, self.go_on]
-        if self.options.get("match_questions"):
+        operations += [self.click_again, self.answer_a_typo, self.go_on, self.add_a_note]
+        operations.append(self.click_without_an_id)
+        if self.options.get("match_questions", True):
             operations.append(self.raise_a_price)
-        if self.options.get("protect_pauses"):
-            operations += [self.add_a_note, self.send_a_message]
+        if self.options.get("protect_pauses", True):
+            operations.append(self.send_a_message)
         for step in range(120):
             self.status = self.app.status()
             self.listed = sorted(self.status.interrupts, key=lambda q: q.value["name"])
@@ -54,12 +55,20 @@ class Reviewer:
         """Returns whether the run went without a failure, even one that a retry made good."""
         failures = self.world.failures
         has_answers = isinstance(input, Command)
-        with contextlib.suppress(Boom):
+        try:
             result = self.g.invoke(input, THREAD)
             if self.world.failures == failures:
                 self.check_result(result)
+        except Boom:
+            pass
+        except StaleResumeError as error:
+            assert "What differs: " in str(error) and sum(self.world.prices.values()) > 1
         self.world.end_outage()
-        if has_answers and self.options.get("protect_answers") and self.has_failed_after(input):
+        if (
+            has_answers
+            and self.options.get("protect_answers", True)
+            and self.has_failed_after(input)
+        ):
             self.send_a_message()
         return self.world.failures == failures
 
@@ -109,6 +118,14 @@ class Reviewer:
 
     def answer_a_typo(self):
         self.assert_refused(StaleResumeError, Command(resume={UNKNOWN_ID: "typo"}))
+
+    def click_without_an_id(self):
+        """From a web request. Once a question has been paid, it may be that question's click."""
+        if self.world.payments and self.options.get("require_ids", True):
+            entries = self.world.entries
+            with pytest.raises(ResumeError):
+                self.g.request(Command(resume="blind"), THREAD)
+            assert self.world.entries == entries
 
     def go_on(self):
         self.run(None)

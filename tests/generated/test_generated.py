@@ -9,18 +9,17 @@ from .plans import draw_plan
 from .reviewer import Reviewer
 
 FIRST, END = map(int, os.environ.get("STATUS_SAVER_TEST_SEEDS", "0:48").split(":"))
-OPTIONS = ["require_ids", "match_questions", "protect_pauses"]
+OPTIONS = ["require_ids", "match_questions", "protect_pauses", "protect_answers"]
 
 
 @pytest.mark.parametrize("seed", range(FIRST, END))
 def test_a_random_graph_keeps_the_promises(seed, tmp_path, request):
     random = Random(seed)
     plan = draw_plan(random)
-    options = {option: True for option in OPTIONS if random.random() < 0.5}
+    options = {option: random.random() < 0.5 for option in OPTIONS if random.random() < 0.3}
     store = random.choice(["memory", "sqlite"])
     is_async = random.random() < 0.5 and sys.version_info >= (3, 11)
     durability = random.choice(["sync", "async", "exit"])
-    options["protect_answers"] = random.random() < 0.5
     address = str(tmp_path / "runs.db")
     if seed % 8 == 7:
         store, address = "postgres", request.getfixturevalue("own_schema")

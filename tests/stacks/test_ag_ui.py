@@ -11,7 +11,7 @@ from status_saver import StatusSaver
 
 from ..support.graphs import config
 from ..test_docs import ROOT, blocks
-from .payer import ALL_OPTIONS, NO, YES, amount, payer
+from .payer import NO, YES, amount, payer
 
 
 @pytest.fixture
@@ -47,21 +47,15 @@ class Chat:
         return [amount(question.value) for question in state.interrupts], paid
 
 
-async def test_as_it_comes_a_double_click_approves_the_next_call():
+async def test_as_it_comes_it_drops_ids_so_a_double_click_is_refused():
     id = await (chat := Chat(LangGraphAgent)).ask()
     await chat.answer(id, YES)
-    await chat.answer(id, YES)
-    assert chat.seen == ([], ["sent 10", "sent 9000"])
-
-
-async def test_require_ids_shows_that_it_drops_them():
-    id = await (chat := Chat(LangGraphAgent, require_ids=True)).ask()
     assert "without an id" in (await chat.answer(id, YES)).message
-    assert chat.seen == ([10], [])
+    assert chat.seen == ([9000], ["sent 10"])
 
 
 async def test_with_ids_a_double_click_is_refused(with_ids):
-    id = await (chat := Chat(with_ids, **ALL_OPTIONS)).ask()
+    id = await (chat := Chat(with_ids)).ask()
     (second,) = (await chat.answer(id, YES)).outcome.interrupts
     again = await chat.answer(id, YES)
     assert (again.type, chat.seen) == ("RUN_ERROR", ([9000], ["sent 10"]))
@@ -71,7 +65,7 @@ async def test_with_ids_a_double_click_is_refused(with_ids):
 
 
 async def test_with_ids_a_message_leaves_the_question_and_a_dismissal_rejects(with_ids):
-    id = await (chat := Chat(with_ids, **ALL_OPTIONS)).ask()
+    id = await (chat := Chat(with_ids)).ask()
     assert await chat.ask("any news?") == id
     await chat.answer(id, YES, "cancelled")
     assert chat.seen == ([9000], [])

@@ -14,15 +14,13 @@ from ..test_docs import ROOT, blocks
 from .payer import NO, YES, amount
 
 MESSAGE = {"messages": [{"role": "user", "content": "pay the bills"}]}
-ADVISED = "match_questions=True, strict=False"
 
 
 @contextlib.contextmanager
-def server(folder, options):
+def server(folder):
     page = blocks(ROOT / "docs/production.md")
     source, settings = (next(code for kind, code in page if kind == k) for k in ("py", "json"))
-    assert ADVISED in source
-    (folder / "saver.py").write_text(source.replace(ADVISED, options))
+    (folder / "saver.py").write_text(source)
     (folder / "agent.py").write_text("from tests.stacks.payer import payer\ngraph = payer()")
     (folder / "langgraph.json").write_text(settings)
     port = servers.free_port()
@@ -44,7 +42,7 @@ def server(folder, options):
 
 @pytest.fixture(scope="module")
 def advised(tmp_path_factory):
-    with server(tmp_path_factory.mktemp("server"), ADVISED) as http:
+    with server(tmp_path_factory.mktemp("server")) as http:
         yield http
 
 
@@ -96,16 +94,15 @@ def test_a_copy_of_a_waiting_thread_is_answered_apart(advised):
     assert thread.seen == ("interrupted", [9000], ["sent 10"])
 
 
-def test_a_refusal_that_is_raised_sets_error_but_keeps_the_question(tmp_path):
-    with server(tmp_path, "require_ids=True, match_questions=True, protect_pauses=True") as http:
-        thread = Thread(http)
-        (id,) = thread.ids
-        for body, error in [
-            ({"command": {"resume": {"0" * 32: YES}}}, "StaleResumeError"),
-            ({"command": {"resume": YES}}, "AmbiguousResumeError"),
-            ({"input": MESSAGE}, "ThreadWaitingError"),
-        ]:
-            assert thread.run(**body)["__error__"]["error"] == error
-            assert (thread.seen, thread.ids) == (("error", [10], []), [id])
-        thread.answer({id: YES})
-        assert thread.seen == ("interrupted", [9000], ["sent 10"])
+def test_a_message_or_a_second_click_without_an_id_sets_error_but_keeps_the_question(advised):
+    thread = Thread(advised)
+    thread.answer(YES)
+    (id,) = thread.ids
+    for body, error in [
+        ({"command": {"resume": YES}}, "AmbiguousResumeError"),
+        ({"input": MESSAGE}, "ThreadWaitingError"),
+    ]:
+        assert thread.run(**body)["__error__"]["error"] == error
+        assert (thread.seen, thread.ids) == (("error", [9000], ["sent 10"]), [id])
+    thread.answer({id: NO})
+    assert thread.seen == ("idle", [], ["sent 10"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import sqlite3
 import sys
@@ -60,10 +61,22 @@ class App:
         self._stack.close()
 
     def wait(self, awaitable):
-        async def result():
-            return await awaitable
+        """As if this thread had awaited: it keeps the note of which questions it was shown."""
 
-        return asyncio.run_coroutine_threadsafe(result(), self._loop).result()
+        async def result():
+            try:
+                return await awaitable
+            finally:
+                contexts.append(contextvars.copy_context())
+
+        contexts = []
+        try:
+            return asyncio.run_coroutine_threadsafe(result(), self._loop).result()
+        finally:
+            for context in contexts:
+                for variable, value in context.items():
+                    if variable.name == "shown":
+                        variable.set(value)
 
     def call(self, target, method, *args, **kwargs):
         if self.is_async:
@@ -171,6 +184,10 @@ class Graph:
 
     def resume(self, answer, thread=T, **fields):
         return self.invoke(Command(resume=answer, **fields), thread)
+
+    def request(self, input, thread=T):
+        """As one request of a web server, which shares no context with any other."""
+        return contextvars.Context().run(self.invoke, input, thread)
 
     def answer(self, question, answer, **fields):
         return self.resume({self.id_of(question): answer}, **fields)

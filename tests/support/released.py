@@ -8,7 +8,7 @@ from pathlib import Path
 from langgraph.checkpoint.memory import InMemorySaver
 
 ROOT = Path(__file__).parents[2]
-COMMITS = {"0.1.0": "94a9ef1", "0.2.0": "7c69755"}
+COMMITS = {"0.3.0": "a6f1252"}
 _WORKER = """
 import pickle, sys
 sys.path[:0] = sys.argv[1:]

@@ -163,7 +163,12 @@ def check_and_finish_all(app):
     for name, case in CASES.items():
         g = app.compile(case.build(lambda: None), interrupt_before=case.stop, **OPTIONS)
         assert (name, app.status(name).state) == (name, case.state)
-        assert (name, g.invoke(case.finish, config(name))["log"]) == (name, case.log)
+        finish = case.finish
+        if listed := app.status(name).interrupts:
+            finish = finish and Command(resume={listed[0].id: finish.resume})
+        elif case.stop:
+            finish = None
+        assert (name, g.invoke(finish, config(name))["log"]) == (name, case.log)
         assert app.status(name).state == "done"
 
 
