@@ -12,6 +12,7 @@ from status_saver import ResumeError
 from tests.support.app import App
 from tests.support.graphs import config, fan
 from tests.support.processes import CONTEXT, Child, note
+from tests.support.servers import pgbouncer
 
 from .measure import address
 
@@ -60,13 +61,17 @@ def race(app, bare, ledger, clicks):
 
 
 async def run(options, postgres):
-    for store in ("sqlite", "postgres"):
+    for store in ("sqlite", "postgres", "pgbouncer"):
+        kind = store.replace("pgbouncer", "postgres")
         for name, clicks in RACES.items():
             for saver in ("unwrapped", "wrapped"):
                 with (
-                    address(store, postgres) as place,
+                    address(kind, postgres) as direct,
+                    pgbouncer(direct)
+                    if store == "pgbouncer"
+                    else contextlib.nullcontext(direct) as place,
                     TemporaryDirectory() as folder,
-                    App(store, place, False, "async") as app,
+                    App(kind, place, False, "async") as app,
                 ):
                     counts = race(app, saver == "unwrapped", Path(folder, "ledger"), clicks)
                 yield {"store": store, "race": name, "saver": saver, "rounds": ROUNDS, **counts}

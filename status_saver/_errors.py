@@ -26,6 +26,7 @@ Reason = Literal[
     "missing_input",
     "busy",
     "isolation_level",
+    "no_lock",
 ]
 
 
@@ -125,13 +126,25 @@ class ThreadBusyError(ResumeError):
 
     reason: Reason = "busy"
 
-    def __init__(self, thread_id: str, timeout: float) -> None:
+    def __init__(self, thread_id: str, timeout: float, advice: str = "") -> None:
         self.timeout = timeout
         super().__init__(
             thread_id,
             f"is still held by another run after {timeout:g} s, and nothing was stored. Send the "
-            f"resume again later, or raise lock_timeout. A stream that was left open in mid-run "
-            f"keeps the lock until it is closed.",
+            f"request again later, or raise lock_timeout. A stream that was left open in mid-run "
+            f"keeps the lock until it is closed.{advice}",
+        )
+
+
+class NoLockError(ResumeError):
+    reason: Reason = "no_lock"
+
+    def __init__(self, thread_id: str, saver: str) -> None:
+        super().__init__(
+            thread_id,
+            f"cannot be resumed safely: {saver} has no lock and overwrites stored writes, so two "
+            f"workers could both take one answer. Pass lock=PostgresLock(uri) or a lock of your "
+            f"own. If one process alone uses the store, pass lock=None.",
         )
 
 

@@ -40,6 +40,23 @@ def may_renew_on_read(saver: BaseCheckpointSaver[Any]) -> bool:
     return not getattr(saver.get_tuple, "__module__", "").startswith(_WELL_KNOWN)
 
 
+def keeps_first_write(saver: BaseCheckpointSaver[Any]) -> bool:
+    """Whether the saver is known to ignore an ordinary write at an index that is already used."""
+    return getattr(saver.put_writes, "__module__", "").startswith(_WELL_KNOWN)
+
+
+def redis_client(saver: BaseCheckpointSaver[Any]) -> Any:
+    """The client of a Redis saver, or None."""
+    return getattr(saver, "_redis", None)
+
+
+def may_ignore_case(saver: BaseCheckpointSaver[Any]) -> bool:
+    """Whether the store may take two spellings of a thread id for one, as MySQL does by default."""
+    return any(
+        base.__module__.startswith("langgraph.checkpoint.mysql") for base in type(saver).__mro__
+    )
+
+
 def repaired(saved: CheckpointTuple) -> CheckpointTuple:
     """`saved` itself, if nothing is wrong with it."""
     keys = saved.config[CONF]

@@ -49,6 +49,7 @@ from ._run.run import Run
 from ._run.run_lock import calling_lock
 from ._run.start import first_read
 from ._store.checkpoint_ids import id_after
+from ._store.command_writes import repeats_a_key, with_latest_values
 from ._store.next_tasks import scheduled
 from ._store.put_writes import batches
 from ._store.records import Marker, Write, dump_record
@@ -169,7 +170,9 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             raise RuntimeError(self._unsupported)
         reader = caller.reader()
         if reader.loop:
-            return await io.arun(self._read_for_run(reader.loop, config))
+            read = io.arun(self._read_for_run(reader.loop, config))
+            # A sibling's failure cancels a subgraph twice, and psycopg would close its connection.
+            return await (io.shielded(io.detach(read)) if reader.loop.is_nested else read)
         if reader.edit and reader.edit.is_plain:
             return await io.arun(self._read_for_edit(reader.edit, config))
         return _as_shown_to(reader, await self.inner.aget_tuple(config), config)
@@ -242,11 +245,10 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             return _as_shown_to(_EDITOR, saved, config)
         self._check_supported("update_state")
         call.check_can_intercept()
-        thread_id = str(config[CONF]["thread_id"])
         timeout = self._options.lock_timeout
         return (
             yield from with_thread_lock(
-                self._locks, thread_id, timeout, under_lock, callers_lease=calling_lock().lease
+                self._locks, config, timeout, under_lock, callers_lease=calling_lock().lease
             )
         )
 
@@ -328,7 +330,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
 
     def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
-        """Delete a thread, after waiting up to `lock_timeout` for a run that is using it."""
+        """Delete a thread. Raises `ThreadBusyError` if a run still has it after `lock_timeout`."""
         return cast(None, io.run(self._delete_thread(thread_id, args, kwargs)))
 
     async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
@@ -348,7 +350,9 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
 
         timeout = self._options.lock_timeout
         lease = calling_lock().lease
-        result = yield from after_any_run(self._locks, str(thread_id), timeout, delete, lease)
+        result = yield from after_any_run(
+            self._locks, {CONF: {"thread_id": thread_id}}, timeout, delete, lease
+        )
         yield from forget_thread(self.inner, str(thread_id))
         return result
 
@@ -417,6 +421,9 @@ def _as_shown_to(
         return saved  # that run needs all of LangGraph's writes
     if not (saved and saved.pending_writes):
         return saved
+    if repeats_a_key(saved.pending_writes):
+        writes = with_latest_values(saved.pending_writes, caller.callers_keys_without_reducer())
+        saved = saved._replace(pending_writes=writes)
     return view(saved, latest=not config[CONF].get("checkpoint_id"), for_state=reader.for_state)
 
 

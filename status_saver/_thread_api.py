@@ -13,11 +13,12 @@ from langgraph.pregel import Pregel
 
 from . import _io as io
 from ._edit.cancel import cancel, who_cancels
+from ._edit.rename import Renaming, rename_node
 from ._index.create import create_index, drop_index
 from ._index.events import Event
+from ._langgraph.graphs import node_facts
 from ._locks.choose import Locks
 from ._locks.waiting import with_thread_lock
-from ._names import CONF
 from ._options import Options, checked_ids
 from ._query.audit import list_answers
 from ._query.event_search import EventSearch
@@ -197,7 +198,7 @@ class ThreadMethods:
     def cancel(
         self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
     ) -> ThreadStatus:
-        """End all of a thread's open questions and remaining work. Its state and history stay.
+        """End all of a thread's open questions and remaining work. Its finished work stays.
 
         `ids` is a precondition: unless those questions are still open, this raises
         `StaleResumeError` and changes nothing. If `thread` is a config, the `answered_by` of its
@@ -211,20 +212,48 @@ class ThreadMethods:
         """`cancel`, for `await`."""
         return await io.arun(self._cancel(thread, checked_ids(ids)))
 
+    def rename_node(
+        self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, old: str, new: str
+    ) -> ThreadStatus:
+        """Move what a thread has left to do from the node `old` to the node `new` of `graph`.
+
+        Nothing runs. The node's questions keep their ids, their answers and their keys.
+        """
+        return io.run(self._rename_node(graph, thread, Renaming(old, new)))
+
+    async def arename_node(
+        self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, old: str, new: str
+    ) -> ThreadStatus:
+        """`rename_node`, for `await`."""
+        return await io.arun(self._rename_node(graph, thread, Renaming(old, new)))
+
     def recover(
-        self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, **kwargs: Any
+        self,
+        graph: Pregel[Any, Any, Any, Any],
+        thread: str | RunnableConfig,
+        *,
+        any_graph: bool = False,
+        **kwargs: Any,
     ) -> bool:
         """Continue a thread if its worker died, and return whether the thread was continued.
 
+        A thread whose answer another graph took is left alone, unless `any_graph` is True.
         `kwargs`, such as `context`, go to `graph.invoke`.
         """
-        return io.run(recover(self.inner, self._locks, graph, thread, kwargs))
+        return io.run(recover(self.inner, self._locks, graph, thread, kwargs, any_graph=any_graph))
 
     async def arecover(
-        self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, **kwargs: Any
+        self,
+        graph: Pregel[Any, Any, Any, Any],
+        thread: str | RunnableConfig,
+        *,
+        any_graph: bool = False,
+        **kwargs: Any,
     ) -> bool:
         """`recover`, for `await`."""
-        return await io.arun(recover(self.inner, self._locks, graph, thread, kwargs))
+        return await io.arun(
+            recover(self.inner, self._locks, graph, thread, kwargs, any_graph=any_graph)
+        )
 
     def _index(self) -> io.Op[Index | None]:
         return index_for_listing(self.inner, catches_up=self._catches_up)
@@ -235,5 +264,19 @@ class ThreadMethods:
         config = head_config(thread)
         self._check_supported("runs", "cancel")
         work = functools.partial(cancel, self.inner, config, ids, who_cancels(thread))
-        thread_id = config[CONF]["thread_id"]
-        return with_thread_lock(self._locks, thread_id, self._options.lock_timeout, work)
+        return with_thread_lock(self._locks, config, self._options.lock_timeout, work)
+
+    def _rename_node(
+        self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, renaming: Renaming
+    ) -> io.Op[ThreadStatus]:
+        if renaming.old in graph.nodes or renaming.new not in graph.nodes:
+            raise ValueError(
+                f"rename_node takes the deployed graph, which has the node {renaming.new!r} and no "
+                f"longer has {renaming.old!r}."
+            )
+        config = head_config(thread)
+        self._check_supported("runs", "update_state")
+        # Under strict msgpack, only the graph's own copy of the saver may load the app's classes.
+        inner = getattr(graph.checkpointer, "inner", self.inner)
+        work = functools.partial(rename_node, inner, config, node_facts(graph.nodes), renaming)
+        return with_thread_lock(self._locks, config, self._options.lock_timeout, work)

@@ -193,3 +193,25 @@ def test_a_hand_built_agent_takes_a_message_only_if_its_model_is_next(app, next_
         assert g.refused(ThreadWaitingError, hello).reason == "unfinished"
     else:
         assert g.invoke(hello)["messages"][-1].content == "done"
+
+
+def test_recover_leaves_a_thread_whose_answer_another_agent_took(app, caplog):
+    def other_tool():
+        """Book leave."""
+
+    if app.kind not in ("memory", "sqlite", "postgres", "pool"):
+        pytest.skip("recover needs a lock")
+    g, paid, id = bank(app, [10])
+    stream = g.stream(Command(resume={id: {"decisions": [APPROVE]}}), durability="sync")
+    next(stream)
+    stream.close()
+    middleware = [
+        HumanInTheLoopMiddleware(interrupt_on={"wire": True}),
+        ModelCallLimitMiddleware(run_limit=5),
+        ToolCallLimitMiddleware(run_limit=5),
+    ]
+    other = create_agent(
+        Scripted(turns=[]), [other_tool], middleware=middleware, checkpointer=app.saver()
+    )
+    assert Graph(app, other).recover() is False and "any_graph=True" in caplog.text
+    assert (g.recover(), paid) == (True, [10])

@@ -15,8 +15,8 @@ from .support import stored
 from .support.graphs import Boom, ask, chain, config, fan, say
 
 
-def by(name, thread=None):
-    return {**(thread or config()), "metadata": {"answered_by": name}}
+def by(name, thread=None, **metadata):
+    return {**(thread or config()), "metadata": {"answered_by": name, **metadata}}
 
 
 def trail(app):
@@ -39,7 +39,7 @@ def test_questions_in_a_row_with_a_correction(app, options, nested):
     first = g.id_of("who")
     g.resume("me", by("ann"))
     g.fail(Command(resume="typo"), by("bob"))
-    g.resume("yes", by("cy"))
+    g.resume("yes", by("cy", takes_over_from="bob"))
     g.resume(True)
     assert trail(app) == [
         ("who", "me", "ann", "used"),
@@ -78,7 +78,7 @@ def test_edits_and_a_cancel_neither_double_nor_lose_an_answer(app):
     g.update({"log": ["note"]})
     g.fail(Command(resume="typo"), by("bob"))
     g.update({"log": ["note"]})
-    g.resume("yes", by("cy"))
+    g.resume("yes", by("cy", takes_over_from="bob"))
     app.call(StatusSaver(app.inner), "cancel", "t")
     assert trail(app) == [
         ("who", "me", "ann", "used"),

@@ -8,7 +8,7 @@ import types
 import pytest
 from langgraph.types import Command, interrupt
 
-from status_saver import StaleResumeError
+from status_saver import StaleResumeError, ThreadBusyError
 
 from .support.app import T
 from .support.graphs import STRICT_MSGPACK, State, ask, chain, delta_state, say
@@ -77,13 +77,12 @@ def test_a_delete_waits_for_the_run_so_the_thread_stays_deleted(app):
     assert (run.result()["log"], app.stored()) == (["pay=yes"], [])
 
 
-def test_a_delete_goes_ahead_after_the_lock_timeout(app, caplog):
+def test_a_delete_is_refused_after_the_lock_timeout(app):
     gate = Gate()
     g = app.start(chain(pay=slow(gate, "pay")), lock_timeout=0.05)
-    with gate.holding(app, g.resume, "yes"):
+    with gate.holding(app, g.resume, "yes"), pytest.raises(ThreadBusyError):
         app.call(g.graph.checkpointer, "delete_thread", "t")
-        assert app.stored() == []
-    assert "deleted without its lock" in caplog.text
+    assert g.log == ["pay=yes"]
 
 
 def test_a_delete_does_not_wait_for_the_run_that_calls_it(app, caplog):

@@ -246,7 +246,7 @@ def test_a_record_keeps_the_question_who_answered_when_and_what_it_replaced(app)
     began = datetime.now(timezone.utc)
     g.resume("Ada", {**T, "metadata": {"answered_by": "ann"}})
     g.fail(Command(resume="ten"), {**T, "metadata": {"answered_by": object}})
-    g.resume(10)
+    g.resume(10, {**T, "metadata": {"takes_over_from": object}})
     rows = [row for _, _, rows in app.stored() for row in rows]
     name, record = sorted(PendingWrites(rows).answers.values(), key=lambda a: a.position)
     answers = [name, *record.previous, record]

@@ -131,6 +131,8 @@ class TestAnAnswerWithoutAnId:
 class TestAQuestionThatChanges:
     @pytest.mark.parametrize("where", ["node", "subgraph", "subgraph without checkpoints"])
     def test_if_it_differs_on_every_run_the_second_answer_raises(self, app, where):
+        if "without" in where and app.durability == "sync":
+            pytest.skip("LangGraph cannot run such a subgraph with this durability")
         builder = chain(n=lambda s: {"log": [interrupt({"nonce": uuid.uuid4().hex, "pay": 10})]})
         if where != "node":
             builder = chain(

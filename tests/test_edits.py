@@ -241,7 +241,7 @@ def test_cancel_ends_the_thread_and_keeps_its_state_and_history(app, shape):
     g = app.compile(CANCELLED[shape]())
     g.invoke({"log": ["in"]})
     id, paused, before = g.id_of("pay"), g.state().config, app.stored()
-    values = g.state(paused).values
+    values = g.state().values
     for ids in ([id], None, id):
         status = cancel(app, ids)
         assert (status.state, status.next, g.state().next, g.state().values) == (
@@ -264,7 +264,7 @@ def test_cancel_ends_the_thread_and_keeps_its_state_and_history(app, shape):
     log = g.resume("yes")["log"]
     assert log == g.log and (log.count("pay=yes"), log.count("done"), log.count("join")) == (
         1,
-        shape in ("finished sibling", "delta"),
+        2 * (shape in ("finished sibling", "delta")),
         shape == "join",
     )
 
@@ -288,8 +288,8 @@ def test_cancel_keeps_an_update_and_what_was_answered_before_it(app):
     g.resume({id: "yes"}, update={"amount": 7, "log": ["note"]})
     cancel(app)
     assert g.refused(StaleResumeError, Command(resume={id: "yes"})).reason == "repeat"
-    assert g.state().values == {"log": ["note"], "amount": 7}
-    assert g.invoke({"log": ["new"]})["log"] == ["note", "new"]
+    assert g.state().values == {"log": ["note", "a=yes"], "amount": 7}
+    assert g.invoke({"log": ["new"]})["log"] == ["note", "a=yes", "new"]
 
 
 def test_a_deadline_does_not_cancel_what_a_person_has_just_answered(app):

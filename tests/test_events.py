@@ -86,7 +86,7 @@ def test_a_correction_is_an_event_and_a_refused_answer_is_not(app, look):
     id = g.id_of("sum")
     g.fail(Command(resume={id: "ten"}), by("ann"))
     look()
-    g.resume({id: 10}, by("bob"))
+    g.resume({id: 10}, {**config(), "metadata": {"answered_by": "bob", "takes_over_from": "ann"}})
     for again in (10, 20):
         look()
         with pytest.raises(StaleResumeError):

@@ -109,9 +109,9 @@ def test_a_correction_keeps_the_key(app, options):
     answer_next(app, g, "ACME")
     with pytest.raises(Boom):
         answer_next(app, g, 10)
-    answer_next(app, g, 20, "bob")
+    answer_next(app, g, 20)
     who, amount = till.keys
-    assert (till.records[-1].answer, till.records[-1].by) == (20, "bob")
+    assert till.records[-1].answer == 20
     listed = [(record.key, record.outcome) for record in app.answers()]
     assert listed == [(who, "used"), (amount, "replaced"), (amount, "used")]
 
@@ -221,10 +221,8 @@ def test_each_call_of_a_tool_node_sees_its_own_answer(app):
 
     g = app.compile(chain(MessagesState, tools=ToolNode([pay])), **SAFE)
     g.invoke(tool_calls(1, 2, 3))
-    with pytest.warns(RuntimeWarning, match="one Send for each call") as caught:
-        for _ in range(3):
-            answer_next(app, g, "yes")
-    assert sum("ToolNode" in str(each.message) for each in caught) == 1
+    for _ in range(3):
+        answer_next(app, g, "yes")
     assert sorted(charges.values()) == [(1, 1), (2, 2), (3, 3)]
 
 

@@ -119,6 +119,27 @@ def test_a_run_whose_pool_moves_under_it_writes_no_more(pooled, postgres, spare)
     assert sql(spare, "SELECT 1 FROM checkpoint_writes UNION SELECT 1 FROM checkpoints") == []
 
 
+def test_resetting_the_pools_counters_does_not_hide_a_move(pooled, postgres, spare):
+    now = [postgres]
+    app = pooled(lambda: now[0])
+    pool = app.inner.conn
+
+    def fail_over():
+        now[0] = spare
+        connections = [app.do(pool.getconn) for _ in range(pool.max_size)]
+        for connection in connections:
+            app.do(connection.close)
+            app.do(pool.putconn, connection)
+        until(lambda: pool.get_stats()["pool_available"] == pool.max_size)
+        pool.pop_stats()
+
+    g = paused(app, fail_over)
+    pool.pop_stats()
+    with pytest.raises(psycopg.OperationalError, match="was lost"):
+        g.resume("yes")
+    assert sql(spare, "SELECT 1 FROM checkpoint_writes UNION SELECT 1 FROM checkpoints") == []
+
+
 def test_a_run_whose_busy_pool_moves_under_it_writes_no_more(pooled, postgres, spare):
     """Draining a pool whose connections are all in use changes none of the pool's counters."""
     now = [postgres]
@@ -242,8 +263,9 @@ def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkey
             with pytest.raises(ValueError, match="keep nobody out"):
                 PostgresLock(uri).acquire("t")
             return
-        with pytest.warns(RuntimeWarning, match="not kept apart"):
-            assert paused(pooled(uri, kind), protect_answers=False).resume("yes") == PAID
+        app = pooled(uri, kind)
+        assert paused(app).resume("yes") == PAID
+        assert "__status_saver__:claim" in repr(list(app.iterate(app.inner, "list", None)))
 
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])

@@ -319,7 +319,7 @@ def test_a_lock_that_fails_stops_a_resume_and_not_new_input(app, caplog):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a lock without taking it")
 def test_a_file_lock_is_released_while_another_thread_keeps_the_file_open(tmp_path):
-    first, second = (FileLock(str(tmp_path / "runs.db"), thread) for thread in "ab")
+    first, second = (FileLock(str(tmp_path / "runs.db"), thread, None) for thread in "ab")
     assert first.acquire() and second.acquire()
     first.release()
     assert (io.run(first.is_held()), io.run(second.is_held())) == (False, True)

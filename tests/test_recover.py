@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from langgraph.errors import GraphRecursionError
+from langgraph.types import Command
 
 from status_saver import PostgresLock, StatusSaver
 
@@ -281,3 +282,14 @@ def test_a_graph_on_another_store_is_refused(other_store, tmp_path):
         with pytest.raises(ValueError, match="another store"):
             StatusSaver(ours).recover(graph, "t")
     assert ran == []
+
+
+@pytest.mark.parametrize("store", ["memory"])
+def test_after_a_deploy_recover_needs_to_be_told_that_the_graph_is_the_right_one(app):
+    g = app.start(chain(gate=ask("pay"), pay=say("paid")))
+    stream = g.stream(Command(resume="yes"), durability="sync")
+    next(stream)
+    stream.close()
+    deployed = app.compile(chain(gate=ask("pay"), pay=say("paid"), mail=say("mailed")))
+    assert (deployed.recover(), deployed.recover(any_graph=True)) == (False, True)
+    assert deployed.log == ["pay=yes", "paid", "mailed"]

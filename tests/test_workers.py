@@ -2,13 +2,12 @@
 
 import os
 import time
-import warnings
 from pathlib import Path
 
 import pytest
-from langgraph.types import Command, interrupt
+from langgraph.types import interrupt
 
-from status_saver import PostgresLock, ResumeError, StaleResumeError, ThreadBusyError
+from status_saver import PostgresLock, ResumeError, ThreadBusyError
 from status_saver._locks.base import lock_key as key
 
 from .support.app import open_app
@@ -149,20 +148,6 @@ def test_a_run_whose_connection_is_cut_fails_and_can_be_resumed(app):
     else:
         with open_app(app.kind, app.address, app.is_async, app.durability) as again:
             assert again.compile(builder).invoke(None)["log"] == ["yes"]
-
-
-@ONE_DURABILITY
-@pytest.mark.usefixtures("postgres")
-def test_behind_a_pooler_runs_work_and_the_app_is_warned_once(pgbouncer, side, durability):
-    with open_app("pool", pgbouncer, side == "ainvoke", durability) as app:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            g = app.start(chain(n=ask("a", "b")), lock_timeout=0)
-            g.resume(1)
-            assert g.resume(2)["log"] == ["a=1", "b=2"]
-        (warning,) = [w for w in caught if "pooler" in str(w.message)]
-        assert "lock=PostgresLock(direct_uri)" in str(warning.message)
-        g.refused(StaleResumeError, Command(resume=2))
 
 
 @ONE_DURABILITY

@@ -1,14 +1,15 @@
-"""`cancel`: a new checkpoint with the same state, and nothing left to run."""
+"""`cancel`: a new checkpoint with the state and the finished tasks' output, and nothing to run."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.checkpoint.base.id import uuid6
+from langgraph.types import Command
 
 from .. import _io as io
 from .. import _names as lg
@@ -26,21 +27,22 @@ from .._resume.thread_facts import ThreadFacts
 from .._store.checkpoint_ids import id_after
 from .._store.digest import UnserializedValue
 from .._store.marks import CANCELLED
-from .._store.next_tasks import schedules_tasks, shows_triggers
+from .._store.next_tasks import schedules_tasks, shows_triggers, tasks_by_id
 from .._store.pending_writes import PendingWrites, next_step_number
-from .._store.records import Write
+from .._store.records import ToolProgress, Write
 from .._store.thread_status import ThreadStatus, thread_status
 from .carry import TaskWrites
-from .checkpoints import state_updates, store, with_values
+from .checkpoints import is_state_key, state_updates, store, with_values
 
 
 class Cancelled(NamedTuple):
     checkpoint: Checkpoint
     updates: list[Write]
-    """Earlier Commands' updates. They stay pending writes, because only a graph can apply them."""
+    """What earlier Commands and finished tasks wrote to the state. These stay pending writes,
+    because only a graph can apply them."""
     is_sibling: bool
     """The checkpoint must be a sibling of the paused one, not its child. A `DeltaChannel` is
-    rebuilt from the writes of a checkpoint's ancestors, and would bring dropped output back."""
+    rebuilt from the writes of a checkpoint's ancestors, and would count `updates` twice."""
 
 
 def cancel(
@@ -61,7 +63,7 @@ def cancel(
     step_number = next_step_number(saved)
     new_id = id_after(saved.checkpoint["id"], str(uuid6(clock_seq=step_number)))
     intact = yield from read_existing(with_opaque_objects(inner), config)
-    result = cancelled(intact, new_id, io.now(), lambda last: inner.get_next_version(last, None))
+    result = cancelled(intact, saved, new_id, lambda last: inner.get_next_version(last, None))
 
     metadata: Any = {"source": "update", "step": step_number, "parents": {}}
     metadata |= {key: value for key, value in saved.metadata.items() if key == lg.DELTA_COUNTERS}
@@ -84,18 +86,36 @@ def who_cancels(thread: str | RunnableConfig) -> Any:
 
 
 def cancelled(
-    saved: CheckpointTuple, new_id: str, now: str, next_version: Callable[[Any], Any]
+    intact: CheckpointTuple, saved: CheckpointTuple, new_id: str, next_version: Callable[[Any], Any]
 ) -> Cancelled:
-    """The state of `saved`, with every channel emptied that would schedule a task."""
-    old = saved.checkpoint
-    step = PendingWrites(saved.pending_writes)
+    """The state of a checkpoint, with every channel emptied that would schedule a task.
+
+    `intact` is `saved` with its objects left as they are stored, so that no class is lost.
+    """
+    old = intact.checkpoint
+    step = PendingWrites(intact.pending_writes)
     emptied = [channel for channel in old["channel_values"] if schedules_tasks(channel)]
     version = next_version(max(old["channel_versions"].values()))
-    new: Checkpoint = {**old, "id": new_id, "ts": now, "channel_values": {}}
+    new: Checkpoint = {**old, "id": new_id, "ts": io.now(), "channel_values": {}}
     new["channel_versions"] = dict.fromkeys(emptied, version)
+
+    readable = PendingWrites(saved.pending_writes)
     updates = state_updates(step)
+    for task in tasks_by_id(saved, readable):
+        updates += (write for write in step.output.get(task, ()) if is_state_key(write[0]))
+        if task in readable.tool_progress and not step.finished(task):
+            updates += _results_of_finished_calls(readable.tool_progress[task])
     has_writes = bool(updates or any(step.output.values()))
     return Cancelled(with_values(old, new, emptied), updates, is_sibling=has_writes)
+
+
+def _results_of_finished_calls(progress: ToolProgress) -> Iterator[Write]:
+    for result in progress.results.values():
+        for each in result if isinstance(result, list) else [result]:
+            if not isinstance(each, Command):
+                yield progress.messages_key, [each]
+            elif each.graph is None and isinstance(each.update, dict):
+                yield from each.update.items()
 
 
 def _check_still_open(

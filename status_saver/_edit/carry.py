@@ -7,11 +7,11 @@ A task's id depends on its checkpoint, so each write is stored under the task's 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import _names as lg
-from .._store.next_tasks import schedules_tasks
+from .._store.next_tasks import ScheduledTask, schedules_tasks
 from .._store.paused_step import PausedStep
 from .._store.pending_writes import PendingWrites, id_of
 from .._store.records import Answer, AskedTimes, Marker, Record, Write, dump_record, is_record
@@ -42,14 +42,21 @@ def can_carry(paused: PausedStep) -> bool:
     return all(_questions_are_on_record(step, id, answers.get(id, [])) for id in unfinished)
 
 
-def carry(paused: PausedStep, checkpoint_id: str, step_number: int) -> list[TaskWrites]:
-    """The step's writes and records, as the checkpoint with this id must have them."""
+def carry(
+    paused: PausedStep, new_tasks: Mapping[str, ScheduledTask], updates: Sequence[Write] = ()
+) -> list[TaskWrites]:
+    """The step's writes and records, as a new checkpoint must have them.
+
+    Args:
+        new_tasks: The step's tasks at that checkpoint, from `PausedStep.tasks_at`.
+        updates: What earlier Commands wrote to the state, if that checkpoint does not have it.
+    """
     step = paused.step
-    new_ids = dict(zip(paused.tasks, paused.tasks_at(checkpoint_id, step_number), strict=True))
+    new_ids = dict(zip(paused.tasks, new_tasks, strict=True))
     gotos = [write for write in step.command_writes if schedules_tasks(write[0])]
-    batches = [TaskWrites(gotos, lg.NULL_TASK_ID)]
+    batches = [TaskWrites([*updates, *gotos], lg.NULL_TASK_ID)]
     control = _control_writes(paused)
-    for id, task in paused.tasks.items():
+    for id, task in zip(paused.tasks, new_tasks.values(), strict=True):
         send_index = int(task.path[1]) if task.path[0] == lg.PUSH else None
         path = lg.task_path(task.name, send_index)
         batches.append(TaskWrites(step.output.get(id, []), new_ids[id], path))
@@ -85,6 +92,8 @@ def _records(step: PendingWrites, new_ids: Mapping[str, str], began: str) -> Ite
 
     for answer in step.answers.values():
         yield answer._replace(root_task=moved(answer.root_task), task=moved(answer.task))
+    for progress in step.tool_progress.values():
+        yield progress._replace(task=new_ids.get(progress.task, progress.task))
     if carried := dict(_question_owners(step, new_ids)):
         yield Marker("carried", carried)
     if ids := [*step.questions, *step.correctable]:

@@ -34,11 +34,11 @@ def with_values(old: Checkpoint, new: Checkpoint, keys: Collection[str]) -> Chec
 
 def state_updates(step: PendingWrites) -> list[Write]:
     """What the `update` of earlier Commands wrote to a step, and its checkpoint still lacks."""
-    return [
-        (channel, value)
-        for channel, value in step.command_writes
-        if not (channel in lg.CONTROL or schedules_tasks(channel))
-    ]
+    return [write for write in step.command_writes if is_state_key(write[0])]
+
+
+def is_state_key(channel: str) -> bool:
+    return not (channel in (*lg.CONTROL, lg.NO_WRITES, lg.RETURN) or schedules_tasks(channel))
 
 
 def store(

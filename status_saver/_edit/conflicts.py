@@ -117,9 +117,6 @@ def find_conflicts(
         replaces_sends: The update comes with a `goto`, which drops the pending Sends.
         is_update_state: False for the `update` of a Command.
     """
-    later_writes = list(_output_of(paused))
-    if not is_update_state:  # `update_state` applies the writes of earlier Commands first
-        later_writes += paused.step.command_writes
     return EditConflicts(
         in_subgraph=any(
             _subgraph_misses(change, saved, paused.subgraph_keys(task))
@@ -128,7 +125,7 @@ def find_conflicts(
         in_send=any(map(change.is_missed_by, _send_args(paused, replaces_sends))),
         is_overwritten=any(
             channel in change.keys and (channel in without_reducer or lg.is_overwrite(value))
-            for channel, value in later_writes
+            for channel, value in _output_of(paused)
         ),
         cannot_carry=is_update_state and (bool(subgraphs) or not can_carry(paused)),
     )

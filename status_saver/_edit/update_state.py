@@ -30,8 +30,10 @@ from .._resume.messages import Refuse
 from .._resume.request import Request
 from .._resume.rules import decide
 from .._resume.thread_facts import ThreadFacts
+from .._store.command_writes import with_latest_values
 from .._store.marks import CANCELLED, cancelled_checkpoint_id
 from .._store.paused_step import PausedStep
+from .._store.pending_writes import PendingWrites
 from .carry import carry
 from .checkpoints import state_updates, store, with_values
 from .conflicts import Change, changed_values, find_conflicts, has_paused_subgraph, part_digests
@@ -118,14 +120,15 @@ class ValuesOnlyEdit:
         metadata = result.metadata
         if cancelled_id:
             metadata = cast(CheckpointMetadata, {**metadata, CANCELLED: cancelled_id})
-        batches = carry(self._paused, checkpoint["id"], metadata["step"] + 1)
+        batches = carry(self._paused, self._paused.tasks_at(checkpoint["id"], metadata["step"] + 1))
         parent_keys = self._config[lg.CONF] | saved.config[lg.CONF]
         parent: RunnableConfig = {**self._config, "configurable": parent_keys}
         return (yield from store(self._inner, lock, saved, parent, checkpoint, metadata, batches))
 
     @property
     def _earlier_updates(self) -> list[tuple[str, Any]]:
-        updates = state_updates(self._paused.step)
+        writes = with_latest_values(self._saved.pending_writes or (), self._without_reducer)
+        updates = state_updates(PendingWrites(writes))
         return [(key, value) for key, value in updates if key not in self._untracked]
 
     def _after_earlier_commands(self, result: DryRun) -> io.Op[DryRun]:

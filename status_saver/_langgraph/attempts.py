@@ -7,6 +7,7 @@ call 1 in the second: a new task, which has neither the stored result nor the an
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -63,3 +64,33 @@ class _PreparedProc:
         await io.arun(self._prepare())
         async for chunk in self._proc.astream(input, config):
             yield chunk
+
+
+def around_each_attempt(
+    task: PregelExecutableTask, manager: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
+    """If the context manager suppresses an error, the task ends with the writes that it has."""
+    object.__setattr__(task, "proc", _ManagedProc(task.proc, manager))
+
+
+class _ManagedProc:
+    def __init__(
+        self,
+        proc: Runnable[Any, Any],
+        manager: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._proc = proc
+        self._manager = manager
+
+    def invoke(self, input: Any, config: RunnableConfig) -> Any:
+        with self._manager():
+            return self._proc.invoke(input, config)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
+        with self._manager():
+            return await self._proc.ainvoke(input, config)
+
+    async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
+        with self._manager():
+            async for chunk in self._proc.astream(input, config):
+                yield chunk

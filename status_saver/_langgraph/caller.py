@@ -17,7 +17,7 @@ from langgraph.constants import END
 from langgraph.pregel import Pregel
 
 from .. import _names as lg
-from .graphs import untracked_keys
+from .graphs import keys_without_reducer, untracked_keys
 from .intercept import UpdateStateCall
 from .loop import Loop
 
@@ -58,7 +58,10 @@ def reader() -> Reader:
         caller_of_stream = frame.f_back and frame.f_back.f_back
         is_invoke = _is_graph_method(caller_of_stream, lg.INVOKE_FRAMES)
         raw = frame.f_locals["self"]
-        return Reader(Loop(raw, is_async=function == "__aenter__", streams=not is_invoke))
+        graph = frame.f_back.f_locals.get("self") if frame.f_back else None
+        name = getattr(graph, "name", "")
+        is_async = function == "__aenter__"
+        return Reader(Loop(raw, is_async=is_async, streams=not is_invoke, graph_name=name))
     if _is_graph_method(frame, lg.UPDATE_FRAMES):
         return Reader(edit=UpdateStateCall(frame))
     return Reader(for_state=_is_graph_method(frame, lg.STATE_FRAMES))
@@ -109,6 +112,13 @@ def edit_in_progress() -> EditInProgress | None:
             return EditInProgress(untracked_keys(graph.channels), loaded_id, gives_up_step)
         frame = frame.f_back
     return None
+
+
+def callers_keys_without_reducer() -> list[str]:
+    """Of the graph whose method is making the current call, if there is one."""
+    frame = _nearest_langgraph_frame(sys._getframe(1))
+    graph = frame.f_locals.get("self") if frame else None
+    return keys_without_reducer(getattr(graph, "channels", {}))
 
 
 def _nearest_langgraph_frame(frame: FrameType | None) -> FrameType | None:

@@ -16,7 +16,7 @@ import asyncio
 import contextlib
 import copy
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol
 
@@ -49,7 +49,7 @@ class FinishingProc:
 
     def __init__(self, task: PregelExecutableTask, finisher: Finisher) -> None:
         self._task = task
-        self._proc = task.proc
+        self.proc = task.proc
         self._finisher = finisher
 
     async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
@@ -76,7 +76,7 @@ class FinishingProc:
 
     def _attempt(self) -> tuple[_RememberingNode, Runnable[Any, Any]]:
         """A copy of the task's sequence, in which the node remembers its output."""
-        proc = copy.copy(self._proc)
+        proc = copy.copy(self.proc)
         node, *writers = vars(proc)["steps"]
         remembering = _RememberingNode(node, self._task)
         vars(proc)["steps"] = [remembering, *writers]
@@ -96,12 +96,16 @@ class FinishingProc:
 
 async def _succeeds(work: Awaitable[object]) -> bool:
     finishing = asyncio.ensure_future(work)
-    deadline = time.monotonic() + FINISH_TIMEOUT
-    while not finishing.done() and (left := deadline - time.monotonic()) > 0:
-        with contextlib.suppress(asyncio.CancelledError):  # each graph above cancels again
-            await asyncio.wait([finishing], timeout=left)
+    await wait_despite_cancellation([finishing])
     timed_out = finishing.cancel()
     return not (timed_out or finishing.cancelled() or finishing.exception())
+
+
+async def wait_despite_cancellation(jobs: Collection[asyncio.Future[Any]]) -> None:
+    deadline = time.monotonic() + FINISH_TIMEOUT
+    while not all(job.done() for job in jobs) and (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(asyncio.CancelledError):  # each graph above cancels again
+            await asyncio.wait(jobs, timeout=left)
 
 
 class _RememberingNode:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from langgraph.channels import LastValue, UntrackedValue
+from langgraph.channels import LastValue, Topic, UntrackedValue
 from langgraph.checkpoint.base import Checkpoint
 
 from .. import _names as lg
 from .._store.paused_step import NodeFacts
+from .._store.records import short_hash
+from .tool_node import tool_names, tool_node_in
 
 if TYPE_CHECKING:
     from langgraph.pregel._read import PregelNode
@@ -53,7 +56,7 @@ def node_facts(nodes: Mapping[str, PregelNode]) -> dict[str, NodeFacts]:
 
 
 def convert_joins(checkpoint: Checkpoint, channels: Channels) -> None:
-    """Bring stored joins into the shape that the deployed graph expects.
+    """Bring stored joins into the shape that the deployed graph expects, and let them trigger.
 
     A join stores the set of nodes that have run. If its target has `defer=True`, it stores that set
     and a flag. LangGraph crashes on the wrong shape after a deploy has changed `defer`.
@@ -68,13 +71,37 @@ def convert_joins(checkpoint: Checkpoint, channels: Channels) -> None:
             values[key] = (value, value == getattr(channel, "names", None))
         elif not is_deferred and isinstance(value, list | tuple) and isinstance(value[0], set):
             values[key] = value[0]
+        if (updated := checkpoint.get("updated_channels")) is not None and key not in updated:
+            updated.append(key)  # unwrapped, a crash can leave a full join that triggers nothing
 
 
-def is_tool_node(node: object) -> bool:
-    """By name, because importing `langgraph.prebuilt` is slow, and fails on some 1.0 installs."""
-    return any(base.__name__ == "ToolNode" for base in type(node).__mro__)
+def keys_changed_in_place(channels: Channels) -> list[str]:
+    """The joins and `Topic`s, which go on filling the very containers that a checkpoint holds."""
+    return [
+        key
+        for key, channel in channels.items()
+        if key.startswith(lg.JOIN_PREFIX) or (type(channel) is Topic and channel.accumulate)
+    ]
 
 
-def tool_node_messages_key(node: object) -> str:
-    """The state key from which a `ToolNode` reads. The attribute was public in 1.0.0."""
-    return str(getattr(node, "_messages_key", None) or getattr(node, "messages_key", "messages"))
+def copy_containers(checkpoint: Checkpoint, keys: Iterable[str]) -> None:
+    values = checkpoint["channel_values"]
+    for key in keys:
+        if key in values:
+            value = values[key]
+            is_deferred_join = isinstance(value, tuple)
+            values[key] = tuple(map(copy.copy, value)) if is_deferred_join else copy.copy(value)
+
+
+def fingerprint(name: str, nodes: Mapping[str, PregelNode]) -> str:
+    """Tells one app's graph from another's, although all agents have nodes of the same names."""
+    return short_hash(repr((name, _outline(nodes))))
+
+
+def _outline(nodes: Mapping[str, PregelNode]) -> list[object]:
+    outline: list[object] = []
+    for name, node in sorted(nodes.items()):
+        tool_node = tool_node_in(node.bound)
+        subgraphs = [_outline(getattr(graph, "nodes", {})) for graph in node.subgraphs]
+        outline.append((name, tool_names(tool_node) if tool_node else [], subgraphs))
+    return outline

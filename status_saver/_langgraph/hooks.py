@@ -32,6 +32,7 @@ from langgraph.types import Interrupt, PregelExecutableTask
 
 from .. import _io as io
 from .. import _names as lg
+from . import graphs
 from .attempts import before_each_attempt
 from .background import BackgroundTasks, is_called_by
 from .finishing import finish_if_returned
@@ -176,6 +177,7 @@ class Hooks:
         self._original_put_writes = raw.put_writes
         self._original_put_checkpoint = raw._put_checkpoint
         self._checkpoint_id = raw.checkpoint["id"]
+        self._keys_changed_in_place = graphs.keys_changed_in_place(raw.specs)
         attributes["submit"] = self._submit
         attributes["put_writes"] = self._put_writes
         self._keep: Callable[..., None] = self._original_put_writes
@@ -201,7 +203,7 @@ class Hooks:
     async def _amatch_cached_writes(self) -> object:
         matched = await self._original_match()
         if prepare := self._announce_tasks():
-            await io.arun(prepare())
+            await io.arun(self._prepare_in_task(prepare) if self._loop.is_nested else prepare())
         return matched
 
     def _announce_tasks(self) -> Prepare | None:
@@ -291,6 +293,8 @@ class Hooks:
             checkpoint = args[-3]
             if checkpoint["id"] == self._loop.raw.checkpoint["id"]:
                 checkpoint["id"] = self._settle_checkpoint_id()
+            if self._keys_changed_in_place:  # the next step may run before the saver does
+                graphs.copy_containers(checkpoint, self._keys_changed_in_place)
             return self._listener.on_checkpoint(checkpoint, args)
         future = self.submit(function, *args, **kwargs)
         if args and isinstance(args[0], PregelExecutableTask):

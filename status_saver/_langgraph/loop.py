@@ -10,20 +10,22 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, PendingWrite
 from langgraph.constants import START
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command, Interrupt, PregelExecutableTask, Send
 
 from .. import _names as lg
+from .._store.command_writes import with_latest_values
 from .._store.paused_step import NodeFacts
 from .._store.put_writes import how_task_ended
 from . import graphs
+from .tool_node import tool_node_in
 
 if TYPE_CHECKING:
     from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
@@ -40,6 +42,7 @@ class NextTask(NamedTuple):
 class Loop:
     __slots__ = (
         "_next_tasks",
+        "graph_name",
         "has_deltas",
         "is_async",
         "is_nested",
@@ -50,9 +53,15 @@ class Loop:
     )
 
     def __init__(
-        self, raw: SyncPregelLoop | AsyncPregelLoop, *, is_async: bool, streams: bool
+        self,
+        raw: SyncPregelLoop | AsyncPregelLoop,
+        *,
+        is_async: bool,
+        streams: bool,
+        graph_name: str,
     ) -> None:
         self.raw = raw  # only this package may use it
+        self.graph_name = graph_name
         self.is_async = is_async
         self.is_nested = raw.is_nested
         self.has_deltas = bool(graphs.delta_keys(raw.specs))
@@ -97,6 +106,11 @@ class Loop:
         return dict(cast("Command[str]", input)._update_as_tuples()) if has_update else {}
 
     @property
+    def tracked_update(self) -> dict[str, Any]:
+        tracked = set(self.keys).difference(self.untracked_keys)
+        return {key: value for key, value in self.update.items() if key in tracked}
+
+    @property
     def config(self) -> RunnableConfig:
         return self.raw.config
 
@@ -128,9 +142,13 @@ class Loop:
     def nodes(self) -> Collection[str]:
         return self.raw.nodes.keys()
 
-    def runnable_of(self, node: str) -> Runnable[Any, Any] | None:
-        """What the app passed to `add_node`. None for the name of a `@task`."""
-        return getattr(self.raw.nodes.get(node), "bound", None)
+    def find_tool_nodes(self) -> dict[str, Runnable[Any, Any]]:
+        found = ((name, tool_node_in(node.bound)) for name, node in self.raw.nodes.items())
+        return {name: node for name, node in found if node}
+
+    @property
+    def fingerprint(self) -> str:
+        return graphs.fingerprint(self.graph_name, self.raw.nodes)
 
     @property
     def node_facts(self) -> dict[str, NodeFacts]:
@@ -206,6 +224,10 @@ class Loop:
     def task_config(self, task: str) -> RunnableConfig:
         return self.raw.tasks[task].config
 
+    def calls_answered(self, task: str) -> int:
+        """The number by which LangGraph makes the id of the task's next question."""
+        return len(self.task_config(task)[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD].resume)
+
     def is_call(self, task: str) -> bool:
         """Whether the task is a `@task`, whose caller may catch its pause or its failure."""
         return _is_call(self.raw.tasks[task])
@@ -268,6 +290,35 @@ class Loop:
         else:
             self.raw.is_replaying = False
 
+    def unpin(self) -> None:
+        """Before the input is applied: run as if the config had named no checkpoint."""
+        raw = self.raw
+        pins = ("checkpoint_id", "checkpoint_map")
+        keys = {key: value for key, value in raw.config[lg.CONF].items() if key not in pins}
+        raw.config = {**raw.config, "configurable": keys}
+        self.keep_finished_tasks()
+        if hasattr(raw, "_addressed"):  # from 1.2.16
+            raw._addressed = False
+
+    def before_step_ends(self, callback: Callable[[], None]) -> None:
+        """Once, when all the tasks of the current step have finished."""
+        attributes = vars(self.raw)
+        if "after_tick" in attributes:
+            return  # a task was skipped, so the step will pause
+
+        def after_tick() -> None:
+            del attributes["after_tick"]
+            callback()
+            self.raw.after_tick()
+
+        attributes["after_tick"] = after_tick
+
+    def hand_over(self, command: Command[Any], calling_task: RunnableConfig) -> NoReturn:
+        """End a subgraph with a Command for its parent, in the form that LangGraph passes up."""
+        raise ParentCommand(
+            dataclasses.replace(command, graph=calling_task[lg.CONF]["checkpoint_ns"])
+        )
+
     def keep_finished_handlers(self) -> None:
         """LangGraph gives stored output back to a resumed step's tasks, but not to its handlers."""
         for task in self._tasks:
@@ -300,6 +351,18 @@ class Loop:
         """Unwrapped, an answer without an id stays stored, and goes to later questions too."""
         stale = (lg.NULL_TASK_ID, lg.RESUME)
         self.raw.checkpoint_pending_writes = [w for w in self.pending_writes if w[:2] != stale]
+
+    def let_latest_update_win(self) -> None:
+        """Before the input is applied. See `_store/command_writes.py`."""
+        self.raw.checkpoint_pending_writes = with_latest_values(
+            self.pending_writes, self.keys_without_reducer, self.update.items()
+        )
+
+    def remove_changes_from_input(self) -> None:
+        """Before the input is applied. Untracked values stay, because no run has stored those."""
+        tracked = self.tracked_update
+        rest = {key: value for key, value in self.update.items() if key not in tracked}
+        self.raw.input = dataclasses.replace(self.input, update=rest or None, goto=())
 
     def snapshot_deltas(self) -> None:
         """Make the next checkpoint hold each DeltaChannel's whole value, and not only writes."""

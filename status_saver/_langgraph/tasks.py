@@ -16,6 +16,9 @@ of `interrupt()` fall back on `get_null_resume` of the top-level task, which we 
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import itertools
 import sys
 import threading
@@ -29,7 +32,9 @@ from langgraph.types import Interrupt, PregelExecutableTask
 
 from .. import _io as io
 from .. import _names as lg
-from .attempts import CallCounters, before_each_attempt
+from .attempts import CallCounters, around_each_attempt, before_each_attempt
+from .finishing import FinishingProc
+from .tool_node import CallRunner, with_runner
 
 
 class QuestionListener(Protocol):
@@ -95,6 +100,28 @@ class RunningTask:
 
     def take_over_counters(self) -> CallCounters:
         return CallCounters(self._task)
+
+    def wrap_counters(self, draw: Callable[[str, Callable[[], int]], int]) -> None:
+        """`draw` gets the name of a counter of `@task`s or subgraphs, and the counter itself."""
+        for name in ("call_counter", "subgraph_counter"):
+            wrapped = functools.partial(draw, name, getattr(self._scratchpad, name))
+            object.__setattr__(self._scratchpad, name, wrapped)
+
+    def run_tool_calls_with(self, runner: CallRunner) -> None:
+        """For the task of a `ToolNode`. Call this before any other method that wraps the task."""
+        holder: Any = self._task.proc if isinstance(self._task.proc, FinishingProc) else self._task
+        proc = copy.copy(holder.proc)
+        node, *writers = proc.steps
+        proc.steps = [with_runner(node, runner), *writers]
+        object.__setattr__(holder, "proc", proc)
+
+    def around_each_attempt(
+        self, manager: Callable[[RunningTask], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        around_each_attempt(self._task, functools.partial(manager, self))
+
+    def add_output(self, write: tuple[str, Any]) -> None:
+        self._task.writes.append(write)
 
     def before_each_retry(self, callback: Callable[[], io.Op[None]]) -> None:
         attempts = itertools.count()

@@ -47,7 +47,7 @@ SEEN = {
 _USED = {
     # No public hook sees a run start, its tasks before they run, or its writes in order.
     f"{lg.LOOP_MODULE}:PregelLoop": """
-        _first _put_checkpoint put_writes output_writes tick _suppress_interrupt submit
+        _first _put_checkpoint put_writes output_writes tick after_tick _suppress_interrupt submit
         checkpointer_put_writes _checkpointer_put_after_previous
         input config cache manager nodes specs channels managed tasks step stop status durability
         is_nested trigger_to_nodes checkpoint checkpoint_config checkpoint_metadata

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Literal
 
@@ -23,6 +23,7 @@ class Lock:
     """
 
     shared = False  # other processes see the lock
+    advice = ""  # ends the message of a `ThreadBusyError`
     can_be_lost = False  # the lock can end during a run, so `check` and `confirm` matter
 
     def __init__(self, store: Hashable) -> None:
@@ -57,6 +58,10 @@ class Lock:
         """What a resume should do after `acquire` has raised. By default the error propagates."""
         yield from ()
         raise error
+
+
+WithoutLock = Callable[[Hashable], Lock]
+"""Makes what stands in for a lock on a store that has none."""
 
 
 class MemoryLock(Lock):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import EllipsisType
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 
 from .. import _io as io
+from .._habits import may_ignore_case
+from .._names import CONF
 from .._options import ThreadLock
 from .._sql.database import Database
 from .._sql.dialects import POSTGRES, SQLITE
 from .._sql.saver_tables import sqlite_path
-from .base import Lock, MemoryLock, UsersLock
+from .base import Lock, MemoryLock, UsersLock, WithoutLock
+from .claim_lock import ClaimLock, ClaimStore
 from .lease import LockLease, is_held_here
 from .postgres.by_uri import PostgresLock
 from .sqlite import FileLock
@@ -32,25 +36,53 @@ class Locks:
     def __init__(self, saver: io.Saver, chosen: ThreadLock | EllipsisType) -> None:
         self._saver = saver
         self._chosen = chosen
+        self._claims = ClaimStore(saver)
+        self._goes_by_stored_id = chosen is not ... and may_ignore_case(saver)
         database = Database.of(saver)
         self._postgres = database if database and database.dialect is POSTGRES else None
         self._sqlite = database if database and database.dialect is SQLITE else None
         self._sqlite_path: str | None = None  # empty for a database in memory
 
-    def lease(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Op[LockLease]:
-        """A lease that has yet to be taken.
+    def lease(
+        self,
+        config: RunnableConfig,
+        *,
+        is_async: bool,
+        resumes: bool,
+        takes_over_after: float | None = None,
+    ) -> io.Op[LockLease]:
+        """A lease on the config's thread, which has yet to be taken.
 
-        `resumes` says that the work depends on what it reads under the lock. Such work is refused
-        inside a transaction that would hide other workers' writes.
+        Args:
+            resumes: The work depends on what it reads under the lock. Such work makes a claim where
+                there is no lock, and is refused in a transaction that would hide others' writes.
+            takes_over_after: See `ClaimLock`.
         """
-        lock = yield from self._lock(thread_id, is_async=is_async, resumes=resumes)
+        thread_id = str(config[CONF]["thread_id"])
+        keys = {key: value for key, value in config[CONF].items() if key != "checkpoint_id"}
+        head: RunnableConfig = {CONF: {**keys, "thread_id": thread_id, "checkpoint_ns": ""}}
+
+        def without_lock(store: Hashable) -> Lock:
+            if not resumes:
+                return Lock(store)
+            return ClaimLock(
+                store, self._claims, head, is_async=is_async, takes_over_after=takes_over_after
+            )
+
+        if (
+            self._goes_by_stored_id
+            and resumes
+            and (saved := (yield from io.get(self._saver, head)))
+        ):
+            thread_id = saved.config[CONF]["thread_id"]
+        lock = yield from self._lock(thread_id, without_lock, is_async=is_async, resumes=resumes)
         return LockLease(lock, thread_id, self, is_async=is_async)
 
     def is_held(self, thread_id: str) -> io.Op[bool | None]:
         """Whether a run has the thread, without taking the lock. None if we cannot see that."""
         if looked := (yield from self.look_at_all([thread_id])):
             return looked[thread_id]
-        lock = yield from self._other_lock(thread_id, is_async=False)
+        lock = yield from self._other_lock(thread_id, Lock, is_async=False)
         return is_held_here(lock.store, thread_id) or (yield from lock.is_held())
 
     def look_at_all(self, thread_ids: Sequence[str]) -> io.Op[dict[str, bool | None]]:
@@ -67,17 +99,25 @@ class Locks:
         theirs = yield from other._local_store()
         return ours is not None and theirs is not None and ours != theirs
 
-    def _lock(self, thread_id: str, *, is_async: bool, resumes: bool) -> io.Op[Lock]:
+    def _lock(
+        self, thread_id: str, without_lock: WithoutLock, *, is_async: bool, resumes: bool
+    ) -> io.Op[Lock]:
         if self._postgres:
             from .postgres import probe  # which imports psycopg
 
             self._postgres.check_side(is_async=is_async)
             if self._chosen is ...:
-                return (yield from probe.lock_for(self._postgres, thread_id, resumes=resumes))
+                return (
+                    yield from probe.lock_for(
+                        self._postgres, thread_id, without_lock, resumes=resumes
+                    )
+                )
             yield from probe.check_transaction(self._postgres, thread_id, resumes=resumes)
-        return (yield from self._other_lock(thread_id, is_async=is_async))
+        return (yield from self._other_lock(thread_id, without_lock, is_async=is_async))
 
-    def _other_lock(self, thread_id: str, *, is_async: bool) -> io.Op[Lock]:
+    def _other_lock(
+        self, thread_id: str, without_lock: WithoutLock, *, is_async: bool
+    ) -> io.Op[Lock]:
         """Any lock but the default lock of a Postgres saver."""
         chosen = self._chosen
         if type(chosen) is PostgresLock:
@@ -86,10 +126,10 @@ class Locks:
             return UsersLock(chosen, thread_id, is_async=is_async)
         store = yield from self._local_store()
         if isinstance(store, str):
-            return FileLock(store, thread_id)
+            return FileLock(store, thread_id, lambda: without_lock(store))
         if store:
             return MemoryLock(store)
-        return MemoryLock(ANY_STORE) if self._sqlite else Lock(ANY_STORE)
+        return MemoryLock(ANY_STORE) if self._sqlite else without_lock(ANY_STORE)
 
     def _local_store(self) -> io.Op[int | str | None]:
         """The identity of an `InMemorySaver`'s storage, or the path of a SQLite file."""

@@ -8,6 +8,8 @@ import os
 import struct
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 
 from .. import _io as io
 from .base import Lock, lock_key, warn
@@ -29,8 +31,7 @@ elif sys.platform == "linux":
 
     def _set(descriptor: int, offset: int, *, locked: bool) -> None:
         # An "open file description" lock. A classic POSIX lock would end whenever the process
-        # closed any descriptor of the file, as a backup does. The two kinds exclude each other, so
-        # this also keeps out 0.1.0, which takes the classic kind.
+        # closed any descriptor of the file, as a backup does.
         kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
         fcntl.fcntl(descriptor, _F_OFD_SETLK, struct.pack(_FLOCK, kind, 0, offset, 1, 0))
 
@@ -50,7 +51,10 @@ _mutex = threading.RLock()
 class FileLock(Lock):
     shared = True
 
-    def __init__(self, database: str, thread_id: str) -> None:
+    def __init__(self, database: str, thread_id: str, otherwise: Callable[[], Lock]) -> None:
+        """`otherwise` makes the lock to use if the lock file cannot be written."""
+        self._otherwise = otherwise
+        self._stand_in: Lock | None = None
         self._database = database
         self._path = f"{database}-locks"
         self._offset = lock_key(thread_id)
@@ -68,7 +72,7 @@ class FileLock(Lock):
         except OSError as error:
             return False if isinstance(error, FileNotFoundError) else None
 
-    def acquire(self) -> bool:
+    def acquire(self) -> bool | Future[bool]:
         with _mutex:
             try:
                 descriptor, held = _open.get(self._path) or self._open()
@@ -82,17 +86,21 @@ class FileLock(Lock):
                 self.shared = False
                 cause = f"StatusSaver cannot lock {self._path} ({error.strerror})"
                 warn(cause, "Make that file writable, or pass lock=.")
+                self._stand_in = self._stand_in or self._otherwise()
+                self.advice = self._stand_in.advice
+                return self._stand_in.acquire()
             except BaseException:
                 self.release()
                 raise
             return True
 
-    def release(self) -> None:
+    def release(self) -> Future[None] | None:
         with _mutex:
             descriptor, held = _open.get(self._path) or (-1, set())
             if self in held:
                 _set(descriptor, self._offset, locked=False)
                 self._close_if_unused()
+        return self._stand_in.release() if self._stand_in else None
 
     def _open(self) -> tuple[int, set[Lock]]:
         descriptor = os.open(

@@ -7,8 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+from langchain_core.runnables import RunnableConfig
+
 from .. import _io as io
 from .._errors import ThreadBusyError
+from .._names import CONF
 from .base import Lock
 from .choose import Locks
 from .lease import LOCK_REPLY_TIMEOUT, LockLease
@@ -57,7 +60,7 @@ def wait_for_lock(
         if advice == "stop waiting" or (advice == "try" and (yield from attempt())):
             return
         if (time_left := timeout - elapsed()) <= 0:
-            raise ThreadBusyError(lease.thread_id, timeout)
+            raise ThreadBusyError(lease.thread_id, timeout, lease.lock.advice)
         yield from io.sleep(min(pause, time_left))
 
 
@@ -77,7 +80,7 @@ def take_if_free_by(lease: LockLease, deadline: float) -> io.Op[bool]:
 
 def with_thread_lock(
     locks: Locks | None,
-    thread_id: str,
+    config: RunnableConfig,
     timeout: float,
     work: Callable[[Lock], io.Op[io.T]],
     *,
@@ -92,7 +95,7 @@ def with_thread_lock(
     """
     if locks is None:
         return (yield from work(Lock(None)))
-    lease = yield from locks.lease(thread_id, is_async=(yield from io.is_async()), resumes=resumes)
+    lease = yield from locks.lease(config, is_async=(yield from io.is_async()), resumes=resumes)
     if callers_lease and callers_lease is lease.holder():
         return (yield from work(callers_lease.lock))
     try:
@@ -110,15 +113,15 @@ def with_thread_lock(
 
 def after_any_run(
     locks: Locks | None,
-    thread_id: str,
+    config: RunnableConfig,
     timeout: float,
     work: Callable[[], io.Op[io.T]],
     callers_lease: LockLease | None,
 ) -> io.Op[io.T]:
-    """Do `work` under the lock if that can be had in time, and otherwise without it.
+    """Do `work` under the lock, or raise `ThreadBusyError`. If the lock is broken, do without it.
 
     This is for `delete_thread`. A run's next write would bring a deleted thread back, but a delete
-    that works unwrapped must not fail for want of a lock.
+    must not depend on a lock's server.
     """
     has_begun = False
 
@@ -132,11 +135,13 @@ def after_any_run(
     try:
         return (
             yield from with_thread_lock(
-                locks, thread_id, timeout, locked_work, callers_lease=callers_lease, resumes=False
+                locks, config, timeout, locked_work, callers_lease=callers_lease, resumes=False
             )
         )
     except Exception as error:
-        if has_begun:
+        if has_begun or isinstance(error, ThreadBusyError):
             raise
-        logger.warning("Thread %r is deleted without its lock: %r", thread_id, error)
+        logger.warning(
+            "Thread %r is deleted without its lock: %r", config[CONF]["thread_id"], error
+        )
     return (yield from work())

@@ -17,10 +17,11 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from .. import _io as io
+from .._langgraph.graphs import fingerprint
 from .._locks.choose import Locks
 from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease
 from .._names import CONF, CONFIG_KEY_LEASE
-from .._reads.through_saver import head_config, read_existing
+from .._reads.through_saver import find_unfinished_answer, head_config, read_existing
 from .._store.cursor import Position
 from .._store.next_tasks import may_have_run_last
 from .._store.pending_writes import PendingWrites
@@ -31,6 +32,10 @@ logger = logging.getLogger("status_saver")
 Graph = Pregel[Any, Any, Any, Any]
 
 _OTHER_STORE = "recover was given a graph whose checkpointer is on another store."
+_ANOTHER_GRAPH = (
+    "Thread %r is left: a graph with another name, other nodes or other tools took its answer. If "
+    "this is a later version of that graph, pass any_graph=True."
+)
 _NO_LOCK = (
     "recover cannot tell a dead worker from a live one, because no lock keeps other workers out of "
     "this store. Pass lock=PostgresLock(uri), or a lock of your own, to every worker."
@@ -43,12 +48,14 @@ def recover(
     graph: Graph,
     thread: str | RunnableConfig,
     kwargs: Mapping[str, Any],
+    *,
+    any_graph: bool,
 ) -> io.Op[bool]:
     saver = getattr(graph, "checkpointer", None)
     if not isinstance(saver, BaseCheckpointSaver) or type(saver) is type(inner):
         raise TypeError("recover takes a graph that was compiled with this StatusSaver.")
     head = head_config(thread)
-    lease = yield from _new_lease(locks, getattr(saver, "_locks", None), head[CONF]["thread_id"])
+    lease = yield from _new_lease(locks, getattr(saver, "_locks", None), head)
     if not (yield from _status_if_stopped(inner, head)):
         return False  # checked before taking the lock, so that a sweep does not hold up live runs
 
@@ -60,6 +67,9 @@ def recover(
             raise ValueError(_NO_LOCK)
         status = yield from _status_if_stopped(inner, head)
         if not status or not (yield from _may_continue(inner, graph, head, status, kwargs)):
+            return False
+        if not any_graph and (yield from _another_graph_took_the_answer(inner, graph, head)):
+            logger.warning(_ANOTHER_GRAPH, status.thread_id)
             return False
         given: RunnableConfig = thread if isinstance(thread, Mapping) else {}
         config: RunnableConfig = {
@@ -77,10 +87,12 @@ def recover(
             yield from io.call(lease.release, lease.arelease)
 
 
-def _new_lease(locks: Locks | None, graphs_locks: Locks | None, thread_id: str) -> io.Op[LockLease]:
+def _new_lease(
+    locks: Locks | None, graphs_locks: Locks | None, head: RunnableConfig
+) -> io.Op[LockLease]:
     if locks is None:
         raise ValueError(_NO_LOCK)
-    lease = yield from locks.lease(thread_id, is_async=(yield from io.is_async()), resumes=True)
+    lease = yield from locks.lease(head, is_async=(yield from io.is_async()), resumes=True)
     if not lease.lock.keeps_all_out:
         raise ValueError(_NO_LOCK)
     if graphs_locks and (yield from locks.is_on_another_store_than(graphs_locks)):
@@ -116,6 +128,20 @@ def _may_continue(
         logger.warning("Thread %r is left: this graph has no %s.", status.thread_id, missing)
         return False
     return not (yield from _is_at_breakpoint(inner, graph, state, kwargs))
+
+
+def _another_graph_took_the_answer(
+    inner: io.Saver, graph: Graph, head: RunnableConfig
+) -> io.Op[bool]:
+    answered = yield from find_unfinished_answer(
+        inner, head, (yield from read_existing(inner, head))
+    )
+    answers = PendingWrites(answered.pending_writes if answered else None).answers.values()
+    newest = max(answers, key=lambda answer: answer.resume_no, default=None)
+    return newest is not None and newest.graph not in (
+        None,
+        fingerprint(graph.get_name(), graph.nodes),
+    )
 
 
 def _is_at_breakpoint(

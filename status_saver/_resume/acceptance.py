@@ -13,8 +13,15 @@ from .request import NO_ID
 from .rules import Allow
 
 
-def accept(context: ResumeContext, allow: Allow, *, at: str, by: Any) -> Accepted:
-    """Fill in the blank records that the rule has chosen."""
+def accept(
+    context: ResumeContext,
+    allow: Allow,
+    *,
+    at: str,
+    graph: str | None = None,
+    command: str | None = None,
+) -> Accepted:
+    """Fill in the blank records that the rule has chosen. See `Answer` for the keywords."""
     step = context.thread.step
     sent = context.request.answers
     blanks = allow.records(context)
@@ -27,7 +34,9 @@ def accept(context: ResumeContext, allow: Allow, *, at: str, by: Any) -> Accepte
             by_id=id != NO_ID,
             resume_no=resume_no,
             at=at,
-            by=by,
+            by=context.thread.reviewer.name,
+            graph=graph,
+            command=command,
             # For a correction, the blank is the old record, so clear what was true only of that.
             previous=(),
             was_taken=False,

@@ -196,6 +196,12 @@ class ResumeContext:
         return [*self.history.hidden, *(answer.id or "" for answer in self.thread.correctable)]
 
     @property
+    def candidate(self) -> Match:
+        """What the answer finds, if there is just one question that it could be meant for."""
+        ids = self.candidates
+        return self.thread.match(ids[0], self.answer) if len(ids) == 1 else Match("unknown")
+
+    @property
     def ambiguous_ids(self) -> list[str]:
         """The ids of all the questions that the answer could go to."""
         if self.thread.asking:

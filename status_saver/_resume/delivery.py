@@ -34,6 +34,7 @@ from langgraph.types import Interrupt
 from .._names import question_id
 from .._store.digest import UnserializedValue, same
 from .._store.marks import was_made_in
+from .._store.paused_step import is_asked_in
 from .._store.pending_writes import NO_WRITES_YET, PendingWrites, id_of
 from .._store.records import Answer, Marker, RecordWrite, record_write
 from .matching import QuestionMatcher
@@ -265,7 +266,9 @@ class Delivery:
 
     # Tasks ask
 
-    def ask(self, task: Task, position: int, question: Any) -> Reply | None:
+    def ask(
+        self, task: Task, position: int, question: Any, tool_call: str | None = None
+    ) -> Reply | None:
         """The reply for one call of `interrupt()`, or None if the task is to pause."""
         with self._mutex:
             answers = self._running.get(task.id)
@@ -273,7 +276,7 @@ class Delivery:
                 if task.id in self._start_order:
                     return None  # the task has ended, and a coroutine or thread has outlived it
                 answers = self._answers_without_checkpoints(task)
-            reply = answers.ask(position, question)
+            reply = answers.ask(position, question, tool_call)
             if reply and reply.tracked and reply.tracked.record.state == "held":
                 reply.tracked.release(max(position, task.stored_answer_count))
             if reply is None and (answer := self._follower(task, question)):
@@ -282,7 +285,7 @@ class Delivery:
                     as_stored = UnserializedValue(question, self._matcher.reload).as_stored
                     answer.change(question=as_stored)
                 reply = Reply.of(answer)
-                answers.add(position, reply)
+                answers.add(position, reply, tool_call)
             return reply
 
     def consumed(self, answer: TrackedAnswer) -> None:
@@ -328,6 +331,8 @@ class Delivery:
             used = {q.id for q in stored}
             if any(was_made_in(task.ns, id) for id in used):
                 used.add(question.id)  # LangGraph's id was shown before the value first changed
+            if not is_asked_in(task.ns, question.id, most_answers):
+                used.add(question.id)  # parallel tool calls have pushed LangGraph's numbering on
 
             def is_used(id: str) -> bool:
                 return id in used or id in self._by_id or id in self._step.used_ids
@@ -366,6 +371,11 @@ class Delivery:
         """The task at `ancestry` has a result, so the answers behind that result are final."""
         with self._mutex:
             for answer in self._depended_on_by(ancestry):
+                answer.settle()
+
+    def settle(self, answers: Iterable[TrackedAnswer]) -> None:
+        with self._mutex:
+            for answer in answers:
                 answer.settle()
 
     def _passed_over(

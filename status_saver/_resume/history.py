@@ -43,6 +43,7 @@ class ClosedQuestion(NamedTuple):
     by_id: bool = True
     resume_no: int = 0
     since_last_input: bool = True
+    command: str | None = None
 
     @property
     def was_recorded(self) -> bool:
@@ -134,6 +135,31 @@ class History:
             return False
         # If the turn's beginning has been deleted, any earlier resume may have been an answer.
         return not (self._turn_began_earlier and self._oldest_was_resumed)
+
+    def has_applied(self, command: str, keys: Collection[str]) -> bool:
+        """Whether the request is a Command whose `update` and `goto` went through before.
+
+        Args:
+            command: The digest of those two.
+            keys: The state keys that the update writes.
+        """
+        step = self.step
+        ids: Collection[str | None] = self._request.answers.keys()
+        if NO_ID in ids:
+            ids = step.open.keys() or [last.id for last in self.last_answers]
+        # Under durability="exit", a crash keeps the answer's record and loses the update.
+        written = {channel for channel, _ in step.command_writes}
+        is_stored_here = self.edited or (bool(written) and written.issuperset(keys))
+
+        def came_with(id: str | None) -> bool:
+            if record := step.answer_to.get(id):
+                return record.command == command and is_stored_here
+            closed = self._closed_by_id.get(id)
+            return closed is not None and closed.command == command
+
+        is_new = self.superseded or (step.at_breakpoint and not step.correctable)
+        sent_before = [came_with(id) for id in ids if id in step.open or came_with(id)]
+        return bool(sent_before) and all(sent_before) and not is_new
 
     @property
     def hidden(self) -> dict[str, ListedQuestion]:
@@ -347,9 +373,10 @@ def _answered_on_record(
 
 
 def _answered(answer: Answer | PreviousAnswer) -> ClosedQuestion:
-    return ClosedQuestion(
+    closed = ClosedQuestion(
         answer.id, "answered", (answer.value,), answer.digest, answer.by_id, answer.resume_no
     )
+    return closed._replace(command=answer.command) if isinstance(answer, Answer) else closed
 
 
 def _unanswered_on_record(step: PendingWrites) -> Iterator[ClosedQuestion]:

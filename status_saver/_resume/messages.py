@@ -52,7 +52,9 @@ MAY_BE_FOR_EARLIER = Refuse(
 # The question has an answer already.
 
 RUNNING = Refuse(
-    "repeat", "is already being run with this answer. There is no need to send it again."
+    "repeat",
+    f"is already being run with this answer. There is no need to send it again. If that run has "
+    f"died, call {_CONTINUE}.",
 )
 REPEAT = Refuse("repeat", "was given this answer already. There is no need to send it again.")
 REPLAYED = Refuse(
@@ -62,6 +64,12 @@ REPLAYED = Refuse(
     f"that checkpoint and answer again, or pass protect_answers=False.",
 )
 CONFLICT = Refuse("conflict", "was already given a different answer to that question.")
+ANOTHERS_ANSWER = Refuse(
+    "conflict",
+    f"has a different answer from another reviewer, whose node may have acted on it before it "
+    f"failed. To retry with that answer, call {_CONTINUE}. To replace it on purpose, put that "
+    f"reviewer's answered_by into config['metadata']['takes_over_from'].",
+)
 IN_USE = Refuse(
     "conflict",
     f"has accepted a different answer, and stored work may depend on that answer. To continue "
@@ -85,13 +93,19 @@ AMBIGUOUS_AFTER_UNWRAPPED_FAILURE = Refuse(
 NODE_REMOVED = Refuse(
     "question_changed",
     "was asked that question by a node that its graph no longer has. Give the node its old name "
-    "again, or send the answer with Command(goto=new_name, resume=...).",
+    "again, or move the question with saver.rename_node(graph, thread, old, new).",
 )
 WOULD_DROP_QUESTION = Refuse(
     "question_changed",
     "has a question from a node that its graph no longer has, and continuing would drop that "
-    "question. Give the node its old name again, send Command(goto=new_name), or call "
-    "saver.cancel(thread).",
+    "question. Give the node its old name again, move the question with "
+    "saver.rename_node(graph, thread, old, new), or call saver.cancel(thread).",
+)
+CANNOT_RENAME = Refuse(
+    "edit",
+    "cannot be moved to a renamed node, because a subgraph, a @task or an error handler has "
+    "started in its step, or an earlier answer is stored without its question. Keep the old name "
+    "until the thread has finished that step.",
 )
 RESTARTED = Refuse(
     "question_changed",

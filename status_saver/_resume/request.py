@@ -22,6 +22,32 @@ RequestKind = Literal[
 NO_ID = ""
 
 
+class Reviewer:
+    """Who sends an answer, as the config's metadata says."""
+
+    def __init__(self, metadata: Mapping[str, Any], reload: Reload = lambda value: value) -> None:
+        self._reload = reload
+        self.name = self._storable(metadata.get("answered_by"))
+        self._may_replace = [self.name]
+        if "takes_over_from" in metadata:
+            self._may_replace.append(self._storable(metadata["takes_over_from"]))
+
+    def is_other_person_than(self, name: Any) -> bool:
+        """False for a nameless sender, such as a job that retries."""
+        return self.name is not None and not UnserializedValue(self.name, self._reload).equals(name)
+
+    def may_replace_answer_of(self, name: Any) -> bool:
+        return any(UnserializedValue(each, self._reload).equals(name) for each in self._may_replace)
+
+    def _storable(self, name: Any) -> Any:
+        """Metadata may hold any object. One that cannot be serialized must not fail the resume."""
+        can_be_stored = name is None or UnserializedValue(name, self._reload).as_stored
+        return name if can_be_stored else str(name)
+
+
+NOBODY = Reviewer({})
+
+
 class Request(NamedTuple):
     kind: RequestKind
     answers: Mapping[str, UnserializedValue]

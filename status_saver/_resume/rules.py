@@ -52,7 +52,7 @@ def _for_open_questions(c: ResumeContext) -> dict[str, Answer]:
 
 
 def _for_only_candidate(c: ResumeContext) -> dict[str, Answer]:
-    record = c.thread.match(c.candidates[0], c.answer).record
+    record = c.candidate.record
     return {NO_ID: record} if record else {}
 
 
@@ -144,7 +144,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("With `strict=False`: some of the answers are for open questions, and no other is for "
              "a task that would continue. The Command has no `update` or `goto`",
              lambda c: not c.options.strict and c.has("open") and c.stale_ids
-             and not (c.has("in use") or c.request.has_update_or_goto),
+             and not (c.has("in use", "another's") or c.request.has_update_or_goto),
              Allow("Those are delivered, and the others are logged", _for_open_questions)),
         Rule("A question was cancelled",
              lambda c: c.has("cancelled"),
@@ -154,6 +154,10 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("A question has a different, final answer, with which its task would now continue",
              lambda c: c.has("in use"),
              refuse.IN_USE),
+        Rule("A correctable question has a different answer from another `answered_by`, whom "
+             "`takes_over_from` does not name",
+             lambda c: c.has("another's"),
+             refuse.ANOTHERS_ANSWER),
         Rule("A question is open or correctable, and every other answer is too or is a repeat",
              lambda c: c.has("open") and not c.stale_ids,
              DELIVER),
@@ -221,12 +225,15 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              DELIVER_TO_FIRST),
     ),
     AFTER_FAILURE: (
-        Rule("The answer repeats the last one",
-             lambda c: c.repeats_an_answer,
+        Rule("The answer repeats the last one, and is not another person's after a failure",
+             lambda c: c.repeats_an_answer and not (c.thread.correctable and c.candidate.record),
              CONTINUE),
         Rule("Several questions are correctable, or open inside failed subgraphs",
              lambda c: len(c.candidates) > 1,
              refuse.SEVERAL_OPEN),
+        Rule("The correctable question has a different answer from another `answered_by`",
+             lambda c: c.candidate.state == "another's",
+             refuse.ANOTHERS_ANSWER),
         Rule("No question is correctable, and stored work depends on a different answer",
              lambda c: not c.thread.correctable and c.thread.contradicts_last(c.answer),
              refuse.IN_USE),

@@ -21,6 +21,9 @@ from .._store.records import Answer, PreviousAnswer
 from .matching import QuestionMatcher
 from .tracked_answer import TaskAncestry, TrackedAnswer
 
+ANY_QUESTION = object()
+"""What a finished tool call asks in order to take its own answers again."""
+
 
 class Task(NamedTuple):
     """A task that is about to start, or is calling `interrupt()`."""
@@ -75,6 +78,7 @@ class TaskAnswers:
 
     def __init__(self, replies: Iterable[Reply], matcher: QuestionMatcher) -> None:
         self._matcher = matcher
+        self.askers: dict[str, str] = {}  # in a `ToolNode`: the call that asked, by question id
         replies = list(replies)
         # A reply that could fit several questions must not get ahead of a question's own reply.
         loose = (reply for reply in replies if not self.is_for_approval(reply))
@@ -86,18 +90,34 @@ class TaskAnswers:
         self.calls: dict[int, Reply] = {}  # what each call of this attempt has got, by position
         self.unused = list(self.replies)
 
-    def ask(self, position: int, question: Any) -> Reply | None:
+    def ask(self, position: int, question: Any, tool_call: str | None = None) -> Reply | None:
         for index, reply in enumerate(self.unused):
-            shown = reply.shown
-            if self._matcher.matches(shown, question) if shown else reply.position == position:
+            if self._fits(reply, position, question, tool_call):
                 self.calls[position] = self.unused.pop(index)
+                if tool_call and reply.shown:
+                    self.askers[reply.shown.id] = tool_call
                 return reply
         return None
 
-    def add(self, position: int, reply: Reply) -> None:
+    def _fits(self, reply: Reply, position: int, question: Any, tool_call: str | None) -> bool:
+        shown = reply.shown
+        if shown is None:
+            return reply.position == position and question is not ANY_QUESTION
+        asker = self.askers.get(shown.id)
+        if question is ANY_QUESTION:
+            return asker == tool_call and not _is_held(reply)
+        return asker in (None, tool_call) and self._matcher.matches(shown, question)
+
+    def replies_of(self, tool_call: str) -> list[Reply]:
+        own = (r for r in self.replies if r.shown and self.askers.get(r.shown.id) == tool_call)
+        return [reply for reply in own if not _is_held(reply)]
+
+    def add(self, position: int, reply: Reply, tool_call: str | None = None) -> None:
         """The call at `position` has got an answer that the task did not have when it started."""
         self.calls[position] = reply
         self.replies.append(reply)
+        if tool_call and reply.shown:
+            self.askers[reply.shown.id] = tool_call
 
     def is_for_approval(self, reply: Reply) -> bool:
         return reply.shown is not None and self._matcher.is_approval(reply.shown.value)
@@ -112,6 +132,10 @@ class TaskAnswers:
 
 def shown_for(record: Answer | PreviousAnswer) -> Interrupt | None:
     return Interrupt(record.question[0], record.id or "") if record.question else None
+
+
+def _is_held(reply: Reply) -> bool:
+    return reply.tracked is not None and reply.tracked.record.state == "held"
 
 
 def load_replies(

@@ -23,11 +23,13 @@ from .._store.next_tasks import scheduled
 from .._store.pending_writes import ListedQuestion, PendingWrites, error_handlers
 from .._store.records import Answer
 from .history import History
+from .request import NOBODY, Reviewer
 
 QuestionState = Literal[
     "open",  # it can take this answer, as its first answer or as a correction
     "removed",  # the graph no longer has the node that asked it
     "in use",  # it has a different, final answer, with which its task would continue
+    "another's",  # its answer could be corrected, but another reviewer gave that answer
     "repeat",  # it already has this same answer
     "conflict",  # it already has a different answer
     "passed",  # the thread went past it, and the store does not show with which answer
@@ -60,6 +62,7 @@ class ThreadFacts:
         seen: Collection[str] | None = None,
         pinned_inside: bool = False,
         redirected: bool = False,
+        reviewer: Reviewer = NOBODY,
     ) -> None:
         """
         Args:
@@ -79,6 +82,7 @@ class ThreadFacts:
         self.waited = seen is not None
         self.open = self.step.open_among(tasks)
         self.failed = [id for id in self.step.errors if id in tasks and self.step.failed(id)]
+        self.reviewer = reviewer
         self._seen = seen or ()
         self._nodes = nodes
         self._pinned_inside = pinned_inside
@@ -122,8 +126,8 @@ class ThreadFacts:
     def would_drop_a_question(self) -> bool:
         """Whether continuing would leave a listed question behind, because its node is gone."""
         listed = (*self.open.values(), *self.step.correctable.values())
-        has_orphan = any(self._root_task(question) is None for question in listed)
-        return has_orphan and not self._redirected and self._lost_a_node
+        orphans = [question for question in listed if self._root_task(question) is None]
+        return any(not self._is_replaced(q.listed_by) for q in orphans) and self._lost_a_node
 
     @property
     def crashed_or_failed(self) -> bool:
@@ -250,10 +254,15 @@ class ThreadFacts:
             return None
         if self._is_removed([record.root_task]):
             return Match("removed")
+        is_correctable = record in self.correctable
         if self.waited or answer.equals(record.value, record.digest):
-            return None
-        if record in self.correctable:
-            return Match("open", record)
+            # The node may have raised because of who answered, so another person's "yes" is new.
+            has_raised = is_correctable and id in self.step.correctable
+            is_new = has_raised and self.reviewer.is_other_person_than(record.by)
+            return Match("open", record) if is_new else None
+        if is_correctable:
+            may_replace = self.reviewer.may_replace_answer_of(record.by)
+            return Match("open", record) if may_replace else Match("another's")
         if record.root_task in self.failed or not self.step.waiting(record.root_task):
             return Match("in use")
         return None
@@ -297,9 +306,17 @@ class ThreadFacts:
 
     def _is_removed(self, tasks: Collection[str | None]) -> bool:
         """Whether none of these tasks will run, because a deploy has taken a node away."""
-        if self._redirected or any(task in self.tasks for task in tasks):
+        if self._is_replaced(tasks) or any(task in self.tasks for task in tasks):
             return False
         return not self.tasks or self._lost_a_node
+
+    def _is_replaced(self, tasks: Collection[str | None]) -> bool:
+        """Whether a `goto` may stand in for these tasks, and ask their questions under new ids.
+
+        Not once a task has had an answer: its payment would be sent again under a new key.
+        """
+        answers = self.step.answers.values()
+        return self._redirected and not any(a.was_used and a.root_task in tasks for a in answers)
 
     @functools.cached_property
     def _lost_a_node(self) -> bool:

@@ -26,10 +26,11 @@ from .._resume.acceptance import accept, refusal_error
 from .._resume.context import NO_CONFLICTS, EditConflicts, ResumeContext
 from .._resume.delivery import Accepted
 from .._resume.messages import Refuse
+from .._resume.request import Reviewer
 from .._resume.rules import decide
 from .._resume.thread_facts import ThreadFacts
 from .._resume.unfinished import only_model_call_is_left
-from .._store.digest import Reload, UnserializedValue
+from .._store.digest import Reload, digest
 from .._store.next_tasks import tasks_by_id
 from .start import FirstRead
 
@@ -53,6 +54,11 @@ class Admission:
         self._request = first.request
         self._reload = reload
         self._options = options
+        self._command = None
+        if self._request.answers and self._request.has_update_or_goto:
+            self._command = digest((loop.tracked_update, loop.input.goto))
+            if first.history.has_applied(self._command, loop.tracked_update):
+                loop.remove_changes_from_input()
         self._old_values = self._find_old_values() if self._request.has_update else {}
         # Taken now, because a reducer may change the old values in place.
         has_own_inputs = first.paused and (first.paused.has_sends or first.subgraphs)
@@ -77,7 +83,9 @@ class Admission:
         decision = decide(context)
         if isinstance(decision, Refuse):
             return refusal_error(self._loop.thread_id, decision, context)
-        accepted = accept(context, decision, at=io.now(), by=self._answered_by())
+        accepted = accept(
+            context, decision, at=io.now(), graph=self._loop.fingerprint, command=self._command
+        )
         for id in context.stale_ids if self._request.kind == "by id" else ():
             logger.warning("Thread %r: dropped the stale answer to %s.", self._loop.thread_id, id)
         if not self._may_skip_tasks(context, accepted):
@@ -111,6 +119,7 @@ class Admission:
             seen=waited.seen if waited else None,
             pinned_inside=self._loop.pinned_inside,
             redirected=self._request.has_goto,
+            reviewer=Reviewer(self._loop.config.get("metadata", {}), self._reload),
         )
         return ResumeContext(
             self._request,
@@ -166,9 +175,3 @@ class Admission:
             self._loop.keys_without_reducer,
             replaces_sends=self._request.has_goto,
         )
-
-    def _answered_by(self) -> Any:
-        by = self._loop.config.get("metadata", {}).get("answered_by")
-        # Metadata may hold any object. One that cannot be serialized must not fail the resume.
-        can_be_stored = by is None or UnserializedValue(by, self._reload).as_stored
-        return by if can_be_stored else str(by)

@@ -18,6 +18,7 @@ from .._resume.delivery import Delivery
 from .._resume.task_answers import Reply, Task, TaskAnswers
 from .._store.answer_log import AnswerRecord, as_record
 from .._store.keys import key_without_record, keyed_answers
+from .tool_calls import current_call
 
 
 class _LastAnswer(NamedTuple):
@@ -39,7 +40,7 @@ class TaskListener:
         self._answers = answers
 
     def on_ask(self, position: int, question: Any) -> tuple[Any, ...]:
-        reply = self._delivery.ask(self._task, position, question)
+        reply = self._delivery.ask(self._task, position, question, current_call.get())
         return (reply.value,) if reply else ()
 
     def on_answer(self, position: int, answer: Any) -> None:

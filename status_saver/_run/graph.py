@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
@@ -12,8 +13,10 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.types import Command, Interrupt, PregelExecutableTask
 
+from .. import _io as io
 from .. import _names as lg
 from .._errors import ResumeError
+from .._langgraph import tool_node
 from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes
 from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
@@ -23,6 +26,7 @@ from .._resume.context import RunFindings
 from .._resume.skipping import tasks_to_skip
 from .._resume.task_answers import Task
 from .._resume.tracked_answer import TaskAncestry, TrackedAnswer
+from .._store.marks import load_handoff
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import (
     NO_WRITES_YET,
@@ -32,13 +36,14 @@ from .._store.pending_writes import (
     id_of,
 )
 from .._store.put_writes import TaskEnd, amend, how_task_ended
-from .._store.records import record_write
+from .._store.records import ToolProgress, record_write
 from .._untracked.restore import UntrackedValues
 from .answering import TaskListener, answer_is_returned
 from .asked_times import AskedTimesRecorder
+from .handoffs import Handoffs
 from .retries import Retries
 from .run import Run
-from .tool_calls import warn_if_calls_repeat
+from .tool_calls import ToolCalls
 from .write_queue import Records, WriteQueue
 
 
@@ -71,6 +76,8 @@ class GraphRun:
         self._skipped: Mapping[str, Sequence[Interrupt]] = {}
 
         self._tasks: dict[str, Task] = {}  # the tasks of the current step that concern an answer
+        self._tool_nodes = loop.find_tool_nodes()
+        self._tool_calls: dict[str, ToolCalls] = {}  # by task id, for the current step
         self._failed_tasks: set[str] = set()
         self._has_started_a_step = False
 
@@ -171,31 +178,77 @@ class GraphRun:
             self.lock.tasks_added(map(RunningTask, tasks))
         stored = self._stored_step
         for task in tasks:
+            if task.name in self._tool_nodes and not (task.writes or self._loop.is_call(task.id)):
+                self._prepare_tool_calls(RunningTask(task))
             if task.retry_policy or task.id in stored.attempts:
                 self._retries.prepare(RunningTask(task), stored)
-        if not (stored.asked or self.run.delivery.is_resumed_step):
-            return None
-        return self._prepare_answers(map(RunningTask, tasks), new_step=new_step)
+        if new_step and self._parent and len(tasks) + len(self._skipped) > 1:
+            self._prepare_handoffs(list(map(RunningTask, tasks)))
 
-    def _prepare_answers(self, tasks: Iterable[RunningTask], *, new_step: bool) -> Prepare | None:
-        """Give each task its answers, or skip it. Returns the I/O that stores their records."""
-        delivery = self.run.delivery
-        to_store = delivery.unsaved() if new_step and not self._loop.is_nested else []
+        to_store = []
+        if stored.asked or self.run.delivery.is_resumed_step:
+            to_store = self._prepare_answers(map(RunningTask, tasks), new_step=new_step)
+        waits = new_step and self._has_moved_on and self.run.first.request.resumes
+        return functools.partial(self._store_first, to_store, waits) if to_store or waits else None
+
+    def _store_first(self, answers: list[TrackedAnswer], waits_for_checkpoint: bool) -> io.Op[None]:
+        """A resume never runs ahead of the store, or a failed write would repeat approved work."""
+        if waits_for_checkpoint:
+            yield from self._queue.wait_for_checkpoint()
+        if answers:
+            yield from self._queue.store_now(self.run.delivery.writes_for(answers))
+
+    def _prepare_answers(
+        self, tasks: Iterable[RunningTask], *, new_step: bool
+    ) -> list[TrackedAnswer]:
+        """Give each task its answers, or skip it. Returns the answers to store first."""
+        to_store = self.run.delivery.unsaved() if new_step and not self._loop.is_nested else []
         copies = self._subgraph_configs()
         for task in tasks:
             if task.id in self._skipped:
                 task.skip(self._skipped[task.id])
             elif task.will_run:
                 to_store += self._give_answers(task, copies)
-        if not to_store:
-            return None
-        return lambda: self._queue.store_now(delivery.writes_for(to_store))
+        return to_store
+
+    def _prepare_tool_calls(self, task: RunningTask) -> None:
+        node = self._tool_nodes[task.name]
+        step = self._stored_step
+        if not tool_node.can_take_over(node):
+            if task.id in step.asked and tool_node.count_calls(node, task.input) > 1:
+                raise unsupported(
+                    "has a ToolNode whose finished calls would run again",
+                    " Or route with one Send for each tool call.",
+                )
+            return
+        stored = None if step.finished(task.id) else step.tool_progress.get(task.id)
+        progress = stored or ToolProgress(task.id, tool_node.messages_key(node))
+        self._tool_calls[task.id] = ToolCalls(task, progress, self.run)
+        task.run_tool_calls_with(self._tool_calls[task.id])
+
+    def _prepare_handoffs(self, tasks: list[RunningTask]) -> None:
+        loop = self._loop
+        step = self._stored_step
+        handoffs = Handoffs(
+            has_question=bool(step.asked), is_async=loop.is_async, scrub=self._untracked.for_result
+        )
+        for task in tasks:
+            task.around_each_attempt(handoffs.around_attempt)
+
+        def hand_over() -> None:
+            stored = (load_handoff(*write) for task in tasks for write in loop.writes_of(task.id))
+            if command := next(filter(None, (*handoffs.waiting.values(), *stored)), None):
+                caller = cast(GraphRun, self._parent)._loop.task_config(self._ancestry[-1])
+                loop.hand_over(command, caller)
+
+        loop.before_step_ends(hand_over)
 
     def _start_step(self) -> None:
         loop = self._loop
         resumed_step_has_ended = self._has_started_a_step and not loop.is_nested
         self._has_started_a_step = True
         self._tasks = {}
+        self._tool_calls = {}
         if resumed_step_has_ended and self.run.delivery.is_resumed_step:
             self.run.delivery.step_ended()
             self._stop_if_an_answer_is_lost(())
@@ -213,9 +266,7 @@ class GraphRun:
         ancestry = ancestry_of(running.config, self._ancestry)
         delivery = self.run.delivery
         may_get_an_answer = delivery.concerns(ancestry)
-        if running.id in self._stored_step.asked:
-            warn_if_calls_repeat(running.name, self._loop.runnable_of(running.name), running.input)
-        elif not may_get_an_answer:
+        if not (may_get_an_answer or running.id in self._stored_step.asked):
             return []
         self._stop_if_an_answer_is_lost(self._ancestry or ancestry[:1])
         task = Task(
@@ -231,6 +282,9 @@ class GraphRun:
         answers = delivery.start(task, running.resume_values, replay=self._replays_answers)
         if answers is None:
             raise cast(ResumeError, self.run.error_for(RunFindings(answer_is_ambiguous=True)))
+        if calls := self._tool_calls.get(task.id):
+            calls.answers = answers
+            answers.askers = calls.askers
         running.listen_to_questions(TaskListener(delivery, task, answers))
         if may_get_an_answer and len(ancestry) == 1:
             running.listen_to_unhooked_calls(self._answer_unhooked_call)
@@ -319,7 +373,7 @@ class GraphRun:
         ns = config[lg.CONF]["checkpoint_ns"]
         task = self._tasks.get(id) or Task(id, ns, ancestry, self._stored_step)
         for question in questions if self._we_deliver else ():
-            if is_asked_in(ns, id_of(question), delivery.most_answers(task)):
+            if is_asked_in(ns, id_of(question), loop.calls_answered(id)):
                 question.id = delivery.id_for(task, question)
 
         if not loop.is_nested:
@@ -347,7 +401,9 @@ class GraphRun:
         if task in self._unchanged_tasks and self._is_for_current_step(config):
             return None  # before 1.2.16, durability="exit" stores again all that it loaded
         is_resumed_step = self.run.delivery.is_resumed_step
-        records = self._records_before(task) if is_resumed_step else None
+        records = (
+            self._records_before(task, writes) if is_resumed_step or self._tool_calls else None
+        )
         if not self._untracked.is_idle:
             writes = self._untracked.for_batch(writes, task)
         if not self._has_moved_on or is_resumed_step or self._failed_tasks:
@@ -364,9 +420,19 @@ class GraphRun:
             return self._queue.add_records(records) if records else None
         return self._queue.add_batch((config, writes, task, *path), records)
 
-    def _records_before(self, id: str) -> Records | None:
+    def _records_before(self, id: str, writes: Writes) -> Records | None:
         task = self._tasks.get(id)
-        return self.run.delivery.records_before(task.ancestry if task else self._ancestry)
+        answers = self.run.delivery.records_before(task.ancestry if task else self._ancestry)
+        calls = self._tool_calls.pop(id, None)
+        how = how_task_ended(writes)
+        if calls is None or how == "finished":
+            return answers
+        progress = calls.progress(as_questions(writes[0][1]) if how == "paused" else ())
+        if progress is None:
+            return answers
+        results = {key: self._untracked.for_result(r) for key, r in progress.results.items()}
+        write = record_write(self._loop.write_config, progress._replace(results=results))
+        return itertools.chain(answers or (), [write])
 
     def _awaits_correction(self, writes: Writes) -> bool:
         """Whether a task lists a question that was skipped, and so must keep its error."""
@@ -384,6 +450,10 @@ class GraphRun:
             if self._stored_step.failed(task) and task in self._stored_step.asked:
                 self._unchanged_tasks.discard(task)
                 self._hooks.clear_error(task)
+        # When a subgraph is cancelled, LangGraph stores nothing for the subgraph's tasks.
+        for task in list(self._tool_calls) if how == "failed" else ():
+            if records := self._records_before(task, [(lg.ERROR, None)]):
+                self._queue.add_records(records)
         if self._loop.is_nested:
             self._subgraph_ended(how)
         else:

@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterable
 from .._errors import ResumeError, StaleResumeError, error_for
 from .._langgraph.hooks import GraphEnd
 from .._langgraph.loop import Loop
+from .._names import CONF
 from .._options import Options
 from .._resume.context import RunFindings
 from .._resume.delivery import ChangedQuestion, Delivery
@@ -50,7 +51,9 @@ class Run:
         self.first = first
         self.lock = first.lock
         self.matcher = QuestionMatcher(options.match_questions, reload)
-        self.thread_id = loop.thread_id
+        # As it is stored. MySQL finds a thread under other spellings too, and keys depend on it.
+        head = first.history.head
+        self.thread_id = str(head.config[CONF]["thread_id"]) if head else loop.thread_id
         self.delivery = Delivery(self.matcher)
         self.admitted = Admitted()
         self.a_task_has_failed = False
@@ -76,6 +79,8 @@ class Run:
         loaded_id = loop.checkpoint["id"]
         admission = Admission(loop, self.first, self.options, self.matcher.reload)
         admission.before_input()
+        if history.step.command_writes:
+            loop.let_latest_update_win()
         if self.first.request.answers:
             loop.remove_answers_from_input()
             if history.superseded:

@@ -40,6 +40,8 @@ from .shown import Shown
 
 NEW_INPUT_GRACE = 0.5
 """Seconds that new input gives another run to end or to ask, if nothing is at stake yet."""
+TAKEOVER_GRACE = 2.0
+"""Seconds that `invoke(None)` waits for a claim to end, before it takes that run for dead."""
 
 
 class FirstRead(NamedTuple):
@@ -94,8 +96,12 @@ def first_read(
         answered = yield from find_unfinished_answer(inner, config, newest)
         return first._replace(unfinished_answer=answered)
 
+    named = yield from _read_named_checkpoint(inner, config, history)
+    is_inside_latest = loop.pinned_inside and not history.superseded
+    if named and is_inside_latest and (yield from _is_newest_edit(inner, named)):
+        loop.unpin()  # or LangGraph would fork the parent, and start the subgraph afresh
     if request.kind == "without id":
-        named_step = yield from _read_named_step(inner, config, history)
+        named_step = PendingWrites(named.pending_writes) if named else None
         first = first._replace(sender=Sender(shown.before, named_step))
         was_shown = history.step.open and shown.before >= history.step.open.keys()
         history.reads_turn = options.require_ids is None and not was_shown
@@ -110,17 +116,25 @@ def first_read(
     return first
 
 
-def _read_named_step(
+def _read_named_checkpoint(
     inner: io.Saver, config: RunnableConfig, history: History
-) -> io.Op[PendingWrites | None]:
-    """The step at the checkpoint that the config names, which may be that of a subgraph."""
+) -> io.Op[CheckpointTuple | None]:
+    """The checkpoint that the config names, which may be that of a subgraph."""
     keys = config[CONF]
     ns, id = max((keys.get("checkpoint_map") or {"": None}).items(), key=lambda item: len(item[0]))
     if not ns:
         is_named = history.head and keys.get("checkpoint_id") == history.head.checkpoint["id"]
-        return history.step if is_named else None
+        return history.head if is_named else None
     saved = yield from io.get(inner, {CONF: {**keys, "checkpoint_ns": ns, "checkpoint_id": id}})
-    return PendingWrites(saved.pending_writes) if saved and saved.checkpoint["id"] == id else None
+    return saved if saved and saved.checkpoint["id"] == id else None
+
+
+def _is_newest_edit(inner: io.Saver, saved: CheckpointTuple) -> io.Op[bool]:
+    """Whether `update_state` made this checkpoint, and its graph has not run since."""
+    if saved.metadata.get("source") != "update":
+        return False
+    latest = yield from io.get(inner, config_at(saved.config, None))
+    return latest is not None and latest.checkpoint["id"] == saved.checkpoint["id"]
 
 
 def _take_lock(
@@ -138,7 +152,10 @@ def _take_lock(
     if locks is None:
         return NO_LOCK, None
 
-    lease = yield from locks.lease(loop.thread_id, is_async=loop.is_async, resumes=request.resumes)
+    takes_over_after = min(TAKEOVER_GRACE, options.lock_timeout / 2) if loop.input is None else None
+    lease = yield from locks.lease(
+        config, is_async=loop.is_async, resumes=request.resumes, takes_over_after=takes_over_after
+    )
     lock = HeldRunLock(loop, lease)  # before taking the lease, so that any failure releases it
     lease.reader = shown.caller if loop.streams else None
     holder = lease.holder()

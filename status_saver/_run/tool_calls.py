@@ -1,51 +1,185 @@
-"""A warning for a `ToolNode` that is resumed with several tool calls.
+"""Makes each call of a `ToolNode` run once, and get its own answers.
 
-The calls of one `ToolNode` are one task. If the model calls `pay(10)` and `pay(20)` and both ask,
-the task runs again from its top for each answer, and the call that was approved first pays twice.
+The calls of one `ToolNode` are one task. Suppose that the model calls `pay(10)` and `pay(20)`, and
+both ask. Unwrapped, the task runs again from its top for each answer, so `pay(10)` pays twice, and
+whichever call asks first gets the first answer. Here the task remembers its calls in a record:
+
+    run         pay(10)                         pay(20)          the record then has
+    first       asks, and is listed             asks             who asked
+    answer 1    gets its answer, and pays       asks, is listed  and the result of pay(10)
+    answer 2    returns its stored result       gets its answer
+
+The record is stored when the task pauses or fails. A crash before that runs the calls again, under
+the same idempotency keys.
 """
 
 from __future__ import annotations
 
-import warnings
-import weakref
+import asyncio
+import collections
+import contextlib
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
-from langchain_core.runnables import Runnable
+from langchain_core.messages import ToolCall
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Interrupt, interrupt
 
-from .._langgraph.graphs import is_tool_node, tool_node_messages_key
+from .._langgraph.finishing import wait_despite_cancellation
+from .._langgraph.tasks import RunningTask
+from .._resume.task_answers import ANY_QUESTION, TaskAnswers
+from .._store.pending_writes import id_of
+from .._store.records import ToolProgress
+from .run import Run
 
-_has_warned: weakref.WeakSet[Runnable[Any, Any]] = weakref.WeakSet()
-
-
-def warn_if_calls_repeat(name: str, node: Runnable[Any, Any] | None, input: Any) -> None:
-    """Warns once for each node.
-
-    `input` is that of a task which has asked, and is about to rerun.
-    """
-    if node is None or not is_tool_node(node) or node in _has_warned:
-        return
-    if _count_calls(input, tool_node_messages_key(node)) < 2:
-        return
-    _has_warned.add(node)
-    warnings.warn(
-        f"The ToolNode {name!r} is resumed with several tool calls. They are one task, so a call "
-        f"that was already approved runs again. Route with one Send for each call: "
-        f"[Send({name!r}, [call]) for call in message.tool_calls].",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+current_call: contextvars.ContextVar[str | None] = contextvars.ContextVar("call", default=None)
+"""The key of the tool call that is running."""
 
 
-def _count_calls(input: Any, messages_key: str) -> int:
-    """A `ToolNode` takes a state with messages, a list of messages, or a list of calls."""
-    messages: Any
-    if isinstance(input, list):
-        messages = input
-    elif isinstance(input, dict):
-        messages = input.get(messages_key, ())
-    else:
-        messages = getattr(input, messages_key, ())
-    if all(isinstance(item, dict) and item.get("type") == "tool_call" for item in messages):
-        return len(messages)
-    calls = (message.tool_calls for message in reversed(messages) if hasattr(message, "tool_calls"))
-    return len(next(calls, ()))
+class ToolCalls:
+    """The calls of one task. See `CallRunner`."""
+
+    def __init__(
+        self,
+        task: RunningTask,
+        stored: ToolProgress,
+        run: Run,
+    ) -> None:
+        self.askers = dict(stored.askers)
+        self.answers: TaskAnswers | None = None  # set if the task has any
+        self._task = task
+        self._stored = stored
+        self._run = run
+        self._results = dict(stored.results)
+        self._numbers = {name: list(numbers) for name, numbers in stored.numbers.items()}
+        self._asked: list[tuple[Interrupt, str]] = []  # their ids may still change
+        self._mutex = threading.Lock()
+        self._has_own_counters = False
+        # Of the current attempt.
+        self._keys: dict[int, str] = {}  # by `id(call)`, in the order of the calls
+        self._draws: collections.Counter[str] = collections.Counter()
+        self._jobs: dict[str, asyncio.Future[None]] = {}  # in an async run
+        self._on_threads: set[str] = set()
+
+    def progress(self, listed: Sequence[Interrupt]) -> ToolProgress | None:
+        """What to store now that the task has paused at `listed`, or has failed."""
+        with self._mutex:
+            askers = dict(self.askers)
+            for question, key in self._asked:  # the other calls' questions may have the same id
+                if any(question is each for each in listed):
+                    askers[id_of(question)] = key
+            now = self._stored._replace(
+                results=dict(self._results), askers=askers, numbers=dict(self._numbers)
+            )
+        is_needed = now.results or (len(self._keys) > 1 and (now.askers or now.numbers))
+        return now if is_needed else None
+
+    def begin(self, calls: Sequence[ToolCall]) -> None:
+        self._keys = dict(zip(map(id, calls), _keys_of(calls), strict=True))
+        self._draws.clear()
+        self._jobs = {}
+        if len(calls) > 1 and not self._has_own_counters:
+            self._has_own_counters = True
+            self._task.wrap_counters(self._draw)
+        # In a context of its own, or the other calls would inherit a `get_answer()`.
+        contextvars.copy_context().run(self._take_answers_of_finished_calls)
+
+    def run(self, call: ToolCall, execute: Callable[[], Any]) -> Any:
+        key = self._keys[id(call)]
+        if key not in self._results:
+            with self._running(key):
+                self._finished(key, execute())
+        return self._results[key]
+
+    async def arun(
+        self, call: ToolCall, execute: Callable[[], Awaitable[Any]], *, on_thread: bool
+    ) -> Any:
+        """No call ends before all have.
+
+        `gather` would end the task at the first pause, and leave a sibling in the middle of its
+        payment. As in a sync run, the first call in the model's order decides how the task ends.
+        """
+
+        async def job() -> None:
+            if key not in self._results:
+                with self._running(key):
+                    self._finished(key, await execute())
+
+        key = self._keys[id(call)]
+        self._jobs[key] = asyncio.ensure_future(job())
+        if on_thread:
+            self._on_threads.add(key)
+        try:
+            await asyncio.wait([self._jobs[key]])  # meanwhile, the other calls start their jobs
+            await asyncio.wait(self._jobs.values())
+        except asyncio.CancelledError:
+            await self._stop_jobs()
+            raise
+        errors = [self._jobs[each].exception() for each in self._keys.values()]
+        if error := next(filter(None, errors), None):
+            raise error
+        return self._results[key]
+
+    async def _stop_jobs(self) -> None:
+        """A tool on a thread pays in any case. If another node has failed, wait for its result."""
+        for key, job in self._jobs.items():
+            if not (self._run.a_task_has_failed and key in self._on_threads):
+                job.cancel()
+        await wait_despite_cancellation(self._jobs.values())
+        for job in self._jobs.values():
+            if not (job.cancel() or job.cancelled()):
+                job.exception()  # or asyncio would log that nobody has looked at it
+
+    @contextlib.contextmanager
+    def _running(self, key: str) -> Iterator[None]:
+        token = current_call.set(key)
+        try:
+            yield
+        except GraphInterrupt as pause:
+            self._asked += [(question, key) for question in pause.args[0]]
+            raise
+        finally:
+            current_call.reset(token)
+
+    def _finished(self, key: str, result: Any) -> None:
+        with self._mutex:
+            self._results[key] = result
+        if self.answers:
+            self._run.delivery.settle(
+                [r.tracked for r in self.answers.replies_of(key) if r.tracked]
+            )
+
+    def _take_answers_of_finished_calls(self) -> None:
+        """The task's RESUME write must go on listing every answer that the task has had."""
+        for key in self._results:
+            current_call.set(key)
+            for _ in self.answers.replies_of(key) if self.answers else ():
+                interrupt(ANY_QUESTION)
+
+    def _draw(self, counter: str, next_number: Callable[[], int]) -> int:
+        """LangGraph numbers a task's subgraphs and `@task`s in the order in which they start.
+
+        A call must get the same numbers in each run, whichever of its siblings still run.
+        Otherwise its subgraph would continue from the checkpoint of a sibling's subgraph.
+        """
+        name = f"{counter} {current_call.get()}"
+        with self._mutex:
+            own = self._numbers.setdefault(name, [])
+            index = self._draws[name]
+            self._draws[name] += 1
+            if index == len(own):
+                lists = (each for other, each in self._numbers.items() if other.startswith(counter))
+                taken = {number for each in lists for number in each}
+                own.append(next(n for n in iter(next_number, None) if n not in taken))
+            return own[index]
+
+
+def _keys_of(calls: Sequence[ToolCall]) -> Iterator[str]:
+    """Some models give several calls one id, or none."""
+    seen: collections.Counter[str] = collections.Counter()
+    for call in calls:
+        name = f"{call['name']} {call.get('id')}"
+        yield f"{name} {seen[name]}"
+        seen[name] += 1

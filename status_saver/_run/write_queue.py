@@ -110,6 +110,12 @@ class WriteQueue:
         yield from _wait_for(self._job_to_wait_for(None))
         yield from self._store_records(records)
 
+    def wait_for_checkpoint(self) -> io.Op[None]:
+        """Raises if the newest checkpoint could not be stored."""
+        if job := self._checkpoint_job:
+            yield from _wait_for(job)
+            job.result()
+
     def _job_to_wait_for(self, writes: Writes | None) -> _Job | None:
         """The job that stores the current checkpoint, if a write has to wait for that job.
 

@@ -62,6 +62,20 @@ def _value_hash(start: str, value_digest: str) -> str:
     return short_hash(start + value_digest)[:11]
 
 
+# Handoffs that wait for their step to finish (see `_run/handoffs.py`)
+
+_HANDOFF = f"{MARK}:handoff:1"
+
+
+def dump_handoff(command: Any) -> Write:
+    return NO_WRITES, {_HANDOFF: command}
+
+
+def load_handoff(channel: str, value: Any) -> Any:
+    """The Command, if the write is a handoff. Otherwise None."""
+    return value.get(_HANDOFF) if channel == NO_WRITES and isinstance(value, dict) else None
+
+
 # Untracked values
 
 _LOSS_VERSION = 1

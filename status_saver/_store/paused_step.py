@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -30,14 +30,18 @@ class PausedStep:
         self.ns: str = saved.config[lg.CONF].get("checkpoint_ns", "")
         self.tasks = self.tasks_at(saved.checkpoint["id"], next_step_number(saved))
 
-    def tasks_at(self, checkpoint_id: str, step_number: int) -> dict[str, ScheduledTask]:
+    def tasks_at(
+        self, checkpoint_id: str, step_number: int, rename: Callable[[str], str] = str
+    ) -> dict[str, ScheduledTask]:
         """The step's tasks, under the ids that they would have after the given checkpoint."""
         tasks = {}
         for task in scheduled(self.saved.checkpoint, self.step.command_writes):
+            name = rename(task.name)
             path = task.path
-            if path[0] == lg.PULL and task.name in self.nodes:
-                path = (lg.PULL, *sorted(self.nodes[task.name].triggers))
-            tasks[lg.task_id(checkpoint_id, step_number, task.name, *path, ns=self.ns)] = task
+            if path[0] == lg.PULL and name in self.nodes:
+                path = (lg.PULL, *sorted(self.nodes[name].triggers))
+            id = lg.task_id(checkpoint_id, step_number, name, *path, ns=self.ns)
+            tasks[id] = task._replace(name=name)
         return tasks
 
     def subgraph_keys(self, task: str) -> Collection[str]:

@@ -48,6 +48,7 @@ from .._names import (
     handler_ids,
     is_question_id,
 )
+from .claims import is_claim
 from .records import (
     Abandoned,
     Answer,
@@ -55,6 +56,7 @@ from .records import (
     Attempt,
     Breakpoint,
     Record,
+    ToolProgress,
     Write,
     is_record,
     load_record,
@@ -105,6 +107,7 @@ class PendingWrites:
         # Our records.
         self.answers: dict[str, Answer] = {}  # by `Answer.key`
         self.attempts: dict[str, Attempt] = {}  # by task id
+        self.tool_progress: dict[str, ToolProgress] = {}  # by task id
         self.asked_at: Mapping[str, str] = {}  # by question id; see `listed.py`
         self.breakpoint: Breakpoint | None = None
         self.out_of_steps = False
@@ -246,6 +249,8 @@ class PendingWrites:
         if is_record(channel, value):
             self._add_record(load_record(value))
             return
+        if is_claim(channel, value):
+            return
         output = self.output.setdefault(task, [])
         if channel not in CONTROL:
             output.append((channel, value))
@@ -265,6 +270,8 @@ class PendingWrites:
             self.breakpoint = record
         elif isinstance(record, Attempt):
             self.attempts[record.task] = record
+        elif isinstance(record, ToolProgress):
+            self.tool_progress[record.task] = record
         elif isinstance(record, AskedTimes):
             self.asked_at = record.by_id
         elif isinstance(record, Abandoned):

@@ -91,6 +91,10 @@ class Answer(NamedTuple):
     """That node had raised on the answer, which could therefore still be corrected."""
     missed: bool = False
     """Its task failed before the question, and the answer waits for the task's next attempt."""
+    graph: str | None = None
+    """The fingerprint of the graph that took the answer."""
+    command: str | None = None
+    """The digest of the `update` and `goto` that came with the answer."""
 
     @property
     def is_active(self) -> bool:
@@ -194,7 +198,20 @@ class Abandoned(NamedTuple):
     tasks: Sequence[str]
 
 
-Record = Answer | Breakpoint | Marker | Attempt | AskedTimes | Abandoned
+class ToolProgress(NamedTuple):
+    """What the parallel calls of a `ToolNode` have done, while their task is unfinished."""
+
+    task: str
+    messages_key: str
+    results: Mapping[str, Any] = {}
+    """What each finished call returned, by the call's key."""
+    askers: Mapping[str, str] = {}
+    """The key of the call that asked each question, by question id."""
+    numbers: Mapping[str, Sequence[int]] = {}
+    """The numbers that each call's subgraphs and `@task`s have been given."""
+
+
+Record = Answer | Breakpoint | Marker | Attempt | AskedTimes | Abandoned | ToolProgress
 
 # The stored key of each field of `Answer`. These are always stored.
 ANSWER_KEYS = {
@@ -219,6 +236,8 @@ OPTIONAL_ANSWER_KEYS = {
     "was_taken": "was_taken",
     "was_correctable": "was_correctable",
     "missed": "missed",
+    "graph": "graph",
+    "command": "command",
 }
 # Always stored: the question that an answer may follow to a new id, or `()` once it has a task.
 FOLLOWS_KEY = "expects"
@@ -254,6 +273,10 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
         key = "asked"
         stored = _dump_marker(key, "asked", {})
         stored["asked_at"] = dict(record.by_id)
+    elif isinstance(record, ToolProgress):
+        key = f"tools-{record.task}"
+        stored = _dump_marker(key, "tools", {})
+        stored["tools"] = list(record)
     elif isinstance(record, Abandoned):
         key = f"abandoned-{min(record.tasks)}"
         stored = _dump_marker(key, "abandoned", {})
@@ -283,6 +306,8 @@ def load_record(stored: Mapping[str, Any]) -> Record:
     if "attempt" in stored:
         task, calls, subgraphs = stored["attempt"]
         return Attempt(task, calls, subgraphs)
+    if "tools" in stored:
+        return ToolProgress(*stored["tools"][: len(ToolProgress._fields)])
     if "asked_at" in stored:
         return AskedTimes(stored["asked_at"])
     if "abandoned" in stored:

@@ -25,7 +25,7 @@ STATES: tuple[ThreadState, ...] = get_args(ThreadState)
 _LANGGRAPH_METADATA = {"source", "step", "parents", "writes", DELTA_COUNTERS, "thread_id"}
 # These describe one run. A resume with the last `run_id` would be taken for that same run, and one
 # with the last `answered_by` would go on record under the wrong name.
-_RUN_METADATA = {"run_id", "answered_by"}
+_RUN_METADATA = {"run_id", "answered_by", "takes_over_from"}
 _PRIVATE_PREFIXES = ("__", "checkpoint_", "langgraph_", "ls_", "lc_")
 
 
@@ -119,6 +119,15 @@ def may_have_stopped(saved: CheckpointTuple, step: PendingWrites) -> bool:
         return False
     every_task_ended = all(step.will_not_rerun(task) or step.waiting(task) for task in tasks)
     return not (step.open and every_task_ended)
+
+
+def may_be_at_work(saved: CheckpointTuple, step: PendingWrites) -> bool:
+    """Whether the store would look like this in the middle of a run."""
+    tasks = tasks_by_id(saved, step)
+    if not tasks or step.at_breakpoint or saved.metadata.get("source") in EDIT_SOURCES:
+        return False
+    unfinished = [task for task in tasks if not step.finished(task)]
+    return not (unfinished and all(step.waiting(task) or step.failed(task) for task in unfinished))
 
 
 def _state(step: PendingWrites, tasks: dict[str, ScheduledTask]) -> ThreadState:

@@ -135,16 +135,23 @@ class Scrubber:
             values[TASKS] = [self._value(TASKS, send) for send in values[TASKS]]
         return {**checkpoint, "channel_values": values}
 
+    def result(self, value: Any) -> Any:
+        """What a node or a tool has returned, which may be a Command or a list that has some."""
+        if isinstance(value, list):
+            return list(map(self.result, value))
+        if not isinstance(value, Command):
+            return value
+        goto = value.goto if isinstance(value.goto, list | tuple) else [value.goto]
+        goto = [self._value(TASKS, send) for send in goto]
+        return dataclasses.replace(value, update=_without(value.update, self.untracked), goto=goto)
+
     def _value(self, channel: str, value: Any) -> Any:
         if channel == TASKS and isinstance(value, Send):
             return with_arg(value, self._dict(value.arg))
         if channel != START:
             return value
         if isinstance(value, Command):  # the input of a thread that a Command started
-            goto = value.goto if isinstance(value.goto, list | tuple) else [value.goto]
-            goto = [self._value(TASKS, send) for send in goto]
-            update = _without(value.update, self.untracked)
-            return dataclasses.replace(value, update=update, goto=goto)
+            return self.result(value)
         return self._dict(_without(value, self.ignored) if self.ignored else value)
 
     def _dict(self, arg: Any) -> Any:

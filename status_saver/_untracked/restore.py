@@ -211,6 +211,12 @@ class UntrackedValues:
             checkpoint["versions_seen"].setdefault(marks.INHERITED, {}).update(inherited_versions)
         return self._scrubber().checkpoint(checkpoint) if self._options.scrub else checkpoint
 
+    def for_result(self, result: Any) -> Any:
+        """A result that we store although LangGraph would not. It may be for a graph above."""
+        if not self.is_idle:
+            result = losses.Scrubber(self._own_keys).result(result)
+        return self._parent.for_result(result) if self._parent else result
+
     def _with_marked_sends(self, writes: Sequence[Write], task: str) -> list[Write]:
         # LangGraph has already stripped the Sends in `writes`, except under durability="exit".
         originals = self._loop.writes_of(task) if self._loop.stores_every_step else ()

@@ -7,7 +7,7 @@ from status_saver._resume.acceptance import accept
 from status_saver._resume.context import NO_CONFLICTS, ResumeContext, Sender
 from status_saver._resume.history import History
 from status_saver._resume.messages import Refuse
-from status_saver._resume.request import Request
+from status_saver._resume.request import Request, Reviewer
 from status_saver._resume.rules import decide
 from status_saver._resume.thread_facts import ThreadFacts
 
@@ -43,13 +43,20 @@ def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **mo
     edit, sender = more.pop("edit", NO_CONFLICTS), more.pop("sender", Sender())
     more["turn"] = options.require_ids is None
     nodes, tasks = more.pop("nodes", "tu"), more.pop("tasks", None)
+    reviewer = Reviewer(more.pop("metadata", {}))
     pinned_inside, is_running = more.pop("pinned_inside", False), more.pop("repeat", False)
     request, history, _ = read(thread, input, superseded=moved, waited=seen is not None, **more)
     if tasks is None:
         triggers = thread[0].checkpoint["channel_values"] if thread else ()
         tasks = [task(channel[-1]) for channel in triggers if channel[-1] in nodes]
     found = ThreadFacts(
-        history, tasks, nodes, seen=seen, pinned_inside=pinned_inside, redirected=bool(goto)
+        history,
+        tasks,
+        nodes,
+        seen=seen,
+        pinned_inside=pinned_inside,
+        redirected=bool(goto),
+        reviewer=reviewer,
     )
     return ResumeContext(
         request,
@@ -63,7 +70,7 @@ def case(thread, resume, *, changes=False, goto=(), moved=False, seen=None, **mo
 
 def admitted(*args, **kwargs):
     c = case(*args, **kwargs)
-    return accept(c, decide(c), at=NOW, by="ann")
+    return accept(c, decide(c), at=NOW)
 
 
 def outcome(*args, **kwargs):

@@ -154,10 +154,8 @@ def test_subgraphs_are_looked_for_only_under_tasks_that_may_have_one():
 
 
 def test_a_write_of_the_step_hides_an_update_of_a_key_without_a_reducer():
-    assert (
-        edit(paused((T, "amount", 1))).is_overwritten
-        and edit(paused((NULL, "amount", 1))).is_overwritten
-    )
+    assert edit(paused((T, "amount", 1))).is_overwritten
+    assert not edit(paused((NULL, "amount", 1))).is_overwritten
     assert not edit(paused((NULL, "amount", 1)), is_update_state=True).is_overwritten
     assert not edit(paused((T, "log", 1)), {"log": []}).is_overwritten
     assert not edit(paused((T, "amount", 1)), {"log": []}).is_overwritten
@@ -203,7 +201,8 @@ def test_an_update_that_would_be_missed_is_refused(step, subgraphs, refusal):
 def test_an_edit_carries_each_row_to_its_tasks_new_id():
     rows = [asks(T, A2), (T, GIVEN, ["yes"]), answered(A), (SENT, "log", 1), at_breakpoint(1)]
     rows += [(NULL, "branch:to:u", 1), (NULL, "log", 2), note("reworded", **{b: T})]
-    batches = carry(paused(*rows, values={SENDS: [Send("w", 1)]}), NEW, 2)
+    before = paused(*rows, values={SENDS: [Send("w", 1)]})
+    batches = carry(before, before.tasks_at(NEW, 2))
     after = PendingWrites([(task, *write) for writes, task, _ in batches for write in writes])
     t = task_id(NEW, 2, "t", "__pregel_pull", "branch:to:t")
     w = task_id(NEW, 2, "w", "__pregel_push", "0")
@@ -241,20 +240,17 @@ def test_an_edit_changes_only_its_keys():
     ("rows", "updates", "beside"),
     [
         ([asks(T, A), (NULL, GIVEN, 1), (NULL, "branch:to:u", 1)], [], False),
-        ([(U, "log", 1)], [], True),
+        ([(U, "log", 1)], [], True),  # a task that is not of this step
+        ([(T, "log", 1), (T, "branch:to:u", 1)], [("log", 1)], True),
         ([(NULL, "log", 1)], [("log", 1)], True),
     ],
 )
 def test_a_cancel_keeps_the_state_and_nothing_to_run(rows, updates, beside):
     scheduling = {"__start__": 1, SENDS: [], "join:a+b:c": {"a"}}
     head = saved(*rows, values={"amount": 5, **scheduling})
-    made = cancelled(head, NEW, "now", lambda last: last + 1)
+    made = cancelled(head, head, NEW, lambda last: last + 1)
     assert made[1:] == (updates, beside)
-    assert [made.checkpoint[k] for k in ("id", "ts", "channel_values")] == [
-        NEW,
-        "now",
-        {"amount": 5},
-    ]
+    assert (made.checkpoint["id"], made.checkpoint["channel_values"]) == (NEW, {"amount": 5})
     assert made.checkpoint["channel_versions"] == {
         "amount": 1,
         **dict.fromkeys([*scheduling, "branch:to:t"], 2),

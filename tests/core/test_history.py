@@ -120,9 +120,7 @@ def test_closed_questions_come_newest_first_with_all_that_their_records_hold():
         ClosedQuestion(B.id, "answered", ("two",), None, True, 2),
         ClosedQuestion(A.id, "answered", ("one",), "digest", False, 1),
     ]
-    assert closed_in(PendingWrites([asks(T, A)]), "dropped") == [
-        (A.id, "dropped", (), None, True, 0, True)
-    ]
+    assert closed_in(PendingWrites([asks(T, A)]), "dropped") == [ClosedQuestion(A.id, "dropped")]
 
 
 def test_new_input_drops_an_open_question_and_ends_what_counts_as_the_last_answer():

@@ -355,7 +355,8 @@ def test_an_answer_whose_row_was_taken_over_is_still_known():
 @pytest.mark.parametrize("thread", [ONE, TWO, RAISED, [EDIT, *ONE]])
 def test_an_answer_for_a_node_that_is_gone_is_refused(thread):
     assert outcome(thread, {a: 1, b: 2}, nodes="u") == "question_changed"
-    assert outcome(thread, {a: 1}, nodes="u", tasks=["new"], goto="u") == {a: 1}
+    moved = outcome(thread, {a: 1}, nodes="u", tasks=["new"], goto="u")
+    assert moved == ("question_changed" if thread is RAISED else {a: 1})
     assert outcome(thread, {a: 1}, tasks=["the same node, with new triggers"]) == {a: 1}
 
 
@@ -392,7 +393,9 @@ def test_an_error_handlers_question_is_answered_and_corrected_like_any_other():
 )
 def test_the_record_has_the_question_who_answered_and_when(thread, resume, more, fields):
     record = Answer(a, a, 1, True, 1, question=("a",), digest=digest(1), at=NOW, by="ann")
-    assert admitted(thread, resume, **more).answers == [record._replace(**fields)]
+    assert admitted(thread, resume, metadata={"answered_by": "ann"}, **more).answers == [
+        record._replace(**fields)
+    ]
 
 
 @pytest.mark.parametrize(

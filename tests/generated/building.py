@@ -4,8 +4,10 @@ import asyncio
 import operator
 from typing import Annotated
 
+from langchain_core.messages import AIMessage
 from langgraph.func import task
 from langgraph.graph import END, START, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import RetryPolicy, Send
 from typing_extensions import TypedDict
 
@@ -82,6 +84,8 @@ def sends_to(node):
 
 
 def make_node(node, world, is_async):
+    if node.kind == "a ToolNode":
+        return tool_graph(node, world)
     if node.child is None:
         make = async_leaf if is_async and not node.is_sync else sync_leaf
         return make(node, world)
@@ -106,6 +110,31 @@ def ask_and_pay(world, names):
     answers = {name: world.ask(name) for name in names}
     for name, answer in answers.items():
         world.pay(name, answer)
+
+
+def tool_graph(node, world):
+    """A subgraph, because a `ToolNode` needs a state with messages."""
+
+    class Chat(Input, Output):
+        messages: Annotated[list, operator.add]
+
+    def pay(name: str) -> str:
+        """Pay."""
+        world.enter()
+        ask_and_pay(world, [name])
+        return name
+
+    def model(state):
+        names = question_names(state["where"], node)
+        calls = [{"name": "pay", "args": {"name": name}, "id": name} for name in names]
+        return {"messages": [AIMessage("", tool_calls=calls)]}
+
+    def report(state):
+        return {"log": [message.content for message in state["messages"][1:]]}
+
+    builder = StateGraph(Chat, input_schema=Input, output_schema=Output)
+    builder.add_sequence([model, ("tools", ToolNode([pay])), report])
+    return builder.add_edge(START, "model").compile()
 
 
 def sync_leaf(node, world):

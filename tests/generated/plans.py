@@ -14,6 +14,7 @@ LEAF_KINDS = [
     "asks, then a @task pays",  # for each question in turn
     "@tasks in turn",  # each @task asks and pays
     "@tasks in parallel",
+    "a ToolNode",  # each of its parallel calls asks and pays
 ]
 SUBGRAPH_KINDS = ["is a subgraph", "calls a subgraph"]
 MOST_QUESTIONS = 14

@@ -13,6 +13,7 @@ from status_saver import ResumeError, StaleResumeError, ThreadWaitingError
 from ..support.graphs import UNKNOWN_ID, Boom, config
 from .building import build
 from .follower import Follower
+from .store import UnsteadyStore
 from .world import World
 
 THREAD = {**config(), "recursion_limit": 200}
@@ -22,19 +23,22 @@ class Reviewer:
     def __init__(self, app, plan, options, random, seed):
         self.app, self.plan, self.options, self.random = app, plan, options, random
         self.world = World()
+        self.store = UnsteadyStore(app, is_slow=random.random() < 0.1)
         builder = build(plan, self.world, app.is_async)
         self.g = app.compile(builder, plan.stop_before, plan.stop_after, **options)
         self.sent = {}  # the question that each answer was given for
         self.notes = []
         self.numbers = itertools.count()
-        has_index = app.kind != "memory"
+        has_index = app.kind in ("sqlite", "postgres")
         self.follower = Follower(app, self.world, Random(seed)) if has_index else None
 
     def work(self):
         self.run({"where": "t"})
         operations = [self.answer] * 4 + [self.answer_badly, self.answer_during_an_outage] * 2
         operations += [self.click_again, self.answer_a_typo, self.go_on, self.add_a_note]
-        operations.append(self.click_without_an_id)
+        operations += [self.click_without_an_id, self.contradict_a_colleague]
+        if self.app.durability != "exit":  # which stores no step, and so repeats them all
+            operations.append(self.answer_while_a_write_fails)
         if self.options.get("match_questions", True):
             operations.append(self.raise_a_price)
         if self.options.get("protect_pauses", True):
@@ -51,19 +55,20 @@ class Reviewer:
             operation() if self.listed else self.go_on()
         pytest.fail("the thread never finishes")
 
-    def run(self, input):
+    def run(self, input, **metadata):
         """Returns whether the run went without a failure, even one that a retry made good."""
         failures = self.world.failures
         has_answers = isinstance(input, Command)
         try:
-            result = self.g.invoke(input, THREAD)
+            result = self.g.invoke(input, {**THREAD, "metadata": metadata})
             if self.world.failures == failures:
                 self.check_result(result)
         except Boom:
-            pass
+            self.world.failures += self.world.failures == failures  # the store has failed
         except StaleResumeError as error:
             assert "What differs: " in str(error) and sum(self.world.prices.values()) > 1
         self.world.end_outage()
+        self.store.puts_until_failure = None
         if (
             has_answers
             and self.options.get("protect_answers", True)
@@ -86,7 +91,11 @@ class Reviewer:
             self.sent[answers[question.id]] = question
             quality = "good"
         print("   ", {self.sent[answer].value["name"]: answer for answer in answers.values()})
-        if self.run(Command(resume=answers)):
+        # A correction comes from the person whose answer it replaces.
+        last = {record.id: record.by for record in self.app.answers()}
+        reviewer = next((last[id] for id in answers if id in last), self.random.choice("AB"))
+        other = "B" if reviewer == "A" else "A"
+        if self.run(Command(resume=answers), answered_by=reviewer, takes_over_from=other):
             for question in chosen:
                 was_repriced = any(
                     price and name.partition("#")[0] == question.value["name"].partition("#")[0]
@@ -101,6 +110,16 @@ class Reviewer:
         moment = self.random.choice(["before asking", "after the answer"])
         self.world.plan_outage(moment, after=self.random.randint(0, 3))
         self.answer()
+
+    def answer_while_a_write_fails(self):
+        self.store.puts_until_failure = self.random.randint(0, 2)
+        self.answer()
+
+    def contradict_a_colleague(self):
+        open_ids = {q.id for task in self.status.tasks.values() for q in task.pending_interrupts}
+        for question in self.listed:
+            if question.id not in open_ids:
+                self.assert_refused(StaleResumeError, Command(resume={question.id: "stale"}))
 
     def click_again(self):
         """An answer that was paid is refused, unless it retries a run that failed."""

@@ -17,7 +17,7 @@ def test_a_random_graph_keeps_the_promises(seed, tmp_path, request):
     random = Random(seed)
     plan = draw_plan(random)
     options = {option: random.random() < 0.5 for option in OPTIONS if random.random() < 0.3}
-    store = random.choice(["memory", "sqlite"])
+    store = random.choice(["memory", "sqlite", "sqlite", "outside"])  # the last has no lock
     is_async = random.random() < 0.5 and sys.version_info >= (3, 11)
     durability = random.choice(["sync", "async", "exit"])
     address = str(tmp_path / "runs.db")

@@ -163,10 +163,18 @@ class App:
             return cursor.fetchall() if cursor.description else []
 
     def stored(self, thread=T):
-        """Everything that the store holds for a thread."""
+        """Everything that the store holds for a thread, except for what stands in for a lock."""
+
+        def rows(saved):
+            kept = (
+                row
+                for row in saved.pending_writes
+                if "__status_saver__:claim" not in repr(row[2])[:40]
+            )
+            return sorted(kept, key=lambda row: row[:2])
+
         return [
-            (s.checkpoint, s.metadata, sorted(s.pending_writes, key=lambda row: row[:2]))
-            for s in self.iterate(self.inner, "list", thread)
+            (s.checkpoint, s.metadata, rows(s)) for s in self.iterate(self.inner, "list", thread)
         ]
 
 

@@ -19,6 +19,16 @@ class ErrorsAsDicts(JsonPlusSerializer):
         return super().dumps_typed(obj)
 
 
+class Client:
+    """The one command that is sent to the saver's client. `test_claims.py` uses a real one."""
+
+    def __init__(self):
+        self.keys = {}
+
+    def set(self, key, value, nx, ex):
+        return self.keys.setdefault(key, value) == value
+
+
 class RedisLikeSaver(BaseCheckpointSaver):
     put_delay = 0.003  # seconds, in which a task's writes can overtake their checkpoint
     hides_early_writes = True  # until a later write to the same checkpoint
@@ -27,6 +37,7 @@ class RedisLikeSaver(BaseCheckpointSaver):
 
     def __init__(self):
         super().__init__(serde=ErrorsAsDicts())
+        self._redis = Client()
         self.renewed = set()  # the threads whose time to live a read has renewed
         self.documents = {}
         self.writes = {}

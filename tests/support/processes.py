@@ -13,6 +13,7 @@ CONTEXT.set_forkserver_preload(
         "langgraph.checkpoint.postgres",
         "langgraph.checkpoint.postgres.aio",
         "tests.support.payments",
+        "tests.test_claims",
         "tests.test_crashes",
         "tests.test_feed_crashes",
         "tests.test_recover",

@@ -215,7 +215,7 @@ def mariadb():
     package = "Debian's mariadb-server"
     program, user, port = find("mariadbd", package), _unprivileged("mysql"), free_port()
     with _folder(user) as folder:
-        options = ["--no-defaults", f"--datadir={folder}/data"]
+        options = ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
         setup = [find("mariadb-install-db", package), *options]
         subprocess.run(setup, check=True, capture_output=True, user=user, cwd=folder)
         options += ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
@@ -234,6 +234,14 @@ def valkey():
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with _folder() as folder, serving(command, folder, connect_to(port)):
         yield f"valkey://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def redis():
+    program, port = find("redis-server", "Debian's redis-server"), free_port()
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with _folder() as folder, serving(command, folder, connect_to(port)):
+        yield f"redis://127.0.0.1:{port}"
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ class _Turnover(NamedTuple):
 
     connections: int
     drained_at: float
+    resets: int
 
 
 class PoolFacts:
@@ -58,6 +59,17 @@ class PoolFacts:
         self.locations: dict[Row, Row] = {}  # by fingerprint
         self.confirmed: tuple[_Turnover, str] | None = None  # a turnover, and the server then
         self.fingerprint_query: asyncio.Future[tuple[_Turnover, Row]] | None = None
+        self._counters: object = None
+        self._resets = 0
+
+    def resets_of(self, pool: object) -> int:
+        """A number that grows whenever `pop_stats()` has replaced the pool's counters."""
+        stats = getattr(pool, "_stats", None)
+        counters = getattr(stats, "_counter", stats)  # psycopg_pool 3.3 has one more level
+        if counters is not self._counters:
+            self._counters = counters
+            self._resets += 1
+        return self._resets
 
 
 class _PoolState(NamedTuple):
@@ -155,12 +167,13 @@ class PoolLock(ConnectionLock):
         # `drain()` shows in no counter until a connection is replaced, which on a busy pool is only
         # when the connection is given back. Before psycopg_pool 3.3, there is no `drain()`.
         drained_at = getattr(self._pool, "_drained_at", 0.0)
+        resets = self._facts.resets_of(self._pool)
         has_idle_connection = stats.get("pool_available", 1) > 0
         is_full = 0 < stats.get("pool_max", 0) <= stats.get("pool_size", 0)  # 0 means no limit
         # A pool that is about to replace a connection looks full too, but has no queue yet.
         is_merely_busy = is_full and stats.get("requests_waiting", 0) > 0
         return _PoolState(
-            turnover=_Turnover(sum(stats.get(name, 0) for name in counters), drained_at),
+            turnover=_Turnover(sum(stats.get(name, 0) for name in counters), drained_at, resets),
             may_connect=not (has_idle_connection or is_merely_busy),
         )
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, cast
 
@@ -19,13 +19,13 @@ from ... import _io as io
 from ..._sql import advisory_locks as sql
 from ..._sql.database import Database
 from ..._sql.dialects import Statement
-from ..base import Lock, lock_key, warn
+from ..base import Lock, WithoutLock, lock_key, warn
 from ..lease import is_held_here
 from ..worker import Worker, wait
 from .lock_connection import LockConnection
 from .own_connection import OwnConnection, OwnConnectionLock, check_isolation, in_transaction
 from .pool_lock import PoolFacts, PoolLock
-from .raw_connection import USE_A_DIRECT_LOCK, RawConnection, copy_of, keep_apart
+from .raw_connection import RawConnection, copy_of, keep_apart
 
 if TYPE_CHECKING:
     from .raw_connection import Connection
@@ -49,10 +49,14 @@ _sources: weakref.WeakKeyDictionary[object, _Source] = weakref.WeakKeyDictionary
 _excluding: dict[Hashable, Future[bool]] = {}  # by address
 
 
-def lock_for(database: Database, thread_id: str, *, resumes: bool) -> io.Op[Lock]:
+def lock_for(
+    database: Database, thread_id: str, without_lock: WithoutLock, *, resumes: bool
+) -> io.Op[Lock]:
     source = _sources.get(database.source) or (yield from _probe(database))
     if not source.can_lock:
-        return Lock(source.address)
+        if not database.is_pool and resumes:
+            yield from _check_isolation(database, thread_id)
+        return without_lock(source.address)
     if not database.is_pool:
         return OwnConnectionLock(database, source.own, thread_id, resumes=resumes)
     lock = PoolLock(database, source.lock_connection, source.pool_facts, thread_id)
@@ -83,19 +87,26 @@ def are_held(database: Database, thread_ids: Sequence[str]) -> io.Op[dict[str, b
 def check_transaction(database: Database, thread_id: str, *, resumes: bool) -> io.Op[None]:
     """For a lock that the user chose. That ends with the run, before the app's transaction does."""
     if not database.is_pool and in_transaction(cast("Connection", database.source)):
-        ((isolation,),) = yield from database.rows(sql.ISOLATION)
         if resumes:
-            check_isolation(isolation, thread_id)
+            yield from _check_isolation(database, thread_id)
         cause = "This run is inside a transaction, whose writes show only after its lock has ended"
         warn(cause, "Give the saver a connection with autocommit=True, or leave out lock=.")
 
 
+def _check_isolation(database: Database, thread_id: str) -> io.Op[None]:
+    if in_transaction(cast("Connection", database.source)):
+        ((isolation,),) = yield from database.rows(sql.ISOLATION)
+        check_isolation(isolation, thread_id)
+
+
 def _probe(database: Database) -> io.Op[_Source]:
     seen: list[tuple[int, tuple[object, ...]]] = []
+    copies = []
 
     def statement(connection: Connection) -> Statement:
         info = connection.info
         seen.append((info.backend_pid, (info.host, info.port, info.dbname)))
+        copies.append(copy_of(connection))
         return sql.PROBE, ()
 
     try:
@@ -108,22 +119,13 @@ def _probe(database: Database) -> io.Op[_Source]:
         pid = None
         allowed = False
     source = _Source(database.source, seen[0][1], schema)
-    cause = None
-    if not allowed:
-        cause = "may take no advisory lock"
-    elif pid != seen[0][0]:
-        cause = "is behind a pooler such as PgBouncer"
-    elif not database.is_pool and not (yield from _excludes(database, source)):
-        cause = "is on a server whose advisory locks keep nobody out"
-    source.can_lock = cause is None
-    if _sources.setdefault(database.source, source) is source and cause:
-        warn(f"This Postgres saver {cause}", USE_A_DIRECT_LOCK)
-    return _sources[database.source]
+    is_behind_pooler = pid != seen[0][0]
+    source.can_lock = allowed and not is_behind_pooler and (yield from _excludes(source, copies[0]))
+    return _sources.setdefault(database.source, source)
 
 
-def _excludes(database: Database, source: _Source) -> io.Op[bool]:
+def _excludes(source: _Source, connect: Callable[[], Connection]) -> io.Op[bool]:
     """Whether the server's locks work. Tried once for each server, from two new connections."""
-    connect = copy_of(cast("Connection", database.source))
 
     def trial() -> bool:
         with (
