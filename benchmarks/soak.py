@@ -62,7 +62,7 @@ def race(app, bare, ledger, clicks):
 
 async def run(options, postgres):
     for store in ("sqlite", "postgres", "pgbouncer"):
-        kind = store.replace("pgbouncer", "postgres")
+        kind = store.replace("pgbouncer", "pool")
         for name, clicks in RACES.items():
             for saver in ("unwrapped", "wrapped"):
                 with (

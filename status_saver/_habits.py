@@ -35,6 +35,11 @@ def lists_everything(saver: BaseCheckpointSaver[Any]) -> bool:
     return getattr(saver.list, "__module__", "").startswith(_WELL_KNOWN)
 
 
+def listing_limit(saver: BaseCheckpointSaver[Any]) -> int | None:
+    """The `limit` for a whole listing. Given none, the async shallow Redis saver stops at 100."""
+    return None if lists_everything(saver) else SEARCH_LIMIT
+
+
 def may_renew_on_read(saver: BaseCheckpointSaver[Any]) -> bool:
     """Whether `get_tuple` may renew a thread's time to live, as with Redis's `refresh_on_read`."""
     return not getattr(saver.get_tuple, "__module__", "").startswith(_WELL_KNOWN)

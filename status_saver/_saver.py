@@ -37,6 +37,7 @@ from ._habits import repaired
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
+from ._local_writes import note_write
 from ._locks.base import Lock
 from ._locks.choose import Locks
 from ._locks.waiting import after_any_run, with_thread_lock
@@ -267,8 +268,11 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         if self._unsupported:
             raise RuntimeError(self._unsupported)
         if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
-            return io.run(self._put_if_edit(config, checkpoint, metadata, new_versions))
-        return self.inner.put(config, checkpoint, metadata, new_versions)
+            stored = io.run(self._put_if_edit(config, checkpoint, metadata, new_versions))
+        else:
+            stored = self.inner.put(config, checkpoint, metadata, new_versions)
+        note_write(config[CONF].get("thread_id"))
+        return stored
 
     async def aput(
         self,
@@ -280,8 +284,11 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         if self._unsupported:
             raise RuntimeError(self._unsupported)
         if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
-            return await io.arun(self._put_if_edit(config, checkpoint, metadata, new_versions))
-        return await self.inner.aput(config, checkpoint, metadata, new_versions)
+            stored = await io.arun(self._put_if_edit(config, checkpoint, metadata, new_versions))
+        else:
+            stored = await self.inner.aput(config, checkpoint, metadata, new_versions)
+        note_write(config[CONF].get("thread_id"))
+        return stored
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
@@ -291,6 +298,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             writes = self._scrubbed_if_edit(writes)
         for batch in batches(writes, task_id):
             self.inner.put_writes(config, batch, task_id, *path)
+        note_write(config[CONF].get("thread_id"))
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
@@ -300,6 +308,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             writes = self._scrubbed_if_edit(writes)
         for batch in batches(writes, task_id):
             await self.inner.aput_writes(config, batch, task_id, *path)
+        note_write(config[CONF].get("thread_id"))
 
     def _put_if_edit(
         self,
@@ -353,6 +362,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         result = yield from after_any_run(
             self._locks, {CONF: {"thread_id": thread_id}}, timeout, delete, lease
         )
+        note_write(thread_id)
         yield from forget_thread(self.inner, str(thread_id))
         return result
 

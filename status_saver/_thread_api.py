@@ -151,7 +151,12 @@ class ThreadMethods:
         return QuestionSearch(self.inner, self._index, criteria, where).arun()
 
     def events(
-        self, *, after: str | None = None, since: datetime | None = None, limit: int | None = None
+        self,
+        *,
+        filter: dict[str, Any] | None = None,
+        after: str | None = None,
+        since: datetime | None = None,
+        limit: int | None = None,
     ) -> Iterator[Event]:
         """What has happened to the questions of all threads, oldest first. This needs the index.
 
@@ -160,13 +165,22 @@ class ThreadMethods:
             since: Only events at or after this time.
             limit: The maximum number of events.
         """
-        return EventSearch(self.inner, after, since, limit, catches_up=self._catches_up).run()
+        return EventSearch(
+            self.inner, after, since, limit, filter, catches_up=self._catches_up
+        ).run()
 
     def aevents(
-        self, *, after: str | None = None, since: datetime | None = None, limit: int | None = None
+        self,
+        *,
+        filter: dict[str, Any] | None = None,
+        after: str | None = None,
+        since: datetime | None = None,
+        limit: int | None = None,
     ) -> AsyncIterator[Event]:
         """`events`, for `async for`."""
-        return EventSearch(self.inner, after, since, limit, catches_up=self._catches_up).arun()
+        return EventSearch(
+            self.inner, after, since, limit, filter, catches_up=self._catches_up
+        ).arun()
 
     def create_index(self) -> None:
         """Add tables and triggers to a SQLite or Postgres database, for fast listings and `events`.

@@ -29,6 +29,8 @@ PURE = (
     "_resume/[a-z]*.py",
     "_edit/conflicts.py",
     "_edit/carry.py",
+    "_index/feed.py",
+    "_index/log_rows.py",
     "_untracked/losses.py",
 )
 LEFT_OUT = ("string.lower", "string.upper")  # `string.wrap` changes the same strings

@@ -268,3 +268,21 @@ def test_a_correction_that_leads_a_subgraph_to_its_breakpoint_ends_the_failure(a
     g.resume({id: 10})
     assert (app.status().state, app.status().reason) == ("pending", "breakpoint")
     assert g.invoke(None)["log"] == [10, "ship"]
+
+
+def test_a_correction_that_never_reached_its_node_is_on_record_as_unused(app):
+    outage = []
+
+    def pay(state):
+        if outage or interrupt("sum") == "ten":
+            raise Boom
+
+    g = app.start(chain(pay=pay))
+    id = g.id_of("sum")
+    g.fail(Command(resume={id: "ten"}))
+    outage.append(True)
+    g.fail(Command(resume={id: 10}))
+    outage.clear()
+    g.resume({id: 11})
+    outcomes = [(record.answer, record.outcome) for record in app.answers()]
+    assert outcomes == [("ten", "replaced"), (10, "unused"), (11, "used")]

@@ -5,7 +5,9 @@ from langgraph.types import Command
 
 from status_saver import StaleResumeError, StatusSaver, ThreadWaitingError
 
+from .support.app import needs_async_context
 from .support.graphs import Boom, ask, chain, config, delta_state, fails, fan, say
+from .support.habits import AsyncShallowRedisLikeSaver
 
 REDIS = pytest.mark.parametrize("store", ["habits"])
 SHALLOW = pytest.mark.parametrize("store", ["shallow habits"])
@@ -145,3 +147,19 @@ def test_waiting_for_a_checkpoint_needs_no_second_worker(app):
     thread = {**config(), "max_concurrency": 1}
     g.invoke({"log": []}, thread)
     assert g.resume("yes", thread)["log"][-1] == "pay=yes"
+
+
+@needs_async_context
+async def test_the_async_shallow_saver_gives_whole_lists_or_an_error():
+    inner = AsyncShallowRedisLikeSaver()
+    inner.put_delay = 0
+    saver = StatusSaver(inner)
+    graph = chain(n=ask("a", "b")).compile(checkpointer=saver)
+    for n in range(150):
+        await graph.ainvoke({}, {**config(str(n)), "metadata": {"tenant": n % 50}})
+    own = [question async for question in saver.aquestions()]
+    assert len(own) == 150
+    with pytest.raises(NotImplementedError, match="cannot filter"):
+        await anext(saver.aquestions(filter={"tenant": 7}))
+    await graph.ainvoke(Command(resume={own[0].id: "yes"}), own[0].config)
+    assert [record.answer for record in await saver.alist_answers(own[0].thread_id)] == ["yes"]

@@ -158,7 +158,7 @@ def test_an_encrypted_store_stays_encrypted(app):
     create_index(app)
     g.resume("secret answer", config("a"))
     assert app.events()[-1].answer == "secret answer"
-    for table in ("events", "questions"):
+    for table in ("events", "followed"):
         rows = app.sql(f"SELECT * FROM status_saver_{table}")
         assert rows and "secret" not in repr(rows)
 
@@ -213,7 +213,7 @@ def test_an_index_that_has_lost_a_trigger_is_not_relied_on_until_it_is_created_a
 @BOTH
 def test_an_index_of_a_later_format_is_left_alone(app):
     create_index(app)
-    app.sql("UPDATE status_saver_index SET version = 2")
+    app.sql("UPDATE status_saver_index SET version = 3")
     pause(app, "a")
     assert len(app.questions()) == 1
     for call in (app.events, lambda: create_index(app)):
@@ -253,7 +253,7 @@ def test_a_worker_with_no_rights_on_the_index_still_feeds_it(app):
 @POSTGRES
 def test_a_missing_right_is_named(app):
     with as_role(app, "SELECT", "INSERT", "UPDATE", "DELETE") as worker:
-        with pytest.raises(PermissionError, match="CREATE on the schema, and TRIGGER on"):
+        with pytest.raises(PermissionError, match="CREATE on the schema, and SELECT and TRIGGER"):
             create_index(worker)
         assert our_objects(app) == []
         create_index(app)

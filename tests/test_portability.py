@@ -107,10 +107,11 @@ def test_a_store_from_an_earlier_release_opens_and_finishes(app, dump):
         stored_with_options.check_and_finish_all(app)
 
 
+@pytest.mark.parametrize("dump", ["format-1-with-index.sql", "index-format-2.sql"])
 @pytest.mark.parametrize("store", ["sqlite"])
-def test_the_feed_of_a_stored_index_continues(app):
+def test_the_feed_of_a_stored_index_continues(app, dump):
     with contextlib.closing(sqlite3.connect(app.address)) as conn:
-        conn.executescript(STORES[0].with_name("format-1-with-index.sql").read_text())
+        conn.executescript(STORES[0].with_name(dump).read_text())
     assert_index_agrees(app)
     before = app.events()
     stories = [(e.kind, e.question, e.answer) for e in before if e.thread_id == "second question"]

@@ -143,3 +143,48 @@ def test_the_feed_has_what_an_old_worker_did(app, old_worker):
         ("asked", "pay", None, None),
         ("answered", "pay", "yes", "ann"),
     ]
+
+
+def read_feed(app, after=None):
+    return [
+        (event.kind, event.thread_id, event.answer, event.cursor)
+        for event in app.events(after=after)
+    ]
+
+
+def request(app, thread):
+    app.compile(chain(n=ask("pay"))).invoke({"log": []}, config(thread))
+
+
+def approve(app, thread):
+    (question,) = app.status(thread).interrupts
+    app.compile(chain(n=ask("pay"))).resume({question.id: "yes"}, config(thread))
+
+
+def begin_a_feed(app):
+    app.call(app.saver(), "create_index")
+    for thread in ("done", "answered unread", "waits"):
+        request(app, thread)
+    approve(app, "done")
+    read = read_feed(app)
+    approve(app, "answered unread")
+    request(app, "unread")
+    return read
+
+
+def test_an_index_and_a_cursor_of_an_old_worker_carry_over_while_it_works(app, old_worker):
+    read = old_worker(app, begin_a_feed)
+    old_worker.begin(app, approve, "waits")
+    app.events()
+    assert old_worker.result() is None
+    assert old_worker(app, approve, "unread") is None
+
+    assert app.sql("SELECT version FROM status_saver_index") == [(2,)]
+    assert [event[:3] for event in read_feed(app)[: len(read)]] == [event[:3] for event in read]
+    assert sorted(event[:3] for event in read_feed(app, after=read[-1][3])) == [
+        ("answered", "answered unread", "yes"),
+        ("answered", "unread", "yes"),
+        ("answered", "waits", "yes"),
+        ("asked", "unread", None),
+    ]
+    assert assert_index_agrees(app)["questions"] == []

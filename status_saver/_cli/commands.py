@@ -11,7 +11,7 @@ from typing import TypeVar
 import click
 
 from .. import StatusSaver
-from . import feed, listings, render
+from . import index_commands, listings, render
 from .arguments import DATABASE_VARIABLE, check_text, database, json_option
 from .stores import open_saver
 from .text import CommandError
@@ -34,7 +34,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 @click.group(
-    commands=[listings.threads, listings.questions, feed.events, feed.index],
+    commands=[listings.threads, listings.questions, index_commands.events, index_commands.index],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

@@ -70,62 +70,6 @@ class PlainSerializer(SerializerProtocol):
             raise UnreadableError(f"its rows are encrypted, and not with {KEY_VARIABLE}") from None
 
 
-class LosslessSerializer(PlainSerializer):
-    """Stores again what it has loaded, so that the app gets its own classes back."""
-
-    _has_decrypted = False  # a key that is merely set does not show that the app has one
-
-    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
-        raw = _pack(obj)
-        if not self._has_decrypted:
-            return "msgpack", raw
-        cipher, encrypted = self._encrypted.cipher.encrypt(raw)
-        return f"msgpack+{cipher}", encrypted
-
-    def _decode(self, kind: str, raw: bytes) -> Any:
-        if kind == "json":
-            raise UnreadableError("it holds a value stored as JSON, whose classes would be lost")
-        return _unpack(raw, _kept) if kind == "msgpack" else super()._decode(kind, raw)
-
-    def _decrypt(self, cipher: str, raw: bytes) -> Any:
-        plain = super()._decrypt(cipher, raw)
-        self._has_decrypted = True
-        return plain
-
-
-@dataclasses.dataclass(eq=False)
-class _StoredObject:
-    """An object as msgpack has it: an extension type, and usually (module, class name, fields)."""
-
-    code: int
-    parts: Any
-
-
-def _pack(value: Any) -> bytes:
-    options = ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_PASSTHROUGH_DATACLASS
-    return ormsgpack.packb(value, default=_as_extension, option=options)
-
-
-def _as_extension(value: object) -> ormsgpack.Ext:
-    if not isinstance(value, _StoredObject):
-        raise UnreadableError(f"a question or an answer holds a {type(value).__name__}")
-    return ormsgpack.Ext(value.code, _pack(value.parts))
-
-
-def _kept(code: int, raw: bytes) -> Any:
-    parts = _unpack(raw, _kept)
-    if code not in _OBJECT_CODES:
-        return _StoredObject(code, parts)
-    module, name, fields = parts[:3]
-    if (module, name) == ("langgraph.types", "Interrupt"):
-        return _question(fields)
-    if (module, name) == ("langgraph.types", "Send"):
-        return Send(*fields[:2])
-    if module == "builtins" and name in ("set", "frozenset"):
-        fields.sort(key=repr)  # equal sets must compare equal, in whatever order they were stored
-    return _StoredObject(code, parts)
-
-
 def _unpack(raw: bytes, load_object: Callable[[int, bytes], Any]) -> Any:
     return ormsgpack.unpackb(raw, ext_hook=load_object, option=ormsgpack.OPT_NON_STR_KEYS)
 

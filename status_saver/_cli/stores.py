@@ -32,7 +32,7 @@ _CONNECTION_PROBLEMS = {
 
 
 class ReadingSaver(StatusSaver):
-    """Never brings the index up to date, which would store values without their classes."""
+    """Never brings the index up to date, because a listing must write nothing."""
 
     _catches_up = False
 

@@ -9,6 +9,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 
 from .. import _io as io
 from .. import _names as lg
+from .._local_writes import note_write
 from .._locks.base import Lock
 from .._reads.through_saver import config_at
 from .._store.next_tasks import schedules_tasks
@@ -72,6 +73,7 @@ def store(
     config = yield from io.call(
         inner.put, inner.aput, parent, checkpoint, {**kept, **metadata}, new_versions
     )
+    note_write(config[lg.CONF]["thread_id"])
     stored = yield from io.get(inner, config)
     if stored and batches and not stored.pending_writes:
         # The sync Redis saver hides writes that arrived before their checkpoint.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from langchain_core.runnables import RunnableConfig
 
 from .. import _io as io
+from .._habits import lists_everything
 from .._names import CONF, RESUME
 from .._reads.through_saver import scan_thread, unknown_thread
 from .._reads.without_state import read_special_writes
@@ -24,6 +25,8 @@ def list_answers(inner: io.Saver, config: RunnableConfig) -> io.Op[list[AnswerRe
         exists = bool(writes) or (yield from thread_exists(database, thread_id))
     else:
         yield from scan_thread(inner, config, log.add)
+        if not lists_everything(inner) and (latest := (yield from io.get(inner, config))):
+            log.add(latest)  # the async shallow Redis saver lists no writes
         exists = not log.is_empty
     if not exists:
         raise unknown_thread(config)

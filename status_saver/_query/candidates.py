@@ -12,13 +12,13 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
-from .._habits import SEARCH_LIMIT, lists_everything
+from .._habits import SEARCH_LIMIT, listing_limit, lists_everything
 from .._names import CONF
 from .._sql.database import Database
 from .._sql.dialects import without_nones
 from .._sql.saver_tables import Page, threads_that_may_match
 from .._store.cursor import Position
-from .._store.thread_status import ThreadState, is_known_to_be_done
+from .._store.thread_status import ThreadState, has_metadata, is_known_to_be_done
 
 
 def scan_threads(
@@ -36,7 +36,7 @@ def _list_every_checkpoint(
 ) -> io.Op[set[Position]]:
     heads = _Heads(inner)
     try:
-        yield from io.scan(inner, None, heads.add)
+        yield from io.scan(inner, None, heads.add, listing_limit(inner))
     except (NotImplementedError, ValueError) as error:
         raise heads.cannot_list(f"its list(None) raised {type(error).__name__}") from error
     heads.check_complete()
@@ -44,8 +44,14 @@ def _list_every_checkpoint(
     if not filter:
         return found
     matching = _Heads(inner)
+
+    def add_if_it_matches(saved: CheckpointTuple) -> None:
+        if not (lists_everything(inner) or has_metadata(saved.metadata, filter)):
+            raise ValueError("The saver has ignored the filter.")
+        matching.add(saved)
+
     try:
-        yield from io.scan(inner, None, matching.add, filter=filter)
+        yield from io.scan(inner, None, add_if_it_matches, listing_limit(inner), filter)
     except ValueError as error:
         raise NotImplementedError(
             f"{type(inner).__name__} cannot filter by the metadata keys {sorted(filter)}. Leave "

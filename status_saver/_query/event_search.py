@@ -6,20 +6,21 @@ import collections
 import logging
 from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
+from typing import Any
 
 from .. import _io as io
 from .._index.catch_up import catch_up
-from .._index.events import Event, EventPosition
-from .._index.find import require_index
-from .._sql.database import Row
+from .._index.create import up_to_date_index
+from .._index.events import Event, EventPosition, as_event, check_of, metadata_of
+from .._sql.index_rows import EventRow
 from .._sql.index_tables import Index
 from .._store.listed import sortable
-from .._store.thread_status import parse_time
-from .search import check_limit
+from .._store.thread_status import has_metadata
+from .search import check_filter, check_limit
 
 logger = logging.getLogger("status_saver")
 
-_BATCH = 500
+_BATCH = 100
 
 
 class EventSearch:
@@ -29,10 +30,12 @@ class EventSearch:
         after: str | None,
         since: datetime | None,
         limit: int | None,
+        filter: dict[str, Any] | None,
         *,
         catches_up: bool,
     ) -> None:
         check_limit(limit)
+        check_filter(filter)
         if not isinstance(since, datetime | None):
             raise TypeError("since must be a datetime.")
         if since is not None and since.utcoffset() is None:
@@ -40,10 +43,12 @@ class EventSearch:
         self._inner = inner
         self._after = None if after is None else EventPosition.of(after)
         self._since = sortable(since) if since else ""
+        self._filter = filter
+        self._number = self._after.number if self._after else 0
         self._remaining = limit
         self._catches_up = catches_up
         self._index: Index | None = None
-        self._loaded: collections.deque[Event] = collections.deque()
+        self._loaded: collections.deque[EventRow] = collections.deque()
         self._may_be_more = True
 
     def run(self) -> Iterator[Event]:
@@ -56,21 +61,22 @@ class EventSearch:
 
     def _next(self) -> io.Op[Event | None]:
         index = self._index or (yield from self._open())
-        if not self._loaded and self._may_be_more and self._remaining != 0:
-            most = _BATCH if self._remaining is None else min(_BATCH, self._remaining)
-            number = self._after.number if self._after else 0
-            rows = yield from index.event_rows(number, self._since, most)
-            batch = [_as_event(index, row) for row in rows]
-            self._loaded.extend(batch)
-            self._may_be_more = len(batch) == most
-            if self._remaining:
-                self._remaining -= len(batch)
-            if batch:
-                self._after = EventPosition.of(batch[-1].cursor)
-        return self._loaded.popleft() if self._loaded else None
+        serde = self._inner.serde
+        while self._remaining != 0 and (self._loaded or self._may_be_more):
+            if not self._loaded:
+                self._loaded += yield from index.event_rows(self._number, self._since, _BATCH)
+                self._may_be_more = len(self._loaded) == _BATCH
+                continue
+            row = self._loaded.popleft()
+            self._number = row.number
+            if not self._filter or has_metadata(metadata_of(serde, row), self._filter):
+                if self._remaining:
+                    self._remaining -= 1
+                return as_event(serde, row, index.created_at)
+        return None
 
     def _open(self) -> io.Op[Index]:
-        index = yield from require_index(self._inner)
+        index = yield from up_to_date_index(self._inner)
         self._index = index
         if self._after and self._after.feed != index.created_at:
             raise ValueError(
@@ -82,20 +88,19 @@ class EventSearch:
                 "The feed of events is behind the store, because this connection cannot write to "
                 "the index, or cannot read some threads. No event is lost."
             )
+        if self._after and not (yield from _is_in_feed(index, self._after)):
+            raise ValueError(
+                "after is the cursor of an event that this feed no longer has, because the "
+                "database was restored, or a transaction that read the feed was rolled back. Read "
+                "again with since=, from a time before that, and skip the events that you have "
+                "handled."
+            )
         return index
 
 
-def _as_event(index: Index, row: Row) -> Event:
-    number, kind, thread_id, question_id, at, type, blob = row
-    stored = index.load(type, blob)
-    return Event(
-        kind=kind,
-        thread_id=thread_id,
-        question_id=question_id,
-        question=stored["question"],
-        answer=stored["answer"],
-        by=stored["by"],
-        at=parse_time(at),
-        metadata=stored["metadata"],
-        cursor=EventPosition(index.created_at, number).cursor,
-    )
+def _is_in_feed(index: Index, position: EventPosition) -> io.Op[bool]:
+    """True also if the event has been deleted with its thread, or purged."""
+    if position.number > (yield from index.progress()).last_event:
+        return False
+    row = yield from index.event_at(position.number)
+    return row is None or position.check in (None, check_of(*row))

@@ -24,7 +24,9 @@ def index_for_listing(inner: io.Saver, *, catches_up: bool) -> io.Op[Index | Non
 def forget_thread(inner: io.Saver, thread_id: str) -> io.Op[None]:
     """Remove a deleted thread from the index now. Otherwise the next catch-up would do it."""
     try:
-        if index := (yield from find_index(inner)):
+        index = yield from find_index(inner)
+        # Inside the app's transaction, a catch-up would stall every other reader's feed.
+        if index and not index.location.is_in_transaction:
             yield from catch_up(index, is_patient=True, only=thread_id)
     except Exception as error:  # the delete itself has succeeded
         logger.warning("Thread %r stays in the index until its next reader: %r", thread_id, error)

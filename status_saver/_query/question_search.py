@@ -42,7 +42,9 @@ class QuestionSearch(Search[Question]):
                 "lambda question: question.value['assignee'] == 'ann'."
             )
         after = None if criteria.after is None else QuestionPosition.of(criteria.after)
-        super().__init__(inner, open_index, criteria, after, ReadAhead(inner))
+        super().__init__(
+            inner, open_index, criteria, after, ReadAhead(inner, is_page=criteria.limit is not None)
+        )
         self._where = where
         self._last_read: tuple[CheckpointTuple, dict[str, Question]] | None = None
 
@@ -62,7 +64,7 @@ class QuestionSearch(Search[Question]):
         return found + (yield from self._list_by_loading(to_load, page))
 
     def _list_by_loading(self, threads: list[Position], page: Page) -> io.Op[list[Candidate]]:
-        reader = ReadAhead(self._inner)
+        reader = ReadAhead(self._inner, is_page=True)
         waiting = collections.deque(threads)
         found = []
         while waiting:

@@ -19,6 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
+from .._sql.database import is_missing_table
 from .._sql.dialects import without_nones
 from .._sql.index_tables import Index
 from .._sql.saver_tables import Page
@@ -33,8 +34,7 @@ Result = TypeVar("Result")
 OpenIndex = Callable[[], io.Op[Index | None]]
 
 # How many candidates beyond `limit` the first query asks for, because some will not match.
-_SPARE = 1000
-_SPARE_WITH_INDEX = 50
+_SPARE = 100
 _LARGEST_PAGE = 100_000
 
 
@@ -49,8 +49,7 @@ class Criteria:
     limit: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.filter, dict | None):
-            raise TypeError("filter must be a dict of metadata keys and values.")
+        check_filter(self.filter)
         check_limit(self.limit)
         if not isinstance(self.older_than, timedelta | None):
             raise TypeError("older_than must be a timedelta, such as timedelta(days=2).")
@@ -88,15 +87,11 @@ class Search(abc.ABC, Generic[Result]):
 
     def run(self) -> Iterator[Result]:
         while result := io.run(self._next()):
-            self._reader.caller_takes_over()
             yield result
-            self._reader.caller_is_back()
 
     async def arun(self) -> AsyncIterator[Result]:
         while result := await io.arun(self._next()):
-            self._reader.caller_takes_over()
             yield result
-            self._reader.caller_is_back()
 
     @abc.abstractmethod
     def _list(self, index: Index | None, page: Page) -> io.Op[list[Candidate]]:
@@ -125,15 +120,23 @@ class Search(abc.ABC, Generic[Result]):
 
     def _list_more(self, page: Page) -> io.Op[None]:
         """The first query lists little more than `limit`. A second, if needed, lists the rest."""
-        index = yield from self._open_index()
         if self._is_first_page and self._remaining and self._remaining <= _LARGEST_PAGE:
-            page = page._replace(most=self._remaining + (_SPARE_WITH_INDEX if index else _SPARE))
+            page = page._replace(most=self._remaining + _SPARE)
         self._is_first_page = False
-        found = yield from self._list(index, page)
+        found = yield from self._with_index(lambda index: self._list(index, page))
         found = sorted(found, reverse=not page.oldest_first)[: page.most]
         self._candidates.extend(found)
         may_be_more = len(found) == page.most
         self._next_page = Page(page.oldest_first, found[-1].place) if may_be_more else None
+
+    def _with_index(self, read: Callable[[Index | None], io.Op[io.T]]) -> io.Op[io.T]:
+        """If someone drops the index meanwhile, do without."""
+        try:
+            return (yield from read((yield from self._open_index())))
+        except Exception as error:
+            if not is_missing_table(error):
+                raise
+        return (yield from read(None))
 
     def _read(self, thread_id: str, *, may_need_all: bool = False) -> io.Op[CheckpointTuple | None]:
         """A thread's latest checkpoint. None if the thread was deleted since the listing."""
@@ -162,3 +165,8 @@ def log_skipped(thread_id: str, error: LaterFormatError) -> None:
 def check_limit(limit: object) -> None:
     if limit is not None and not (isinstance(limit, int) and limit >= 0):
         raise ValueError("limit must be a whole number, 0 or more.")
+
+
+def check_filter(filter: object) -> None:
+    if not isinstance(filter, dict | None):
+        raise TypeError("filter must be a dict of metadata keys and values.")

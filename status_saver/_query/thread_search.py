@@ -48,26 +48,33 @@ class ThreadSearch(Search[ThreadStatus]):
         if "done" in self._states:
             open_index = _no_index  # the index has only unfinished threads
         after = None if criteria.after is None else Position.of(criteria.after)
-        super().__init__(inner, open_index, criteria, after, ReadAhead(inner, locks))
+        super().__init__(
+            inner,
+            open_index,
+            criteria,
+            after,
+            ReadAhead(inner, locks, is_page=criteria.limit is not None),
+        )
 
     def count(self) -> io.Op[int]:
-        count = yield from self._count_in_index()
+        needs_loading = self._older_than is not None or None in self._filter.values()
+        count = 0 if needs_loading else (yield from self._with_index(self._count_in_index))
         while (yield from self._next()):
             count += 1
         return count
 
-    def _count_in_index(self) -> io.Op[int]:
+    def _count_in_index(self, index: Index | None) -> io.Op[int]:
         """Count the threads for which the index is up to date, and make the others candidates."""
-        needs_loading = self._older_than is not None or None in self._filter.values()
-        if needs_loading or not (index := (yield from self._open_index())):
+        if index is None:
             return 0
         changed = yield from index.changed_thread_ids()
         found = yield from threads_that_may_match(
             index.database, self._states, self._filter, Page(), among=changed
         )
+        count = yield from index.count_threads(self._states, self._filter, leaving_out=changed)
         self._candidates.extend(map(_as_candidate, found))
         self._next_page = None
-        return (yield from index.count_threads(self._states, self._filter, leaving_out=changed))
+        return count
 
     def _list(self, index: Index | None, page: Page) -> io.Op[list[Candidate]]:
         if index is None:

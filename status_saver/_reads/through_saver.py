@@ -8,7 +8,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
-from .._habits import SEARCH_LIMIT, lists_everything
+from .._habits import SEARCH_LIMIT, listing_limit, lists_everything
 from .._names import CONF, INTERRUPT, RESUME
 from .._resume.history import History
 from .._resume.unfinished import has_unfinished_answer
@@ -61,7 +61,7 @@ def scan_thread(
         count += 1
         visit(saved)
 
-    yield from io.scan(inner, {"configurable": keys}, counting)
+    yield from io.scan(inner, {"configurable": keys}, counting, listing_limit(inner))
     if count == SEARCH_LIMIT and not lists_everything(inner):
         raise NotImplementedError(
             f"{type(inner).__name__} stopped listing thread {keys['thread_id']!r} at "

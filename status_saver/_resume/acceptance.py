@@ -79,7 +79,7 @@ def _resent(context: ResumeContext) -> dict[str | None, Any]:
 def _outcome(old: Answer, *, is_corrected: bool) -> Outcome:
     """What became of an answer whose record a new answer under the same id overwrites."""
     if is_corrected:
-        return "replaced"
+        return "replaced" if old.was_used else "unused"
     if old.is_delivered:
         return "used"  # it answered the task's previous question, which had the same id
     return "replaced" if old.was_taken else "unused"

@@ -84,7 +84,7 @@ class Delivery:
         self._of_task: dict[str, list[TrackedAnswer]] = {}  # to the task's own questions
         self._under: dict[str, list[TrackedAnswer]] = {}  # by each task in the answer's ancestry
         self._unsaved: dict[TrackedAnswer, None] = {}
-        self._reworded: dict[str, Marker] = {}  # to store before a task's new question
+        self._markers: dict[str, Marker] = {}  # to store before a task's new question
 
         self._running: dict[str, TaskAnswers] = {}
         self._restartable: dict[str, TaskAnswers] = {}  # of tasks that have paused or failed
@@ -325,8 +325,11 @@ class Delivery:
             old = next((q for q in stored if q.id in task.step.open), None)
             if old and not (old.id in self._by_id and self._by_id[old.id].from_this_run):
                 if self._matcher.matches(old, question.value):
+                    is_restated = not same(old.value, question.value)
+                    if is_restated and self._matcher.is_approval(old.value):
+                        self._markers[task.id] = Marker("varies", {old.id: task.id})
                     return old.id
-                self._reworded[task.id] = Marker("reworded", {old.id: task.id})
+                self._markers[task.id] = Marker("reworded", {old.id: task.id})
                 self.changed.append(ChangedQuestion(old, question, times=0))
             used = {q.id for q in stored}
             if any(was_made_in(task.ns, id) for id in used):
@@ -366,6 +369,8 @@ class Delivery:
             self._end_unfinished(ancestry)
             for answer in self._of_task.get(ancestry[-1], ()):
                 answer.failed_at = len(self._start_order)
+            for answer in self._under.get(ancestry[-1], ()):  # a task below may have been cut off
+                answer.miss()
 
     def work_is_done(self, ancestry: TaskAncestry) -> None:
         """The task at `ancestry` has a result, so the answers behind that result are final."""
@@ -453,11 +458,9 @@ class Delivery:
     def run_failed(self) -> list[TrackedAnswer]:
         """Mark, and return, the stored answers whose tasks were cancelled before the question."""
         with self._mutex:
-            stored = (a for a in self._by_id.values() if a.from_this_run and a.was_written)
-            missed = [a for a in stored if a.record.was_used and not a.consumed]
-            for answer in missed:
-                answer.change(missed=True)
-            return missed
+            return [
+                answer for answer in self._by_id.values() if answer.was_written and answer.miss()
+            ]
 
     # Storing records
 
@@ -477,7 +480,7 @@ class Delivery:
     def records_before(self, ancestry: TaskAncestry = ()) -> Iterator[RecordWrite] | None:
         """The writes that must precede a write at `ancestry`, if there are any."""
         answers = self.unsaved(ancestry)
-        marker = self._reworded.pop(ancestry[-1], None) if ancestry else None
+        marker = self._markers.pop(ancestry[-1], None) if ancestry else None
         if not (answers or marker):
             return None
         markers = [record_write(config, marker) for config in self._configs] if marker else []

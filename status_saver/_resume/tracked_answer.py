@@ -88,6 +88,13 @@ class TrackedAnswer:
         elif self.from_this_run or self.record.task is None:
             self.change(state="unseen")
 
+    def miss(self) -> bool:
+        """The task was cut off. Returns whether that was before the answer had reached it."""
+        is_missed = self.from_this_run and self.record.was_used and not self.consumed
+        if is_missed:
+            self.change(missed=True)
+        return is_missed
+
     def restart(self) -> None:
         """A retry of its caller starts the task for the second time in this run."""
         self.failed_at = None

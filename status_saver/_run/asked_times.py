@@ -16,6 +16,8 @@ from langgraph.types import Interrupt
 
 from .. import _io as io
 from .._langgraph.loop import Loop
+from .._resume.matching import QuestionMatcher
+from .._store.digest import same
 from .._store.pending_writes import PendingWrites, id_of
 from .._store.records import AskedTimes, RecordWrite, record_write
 from .._store.thread_status import parse_time
@@ -27,8 +29,9 @@ _CLOSE_ENOUGH = timedelta(seconds=1)
 class AskedTimesRecorder:
     """For the one step of a run in which questions are asked, as the run ends with that step."""
 
-    def __init__(self, loop: Loop, queue: WriteQueue) -> None:
+    def __init__(self, loop: Loop, matcher: QuestionMatcher, queue: WriteQueue) -> None:
         self._loop = loop
+        self._matcher = matcher
         self._queue = queue
         self._mutex = threading.Lock()
         self._paused: set[str] = set()
@@ -80,8 +83,12 @@ class AskedTimesRecorder:
             delay = parse_time(now) - parse_time(self._loop.checkpoint["ts"])
             # Under durability="exit", the checkpoint gets the time at which the run ends.
             return self._loop.stores_every_step and delay > _CLOSE_ENOUGH
-        id = id_of(question)  # a question that has changed has a new id
-        return id not in stored.open and id not in stored.correctable
+        id = id_of(question)  # a question that is compared gets a new id when it changes
+        before = stored.open.get(id) or stored.correctable.get(id)
+        if before is None:
+            return True
+        is_compared = self._matcher.is_approval(question.value)
+        return not (is_compared or same(before.interrupt.value, question.value))
 
 
 def _times_to_keep(stored: PendingWrites) -> dict[str, str]:

@@ -83,7 +83,7 @@ class GraphRun:
 
         self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
         self._queue = WriteQueue(loop, self._hooks, run.lock)
-        self._asked_times = AskedTimesRecorder(loop, self._queue)
+        self._asked_times = AskedTimesRecorder(loop, run.matcher, self._queue)
         self._untracked: UntrackedValues = UntrackedValues(
             loop, options or run.options, parent._untracked if parent else None
         )

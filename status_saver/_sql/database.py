@@ -128,30 +128,36 @@ class Database:
 
     # Writing
 
-    def transaction(self, writes: Writes, guard: Statement | None = None) -> io.Op[bool]:
-        """Make all the writes or none. If `guard` changes no row, make none and return False."""
-        return io.call(self._transaction, self._atransaction, writes, guard)
+    def transaction(
+        self, writes: Writes, guard: Statement | None = None, *, waits: bool = True
+    ) -> io.Op[bool]:
+        """Make all the writes or none. If `guard` changes no row, make none and return False.
 
-    def _transaction(self, writes: Writes, guard: Statement | None) -> bool:
+        Inside the app's own transaction, the writes become part of that one. `waits=False` raises
+        at once if another connection is writing to a SQLite file.
+        """
+        return io.call(self._transaction, self._atransaction, writes, guard, waits)
+
+    def _transaction(self, writes: Writes, guard: Statement | None, waits: bool) -> bool:
         saver = self.saver
         if self._is_async:
             self.check_side(is_async=False)
-            work = self._atransaction(writes, guard)
+            work = self._atransaction(writes, guard, waits)
             return asyncio.run_coroutine_threadsafe(work, saver.loop).result()
         if self.dialect is SQLITE:
             with saver.cursor(transaction=False) as cursor:
-                return io.run(_on_sqlite(saver.conn, cursor, writes, guard))
+                return io.run(_on_sqlite(saver.conn, cursor, writes, guard, waits))
         with saver._cursor() as cursor, cursor.connection.transaction():
             return io.run(_execute(cursor, saver.pipe, writes, guard))
 
-    async def _atransaction(self, writes: Writes, guard: Statement | None) -> bool:
+    async def _atransaction(self, writes: Writes, guard: Statement | None, waits: bool) -> bool:
         saver = self.saver
         if not self._is_async:
-            return await asyncio.to_thread(self._transaction, writes, guard)
+            return await asyncio.to_thread(self._transaction, writes, guard, waits)
         if self.dialect is SQLITE:
             await saver.setup()
             async with saver.lock, saver.conn.cursor() as cursor:
-                return await io.arun(_on_sqlite(saver.conn, cursor, writes, guard))
+                return await io.arun(_on_sqlite(saver.conn, cursor, writes, guard, waits))
         async with saver._cursor() as cursor, cursor.connection.transaction():
             return await io.arun(_execute(cursor, saver.pipe, writes, guard))
 
@@ -161,16 +167,43 @@ def is_database_error(error: Exception) -> bool:
     return type(error).__module__.startswith(("psycopg", "sqlite3"))
 
 
-def _on_sqlite(conn: Any, cursor: Any, writes: Writes, guard: Statement | None) -> io.Op[bool]:
+def is_missing_table(error: Exception) -> bool:
+    return getattr(error, "sqlstate", None) == "42P01" or "no such table" in str(error)
+
+
+def _on_sqlite(
+    conn: Any, cursor: Any, writes: Writes, guard: Statement | None, waits: bool
+) -> io.Op[bool]:
+    """In SQL, because `conn.commit()` does nothing on a connection with `autocommit=True`."""
+    is_inside = conn.in_transaction
+    if is_inside:
+        yield from io.as_is(cursor.execute, "SAVEPOINT status_saver")
+    else:
+        yield from _begin_on_sqlite(cursor, waits)
     try:
-        if not conn.in_transaction:
-            yield from io.as_is(cursor.execute, "BEGIN IMMEDIATE")
         is_wanted = yield from _execute(cursor, None, writes, guard)
-        yield from io.as_is(conn.commit)
+        yield from io.as_is(cursor.execute, "RELEASE status_saver" if is_inside else "COMMIT")
     except BaseException:
-        yield from io.as_is(conn.rollback)
+        undo = ["ROLLBACK TO status_saver", "RELEASE status_saver"] if is_inside else ["ROLLBACK"]
+        for statement in undo if conn.in_transaction else ():
+            yield from io.as_is(cursor.execute, statement)
         raise
+    if is_inside and getattr(conn, "autocommit", None) is False:
+        # Such a connection is always in a transaction, which the saver commits at each write too.
+        yield from io.as_is(conn.commit)
     return is_wanted
+
+
+def _begin_on_sqlite(cursor: Any, waits: bool) -> io.Op[None]:
+    if waits:
+        return (yield from io.as_is(cursor.execute, "BEGIN IMMEDIATE"))
+    yield from io.as_is(cursor.execute, "PRAGMA busy_timeout")
+    (timeout,) = _values((yield from io.call(cursor.fetchone, cursor.fetchone)))
+    yield from io.as_is(cursor.execute, "PRAGMA busy_timeout = 0")
+    try:
+        yield from io.as_is(cursor.execute, "BEGIN IMMEDIATE")
+    finally:
+        yield from io.as_is(cursor.execute, f"PRAGMA busy_timeout = {timeout}")
 
 
 def _execute(cursor: Any, pipe: Any, writes: Writes, guard: Statement | None) -> io.Op[bool]:

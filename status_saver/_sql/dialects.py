@@ -21,11 +21,11 @@ class Dialect(Protocol):
     savers_order: str
     """The collation of the saver's tables. Their keys serve no comparison in any other."""
     skip_locked: str
-    metadata_has_key: str
-    """A condition on a row of `checkpoints`, with the key as its parameter."""
+    no_blob: str
+    """NULL, with the type of `value_column`."""
 
-    def is_one_of(self, column: str, values: Values) -> tuple[str, object]:
-        """A condition, and its one parameter."""
+    def is_one_of(self, column: str, values: Values) -> Statement:
+        """A condition, and its parameters."""
 
     def metadata_matches(self, filter: Mapping[str, Any]) -> Statement:
         """The condition that the saver's own `list(filter=...)` would use. It may be empty."""
@@ -40,10 +40,14 @@ class Sqlite:
     python_order = ""
     savers_order = ""
     skip_locked = ""
-    metadata_has_key = "instr(CAST(metadata AS TEXT), ?)"
+    no_blob = "NULL"
 
-    def is_one_of(self, column: str, values: Values) -> tuple[str, object]:
-        return f"({column} IN (SELECT value FROM json_each(?)))", json.dumps(list(values))
+    def is_one_of(self, column: str, values: Values) -> Statement:
+        # SQLite's JSON cuts a string off at a NUL, so such a string is a parameter of its own.
+        with_nul = [value for value in values if isinstance(value, str) and "\0" in value]
+        others = json.dumps([value for value in values if value not in with_nul])
+        more = " UNION ALL SELECT ?" * len(with_nul)
+        return f"({column} IN (SELECT value FROM json_each(?){more}))", [others, *with_nul]
 
     def metadata_matches(self, filter: Mapping[str, Any]) -> Statement:
         from langgraph.checkpoint.sqlite.utils import search_where
@@ -62,12 +66,12 @@ class Postgres:
     python_order = 'COLLATE "C"'
     savers_order = 'COLLATE "default"'
     skip_locked = "FOR UPDATE SKIP LOCKED"
-    metadata_has_key = "metadata ? %s::text"
+    no_blob = "NULL::bytea"
 
-    def is_one_of(self, column: str, values: Values) -> tuple[str, object]:
+    def is_one_of(self, column: str, values: Values) -> Statement:
         # With `= ANY(...)`, a prepared statement may compare every row with every value.
         kind = "bigint" if isinstance(next(iter(values), ""), int) else "text"
-        return f"({column} IN (SELECT unnest(%s::{kind}[])))", list(values)
+        return f"({column} IN (SELECT unnest(%s::{kind}[])))", [list(values)]
 
     def metadata_matches(self, filter: Mapping[str, Any]) -> Statement:
         required = without_nones(filter)

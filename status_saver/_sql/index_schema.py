@@ -1,4 +1,4 @@
-"""The statements that create and drop the index. The tables are a stored format, of version 1.
+"""The statements that create and drop the index. The tables are a stored format, of version 2.
 
 The triggers only append to the change log. An update or an upsert would take a row lock, which
 could block or fail the app's own write.
@@ -6,16 +6,19 @@ could block or fail the app's own write.
 
 from __future__ import annotations
 
+from .._names import ERROR
 from .dialects import SQLITE, Dialect
+from .index_rows import CHECKPOINT, OUTPUT, RECHECK
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 META = "status_saver_index"
 CHANGES = "status_saver_changes"
 THREADS = "status_saver_threads"
 QUESTIONS = "status_saver_questions"
 EVENTS = "status_saver_events"
-TABLES = (META, CHANGES, THREADS, QUESTIONS, EVENTS)
+FOLLOWED = "status_saver_followed"
+TABLES = (META, CHANGES, THREADS, QUESTIONS, FOLLOWED, EVENTS)
 
 _TABLES = """
     CREATE TABLE IF NOT EXISTS {schema}status_saver_index (
@@ -29,7 +32,8 @@ _TABLES = """
         id {serial},
         thread_id TEXT NOT NULL,
         checkpoint_id TEXT NOT NULL,  -- empty if only the thread is known
-        is_deleted INTEGER NOT NULL DEFAULT 0  -- the thread's last checkpoint was deleted
+        is_deleted INTEGER NOT NULL DEFAULT 0,  -- the thread's last checkpoint was deleted
+        {log_columns}
     );
     CREATE INDEX IF NOT EXISTS status_saver_changes_by_thread
         ON {schema}status_saver_changes (thread_id);
@@ -42,15 +46,18 @@ _TABLES = """
         ON {schema}status_saver_threads (state, checkpoint_id);
     CREATE TABLE IF NOT EXISTS {schema}status_saver_questions (
         thread_id TEXT NOT NULL,
-        key TEXT NOT NULL,
-        question_id {text},
+        question_id {text} NOT NULL,
         checkpoint_id TEXT NOT NULL,
         asked_at {text} NOT NULL,
-        is_listed INTEGER NOT NULL,
-        version TEXT NOT NULL,
-        type TEXT NOT NULL,
-        blob {blob} NOT NULL,  -- the value and the metadata, through the saver's serializer
-        PRIMARY KEY (thread_id, key)
+        PRIMARY KEY (thread_id, question_id)
+    );
+    CREATE TABLE IF NOT EXISTS {schema}status_saver_followed (  -- see `_index/feed.py`
+        thread_id TEXT NOT NULL,
+        question_id TEXT NOT NULL,
+        facts TEXT NOT NULL,  -- JSON
+        blob {blob} NOT NULL,
+        answer_blob {blob},
+        PRIMARY KEY (thread_id, question_id)
     );
     CREATE INDEX IF NOT EXISTS status_saver_questions_by_time
         ON {schema}status_saver_questions (asked_at);
@@ -62,77 +69,167 @@ _TABLES = """
         question_id TEXT,
         at {text} NOT NULL,
         type TEXT NOT NULL,
-        blob {blob} NOT NULL  -- the question, answer, by and metadata, through the serializer
+        blob {blob} NOT NULL,  -- see `Stored` in `_index/events.py`
+        {event_columns}
     );
     CREATE INDEX IF NOT EXISTS status_saver_events_by_thread
         ON {schema}status_saver_events (thread_id)
 """
+# The columns that format 2 added.
+_LOG_COLUMNS = ("kind TEXT", "at TEXT", "task_id TEXT", "type TEXT", "blob {blob}", "metadata TEXT")
+_EVENT_COLUMNS = ("form TEXT", "metadata TEXT")
 
 
-def create(dialect: Dialect, schema: str, now: str, *, has_tables: bool) -> list[str]:
-    """The statements of the one transaction that creates the index, or restores its triggers."""
-    first_row = (
+def create(dialect: Dialect, schema: str, now: str, *, version: int | None) -> list[str]:
+    """The statements of the one transaction that creates the index, or makes it whole again.
+
+    Args:
+        version: The format of the tables that exist, or None if there are none.
+    """
+    statements = [] if dialect is SQLITE else list(_TAKE_TURNS)
+    statements += _drop_triggers(dialect, schema)
+    if version == 1:
+        statements += _migrate_from_format_1(dialect, schema)
+    else:
+        statements += _create_tables(dialect, schema)
+    statements += [
         f"INSERT INTO {schema}{META} SELECT {FORMAT_VERSION}, '{now}', '', 0, 0 "
-        f"WHERE NOT EXISTS (SELECT 1 FROM {schema}{META})"
-    )
-    # If a trigger was missing, writes may have gone unlogged, so every thread is read again.
-    start_again = [
+        f"WHERE NOT EXISTS (SELECT 1 FROM {schema}{META})",
+        *(_triggers_on_sqlite() if dialect is SQLITE else _triggers_on_postgres(schema)),
+    ]
+    return statements
+
+
+def for_one_transaction(dialect: Dialect, statements: list[str]) -> list[str]:
+    """On Postgres the statements go into one block, so that psycopg sees no DROP.
+
+    After a DROP, psycopg forgets its prepared statements. In pipeline mode it does so one query too
+    late, and that query, which may be the app's, fails the next time.
+    """
+    if dialect is SQLITE:
+        return statements
+    body = "".join(f"EXECUTE $statement${each}$statement$;" for each in statements)
+    return [f"DO $block$ BEGIN {body} END $block$"]
+
+
+def fill_again(schema: str) -> list[str]:
+    """If a trigger was missing, writes may have gone unlogged, so every thread is read again."""
+    return [
         f"UPDATE {schema}{META} SET filled_to = ''",
         f"INSERT INTO {schema}{CHANGES} (thread_id, checkpoint_id) "
-        f"SELECT thread_id, '' FROM {schema}{THREADS}",
+        f"SELECT thread_id, checkpoint_id FROM {schema}{THREADS}",
     ]
-    if dialect is SQLITE:
-        return [*_create_on_sqlite(), first_row, *start_again]
-    triggers = [_create_trigger_on_postgres(schema, *trigger) for trigger in POSTGRES_TRIGGERS]
-    if not has_tables:
-        return [*_TAKE_TURNS, *_create_tables_on_postgres(schema), first_row, *triggers]
-    drops = [f"DROP TRIGGER IF EXISTS {name} ON {table}" for name, table, _ in POSTGRES_TRIGGERS]
-    return [*_TAKE_TURNS, *drops, *triggers, *start_again]
 
 
 def drop(dialect: Dialect, schema: str) -> list[str]:
-    return _drop_on_sqlite() if dialect is SQLITE else [*_TAKE_TURNS, *_drop_on_postgres(schema)]
+    statements = [] if dialect is SQLITE else list(_TAKE_TURNS)
+    tables = [f"DROP TABLE IF EXISTS {schema}{table}" for table in TABLES]
+    return [*statements, *_drop_triggers(dialect, schema), *tables]
+
+
+def _create_tables(dialect: Dialect, schema: str) -> list[str]:
+    """`schema` is empty, or is quoted and ends with a dot."""
+    if dialect is SQLITE:
+        types = {"text": "TEXT", "blob": "BLOB", "serial": "INTEGER PRIMARY KEY AUTOINCREMENT"}
+    else:  # the collation "C" sorts as Python does
+        types = {"text": 'TEXT COLLATE "C"', "blob": "BYTEA", "serial": "BIGINT PRIMARY KEY"}
+    log_columns = ", ".join(_LOG_COLUMNS).format(**types)
+    event_columns = ", ".join(_EVENT_COLUMNS)
+    script = _TABLES.format(
+        schema=schema, log_columns=log_columns, event_columns=event_columns, **types
+    )
+    return script.split(";\n") + ([] if dialect is SQLITE else _number_and_grant(schema))
+
+
+def _migrate_from_format_1(dialect: Dialect, schema: str) -> list[str]:
+    """Events stay as they are. The log's rows have no kind, so their threads are read afresh."""
+    blob = "BLOB" if dialect is SQLITE else "BYTEA"
+    to_json, array = ("json_object", "json_array") if dialect is SQLITE else _POSTGRES_JSON
+    old = f"{QUESTIONS}_1"
+    identity = f"ALTER TABLE {schema}{CHANGES} ALTER COLUMN id DROP IDENTITY IF EXISTS"
+    return [
+        *([] if dialect is SQLITE else [identity]),
+        *(f"ALTER TABLE {schema}{CHANGES} ADD COLUMN {c.format(blob=blob)}" for c in _LOG_COLUMNS),
+        *(f"ALTER TABLE {schema}{EVENTS} ADD COLUMN {column}" for column in _EVENT_COLUMNS),
+        f"CREATE TEMPORARY TABLE {old} AS SELECT * FROM {schema}{QUESTIONS}",
+        f"DROP TABLE {schema}{QUESTIONS}",
+        *_create_tables(dialect, schema),
+        f"""
+        INSERT INTO {schema}{FOLLOWED} (thread_id, question_id, facts, blob)
+        SELECT thread_id, question_id, CAST({to_json}(
+            'id', question_id, 'stored', {array}(NULL, type), 'metadata', '{{}}',
+            'checkpoint_id', checkpoint_id, 'asked_at', asked_at
+        ) AS TEXT), blob FROM {old} WHERE is_listed = 1
+        """,
+        f"""
+        INSERT INTO {schema}{CHANGES} (thread_id, checkpoint_id)
+        SELECT DISTINCT thread_id, checkpoint_id FROM {old}
+        """,
+        f"DROP TABLE {old}",
+        f"UPDATE {schema}{META} SET version = {FORMAT_VERSION}, generation = generation + 1",
+    ]
+
+
+def _drop_triggers(dialect: Dialect, schema: str) -> list[str]:
+    if dialect is SQLITE:
+        return [f"DROP TRIGGER IF EXISTS {name}" for name in SQLITE_TRIGGERS]
+    return [f"DROP FUNCTION IF EXISTS {schema}{name}() CASCADE" for name in _POSTGRES_FUNCTIONS]
+
+
+# What both dialects log. A row has its checkpoint's metadata, or NULL if the checkpoint is to come.
+
+_LOG = f"INSERT INTO {CHANGES} (thread_id, checkpoint_id, kind, at, task_id, type, blob, metadata)"
+_LOG_CHECKPOINT = f"""
+    {_LOG} VALUES (NEW.thread_id, NEW.checkpoint_id, '{CHECKPOINT}', {{now}}, NULL, NULL, NULL,
+        CAST(NEW.metadata AS TEXT));
+"""
+_LOG_OUTPUT = f"""
+    {_LOG} VALUES (NEW.thread_id, NEW.checkpoint_id, '{OUTPUT}', {{now}}, NEW.task_id, NULL, NULL,
+        NULL);
+"""
+_LOG_SPECIAL_WRITE = f"""
+    {_LOG} VALUES (NEW.thread_id, NEW.checkpoint_id, NEW.channel, {{now}}, NEW.task_id, NEW.type,
+        CASE WHEN NEW.channel <> '{ERROR}' THEN NEW.{{value}} END, (
+            SELECT CAST(metadata AS TEXT) FROM checkpoints WHERE thread_id = NEW.thread_id
+            AND checkpoint_ns = '' AND checkpoint_id = NEW.checkpoint_id
+        ));
+"""
 
 
 # SQLite. Its savers replace a row by inserting it again, so an INSERT trigger sees every write.
 
-_SQLITE_WRITE_TRIGGER = """
-    CREATE TRIGGER IF NOT EXISTS status_saver_on_{table} AFTER INSERT ON {table}
-    WHEN NEW.checkpoint_ns = '' BEGIN
-        INSERT INTO status_saver_changes (thread_id, checkpoint_id)
-        VALUES (NEW.thread_id, NEW.checkpoint_id);
-    END
-"""
-_SQLITE_DELETE_TRIGGER = """
-    CREATE TRIGGER IF NOT EXISTS status_saver_on_delete AFTER DELETE ON checkpoints
-    WHEN OLD.checkpoint_ns = '' BEGIN
-        INSERT INTO status_saver_changes (thread_id, checkpoint_id, is_deleted)
-        SELECT OLD.thread_id, '', NOT EXISTS (
-            SELECT 1 FROM checkpoints WHERE thread_id = OLD.thread_id AND checkpoint_ns = ''
-        );
-    END
-"""
-SQLITE_TRIGGERS = (
-    "status_saver_on_checkpoints",
-    "status_saver_on_writes",
-    "status_saver_on_delete",
-)
+_ON_SQLITE = {"now": "strftime('%Y-%m-%dT%H:%M:%f000+00:00', 'now')", "value": "value"}
+_SQLITE_TRIGGERS = {
+    f"status_saver_on_{name}": f"AFTER {when} BEGIN {body.format(**_ON_SQLITE)} END"
+    for name, when, body in (
+        ("checkpoints", "INSERT ON checkpoints WHEN NEW.checkpoint_ns = ''", _LOG_CHECKPOINT),
+        (
+            "writes",
+            "INSERT ON writes WHEN NEW.checkpoint_ns = '' AND NEW.idx < 0",
+            _LOG_SPECIAL_WRITE,
+        ),
+        ("output", "INSERT ON writes WHEN NEW.checkpoint_ns = '' AND NEW.idx >= 0", _LOG_OUTPUT),
+        (
+            "delete",
+            "DELETE ON checkpoints WHEN OLD.checkpoint_ns = ''",
+            f"""
+            INSERT INTO {CHANGES} (thread_id, checkpoint_id, kind, is_deleted)
+            SELECT OLD.thread_id, '', '{RECHECK}', NOT EXISTS (
+                SELECT 1 FROM checkpoints WHERE thread_id = OLD.thread_id AND checkpoint_ns = ''
+            );
+            """,
+        ),
+    )
+}
+SQLITE_TRIGGERS = tuple(_SQLITE_TRIGGERS)
 
 
-def _create_on_sqlite() -> list[str]:
-    serial = "INTEGER PRIMARY KEY AUTOINCREMENT"
-    tables = _TABLES.format(schema="", text="TEXT", blob="BLOB", serial=serial)
-    triggers = [_SQLITE_WRITE_TRIGGER.format(table=table) for table in ("checkpoints", "writes")]
-    return [*_split(tables), *triggers, _SQLITE_DELETE_TRIGGER]
-
-
-def _drop_on_sqlite() -> list[str]:
-    triggers = [f"DROP TRIGGER IF EXISTS {name}" for name in SQLITE_TRIGGERS]
-    return [*triggers, *(f"DROP TABLE IF EXISTS {table}" for table in TABLES)]
+def _triggers_on_sqlite() -> list[str]:
+    return [f"CREATE TRIGGER {name} {definition}" for name, definition in _SQLITE_TRIGGERS.items()]
 
 
 # Postgres. The functions run with their creator's rights, so a worker with another role needs no
-# rights on our tables. They name the schema, because a worker's `search_path` may differ.
+# rights on our tables. They must never fail the app's write.
 
 # A statement that waits for a table's lock makes the app's writes wait behind it. So it gives up
 # soon, and is tried again.
@@ -140,29 +237,56 @@ _TAKE_TURNS = (
     "SELECT pg_advisory_xact_lock(hashtext('status_saver index'))",
     "SET LOCAL lock_timeout = '200ms'",
 )
+_POSTGRES_JSON = ("json_build_object", "json_build_array")
+_ISO_TIME = 'YYYY-MM-DD"T"HH24:MI:SS.US"+00:00"'
+_ON_POSTGRES = {
+    "now": f"to_char(clock_timestamp() AT TIME ZONE 'UTC', '{_ISO_TIME}')",
+    "value": "blob",
+}
+# The schema is looked up each time, because it can be renamed, and a partition may be in another.
+_FIND_TABLES = f"""
+    PERFORM set_config('search_path', coalesce(
+        (pg_identify_object('pg_class'::regclass, pg_partition_root(TG_RELID), 0)).schema,
+        quote_ident(TG_TABLE_SCHEMA)
+    ) || ', pg_temp', true);
+    IF to_regclass('{CHANGES}') IS NULL THEN RETURN NULL; END IF;
+"""
+_MAY_READ = (
+    "has_table_privilege('checkpoints', 'SELECT') AND NOT row_security_active('checkpoints')"
+)
 _POSTGRES_FUNCTIONS = {
-    "status_saver_log_write": """
-        INSERT INTO {schema}status_saver_changes (thread_id, checkpoint_id)
-        VALUES (NEW.thread_id, NEW.checkpoint_id);
+    "status_saver_log_checkpoint": _LOG_CHECKPOINT,
+    "status_saver_log_write": f"""
+        IF NEW.idx >= 0 THEN {_LOG_OUTPUT}
+        ELSIF {_MAY_READ} THEN {_LOG_SPECIAL_WRITE}
+        ELSE
+            INSERT INTO {CHANGES} (thread_id, checkpoint_id)
+            VALUES (NEW.thread_id, NEW.checkpoint_id);
+        END IF;
     """,
-    "status_saver_log_delete": """
-        INSERT INTO {schema}status_saver_changes (thread_id, checkpoint_id, is_deleted)
-        SELECT thread_id, '', CASE WHEN EXISTS (
-            SELECT FROM {schema}checkpoints c
-            WHERE c.thread_id = d.thread_id AND c.checkpoint_ns = ''
-        ) THEN 0 ELSE 1 END
-        FROM (SELECT DISTINCT thread_id FROM deleted WHERE checkpoint_ns = '') d;
+    "status_saver_log_delete": f"""
+        IF {_MAY_READ} THEN
+            INSERT INTO {CHANGES} (thread_id, checkpoint_id, kind, is_deleted)
+            SELECT thread_id, '', '{RECHECK}', CASE WHEN EXISTS (
+                SELECT FROM checkpoints c WHERE c.thread_id = d.thread_id AND c.checkpoint_ns = ''
+            ) THEN 0 ELSE 1 END
+            FROM (SELECT DISTINCT thread_id FROM deleted WHERE checkpoint_ns = '') d;
+        ELSE
+            INSERT INTO {CHANGES} (thread_id, checkpoint_id, kind)
+            SELECT DISTINCT thread_id, '', '{RECHECK}' FROM deleted;
+        END IF;
     """,
-    "status_saver_log_truncate": """
-        INSERT INTO {schema}status_saver_changes (thread_id, checkpoint_id, is_deleted)
-        SELECT thread_id, '', 1 FROM {schema}status_saver_threads
-        UNION SELECT thread_id, '', 1 FROM {schema}status_saver_events;
+    "status_saver_log_truncate": f"""
+        INSERT INTO {CHANGES} (thread_id, checkpoint_id, kind, is_deleted)
+        SELECT thread_id, '', '{RECHECK}', 1 FROM {THREADS}
+        UNION SELECT thread_id, '', '{RECHECK}', 1 FROM {EVENTS}
+        UNION SELECT thread_id, '', '{RECHECK}', 1 FROM {CHANGES};
     """,
 }
 _ON_WRITE = "AFTER INSERT OR UPDATE ON {table} FOR EACH ROW WHEN (NEW.checkpoint_ns = '')"
 # The table and the definition of each trigger, by its function.
 POSTGRES_TRIGGERS = (
-    ("status_saver_log_write", "checkpoints", _ON_WRITE),
+    ("status_saver_log_checkpoint", "checkpoints", _ON_WRITE),
     ("status_saver_log_write", "checkpoint_writes", _ON_WRITE),
     (
         "status_saver_log_delete",
@@ -188,34 +312,32 @@ _COPY_GRANTS = """
 """
 
 
-def _create_tables_on_postgres(schema: str) -> list[str]:
-    """`schema` is quoted, and ends with a dot."""
-    serial = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
-    # The collation "C" sorts as Python does.
-    tables = _TABLES.format(schema=schema, text='TEXT COLLATE "C"', blob="BYTEA", serial=serial)
-    statements = _split(tables)
-    for name, body in _POSTGRES_FUNCTIONS.items():
+def _number_and_grant(schema: str) -> list[str]:
+    """A log id comes from the clock, because logical replication does not copy a sequence."""
+    sequence = f"{schema}status_saver_changes_serial"
+    as_text = sequence.replace("'", "''")
+    microseconds = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+    tables = ", ".join(schema + name for name in TABLES)
+    return [
+        f"CREATE SEQUENCE IF NOT EXISTS {sequence} MINVALUE 0 MAXVALUE 999 CYCLE "
+        f"OWNED BY {schema}{CHANGES}.id",
+        f"ALTER TABLE {schema}{CHANGES} ALTER COLUMN id "
+        f"SET DEFAULT {microseconds} * 1000 + nextval('{as_text}')",
+        f"GRANT USAGE ON SEQUENCE {sequence} TO PUBLIC",  # an identity column needs no right
+        _COPY_GRANTS.format(tables=tables),
+    ]
+
+
+def _triggers_on_postgres(schema: str) -> list[str]:
+    statements = []
+    for name, table, definition in POSTGRES_TRIGGERS:
+        body = _POSTGRES_FUNCTIONS[name].format(**_ON_POSTGRES)
         statements += [
             f"CREATE FUNCTION {schema}{name}() RETURNS trigger LANGUAGE plpgsql "
             f"SECURITY DEFINER SET search_path = pg_catalog, pg_temp "
-            f"AS $body$ BEGIN {body.format(schema=schema)} RETURN NULL; END $body$",
+            f"AS $body$ BEGIN {_FIND_TABLES} {body} RETURN NULL; END $body$",
             f"REVOKE ALL ON FUNCTION {schema}{name}() FROM PUBLIC",
+            f"CREATE TRIGGER {name} {definition.format(table=schema + table)} "
+            f"EXECUTE FUNCTION {schema}{name}()",
         ]
-    return [*statements, _COPY_GRANTS.format(tables=", ".join(schema + name for name in TABLES))]
-
-
-def _create_trigger_on_postgres(schema: str, function: str, table: str, definition: str) -> str:
-    when = definition.format(table=schema + table)
-    return f"CREATE TRIGGER {function} {when} EXECUTE FUNCTION {schema}{function}()"
-
-
-def _drop_on_postgres(schema: str) -> list[str]:
-    """Dropping a function drops its triggers."""
-    functions = [
-        f"DROP FUNCTION IF EXISTS {schema}{name}() CASCADE" for name in _POSTGRES_FUNCTIONS
-    ]
-    return [*functions, *(f"DROP TABLE IF EXISTS {schema}{table}" for table in TABLES)]
-
-
-def _split(script: str) -> list[str]:
-    return script.split(";\n")
+    return statements

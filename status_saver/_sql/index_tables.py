@@ -4,81 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, cast
 
 from .. import _io as io
+from .._names import ERROR
 from .._store.cursor import Position
 from .._store.listed import QuestionPosition
 from .._store.thread_status import ThreadState
 from . import index_schema as schema
 from .database import Database, Row
-from .dialects import SQLITE, Statement, Values
-from .saver_tables import MAY_BE_UNFINISHED, Page
+from .dialects import POSTGRES, Statement, Values
+from .index_location import Location
+from .index_rows import (
+    CHECKPOINT,
+    OUTPUT,
+    RECHECK,
+    EventRow,
+    FollowedRow,
+    LogRow,
+    NewRows,
+    Progress,
+)
+from .saver_tables import ALL_HEADS, MAY_BE_UNFINISHED, Page
 
-if TYPE_CHECKING:
-    from .database import Connection
-
-# The index belongs in the schema of the `checkpoints` table that the `search_path` leads to.
-_LOCATE_ON_POSTGRES = """
-    SELECT c.relnamespace::regnamespace::text AS schema,
-        (SELECT count(*) FROM pg_trigger t
-         WHERE t.tgrelid IN (c.oid, to_regclass('checkpoint_writes'))
-         AND starts_with(t.tgname::text, 'status_saver_log_') AND t.tgenabled <> 'D') AS triggers,
-        m.oid IS NOT NULL AS has_tables,
-        has_table_privilege(m.oid, 'SELECT') AS can_read,
-        has_table_privilege(m.oid, 'UPDATE')
-            AND current_setting('transaction_read_only') = 'off' AS can_write
-    FROM pg_class c
-    LEFT JOIN pg_class m ON m.relname = 'status_saver_index' AND m.relnamespace = c.relnamespace
-    WHERE c.oid = to_regclass('checkpoints')
-"""
-_LOCATE_ON_SQLITE = """
-    SELECT name FROM sqlite_master
-    WHERE name GLOB 'status_saver_on_*' OR name = 'status_saver_index'
-    UNION ALL SELECT 'query_only' FROM pragma_query_only WHERE query_only
-"""
+_QUESTION_COLUMNS = ("thread_id", "question_id", "checkpoint_id", "asked_at")
 _HAS_METADATA = """
     AND EXISTS (SELECT 1 FROM checkpoints c WHERE c.thread_id = i.thread_id
         AND c.checkpoint_ns = '' AND c.checkpoint_id = i.checkpoint_id {collate} AND {condition})
 """
-_QUESTION_COLUMNS = "key, question_id, checkpoint_id, asked_at, is_listed, version, type, blob"
-_EVENT_COLUMNS = "number, at, thread_id, identity, kind, question_id, type, blob"
-
-
-class Progress(NamedTuple):
-    """How far readers have brought the index."""
-
-    generation: int
-    last_event: int
-
-
-class NewRows(NamedTuple):
-    """What a catch-up has worked out for a batch of threads."""
-
-    log_ids: Sequence[int]
-    """The rows of the change log that the batch has dealt with."""
-    thread_ids: Sequence[str]
-    deleted_thread_ids: Sequence[str]
-    threads: list[Row]
-    questions: list[Row]
-    events: list[Row]
-
-
-class Location(NamedTuple):
-    """Where the index is, or would be, and what this connection may do with it."""
-
-    schema: str  # to put before a table's name: quoted and with a dot, or empty on SQLite
-    has_tables: bool
-    has_triggers: bool
-    can_read: bool = True
-    can_write: bool = True
-    is_in_transaction: bool = False
 
 
 @dataclass(frozen=True)
 class Index:
     database: Database
     location: Location
+    version: int
     created_at: str
     is_filled: bool
     has_changes: bool
@@ -86,24 +46,23 @@ class Index:
 
     @classmethod
     def open(cls, database: Database, location: Location) -> io.Op[Index | None]:
-        """None for an index of another format."""
+        """None if the tables are empty, as after `pg_dump --schema-only`."""
         meta = location.schema + schema.META
-        ((version,),) = yield from database.rows(f"SELECT version FROM {meta}")
-        if version != schema.FORMAT_VERSION:
-            return None
-        ((created_at, filled_to, has_changes),) = yield from database.rows(
-            f"SELECT created_at, filled_to, "
-            f"EXISTS (SELECT 1 FROM {location.schema}{schema.CHANGES}) FROM {meta}"
-        )
-        return cls(database, location, created_at, filled_to is None, bool(has_changes))
+        for (version,) in (yield from database.rows(f"SELECT version FROM {meta}")):
+            if version > schema.FORMAT_VERSION:
+                return cls(database, location, version, "", is_filled=False, has_changes=False)
+            ((created_at, filled_to, has_changes),) = yield from database.rows(
+                f"SELECT created_at, filled_to, "
+                f"EXISTS (SELECT 1 FROM {location.schema}{schema.CHANGES}) FROM {meta}"
+            )
+            return cls(
+                database, location, version, created_at, filled_to is None, bool(has_changes)
+            )
+        return None
 
-    def load(self, type: str, blob: bytes) -> Any:
-        return self.database.saver.serde.loads_typed((type, bytes(blob)))
-
-    def dump(self, value: Any) -> tuple[str, bytes]:
-        """With the saver's serializer, so that an encrypted store stays encrypted."""
-        type, blob = self.database.saver.serde.dumps_typed(value)
-        return type, blob
+    @property
+    def is_current(self) -> bool:
+        return self.version == schema.FORMAT_VERSION and self.location.has_triggers
 
     # Listings. The index is out of date for the threads in its change log, so those are left out.
 
@@ -151,21 +110,29 @@ class Index:
         end, page_params = page.as_sql(self.database.dialect, columns)
         sql = (
             f"SELECT {', '.join(columns)}, checkpoint_id FROM {self._table(schema.QUESTIONS)} i "
-            f"WHERE is_listed = 1 {where} {end}"
+            f"WHERE true {where} {end}"
         )
         rows = yield from self.database.rows((sql, [*params, *page_params]))
         return [(QuestionPosition(*position), checkpoint_id) for *position, checkpoint_id in rows]
 
-    def event_rows(self, after: int, since: str, most: int) -> io.Op[list[Row]]:
+    def event_rows(self, after: int, since: str, most: int) -> io.Op[list[EventRow]]:
+        form, metadata = ("form", "metadata") if self.version > 1 else ("NULL AS f", "NULL AS m")
         # A thread may have been deleted since the last catch-up.
         sql = f"""
-            SELECT number, kind, thread_id, question_id, at, type, blob
+            SELECT number, thread_id, at, identity, kind, question_id,
+                {form}, type, blob, {metadata}
             FROM {self._table(schema.EVENTS)} WHERE number > {self._param} AND at >= {self._param}
             AND thread_id NOT IN (
                 SELECT thread_id FROM {self._table(schema.CHANGES)} WHERE is_deleted = 1
             ) ORDER BY number LIMIT {most}
         """
-        return self.database.rows((sql, [after, since]))
+        return list(map(EventRow._make, (yield from self.database.rows((sql, [after, since])))))
+
+    def event_at(self, number: int) -> io.Op[Row | None]:
+        """The thread id, time, identity and kind of an event, unless the event has been deleted."""
+        sql = f"SELECT thread_id, at, identity, kind FROM {self._table(schema.EVENTS)} "
+        rows = yield from self.database.rows((f"{sql} WHERE number = {self._param}", [number]))
+        return next(iter(rows), None)
 
     # Catching up
 
@@ -179,9 +146,9 @@ class Index:
         ((last_id,),) = yield from self.database.rows(sql)
         return int(last_id)
 
-    def log_between(self, after: int, last: int, only: str | None, most: int) -> io.Op[list[Row]]:
-        """The id and the thread id of log rows, in order. `only` is the id of one thread."""
-        sql = f"SELECT id, thread_id FROM {self._table(schema.CHANGES)} "
+    def log_sizes(self, after: int, last: int, only: str | None, most: int) -> io.Op[list[Row]]:
+        """The id, thread id and size of log rows, in order. `only` is the id of one thread."""
+        sql = f"SELECT id, thread_id, length(blob) FROM {self._table(schema.CHANGES)} "
         sql += f"WHERE id > {self._param} AND id <= {self._param} "
         params: list[object] = [after, last]
         if only is not None:
@@ -189,16 +156,71 @@ class Index:
             params.append(only)
         return self.database.rows((f"{sql} ORDER BY id LIMIT {most}", params))
 
-    def log_of(self, thread_ids: Collection[str]) -> io.Op[list[Row]]:
-        return self._rows_of(thread_ids, schema.CHANGES, "id, checkpoint_id, is_deleted")
+    def log_of(self, thread_ids: Collection[str], up_to: int) -> io.Op[list[LogRow]]:
+        is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
+        sql = f"""
+            SELECT {", ".join(LogRow._fields)} FROM {self._table(schema.CHANGES)}
+            WHERE {is_wanted} AND id <= {self._param} ORDER BY id
+        """
+        return list(map(LogRow._make, (yield from self.database.rows((sql, [*ids, up_to])))))
 
-    def questions_of(self, thread_ids: Collection[str]) -> io.Op[list[Row]]:
-        return self._rows_of(thread_ids, schema.QUESTIONS, _QUESTION_COLUMNS)
+    def stored_rows(self, thread_id: str, since: str) -> io.Op[tuple[list[int], list[LogRow]]]:
+        """The ids of a thread's log rows, and in their place the saver's rows from `since` on.
 
-    def event_identities_of(self, thread_ids: Collection[str]) -> io.Op[list[Row]]:
-        return self._rows_of(thread_ids, schema.EVENTS, "identity")
+        One statement reads both, so that each write is either among these rows or logged later.
+        """
+        dialect = self.database.dialect
+        own = f"thread_id = {self._param} AND checkpoint_ns = '' AND checkpoint_id >= {self._param}"
+        sql = f"""
+            SELECT 0 AS id, thread_id, checkpoint_id, 0 AS is_deleted,
+                CASE WHEN idx < 0 THEN channel ELSE '{OUTPUT}' END AS kind, NULL AS at, task_id,
+                type, CASE WHEN idx < 0 AND channel <> '{ERROR}' THEN {dialect.value_column} END
+                AS blob, '{{}}' AS metadata
+            FROM {dialect.writes_table} WHERE {own}
+            UNION ALL
+            SELECT 0, thread_id, checkpoint_id, 0, '{CHECKPOINT}', NULL, NULL, NULL,
+                {dialect.no_blob}, CAST(metadata AS TEXT)
+            FROM checkpoints WHERE {own}
+            UNION ALL
+            SELECT id, thread_id, '', 0, NULL, NULL, NULL, NULL, {dialect.no_blob}, NULL
+            FROM {self._table(schema.CHANGES)} WHERE thread_id = {self._param} AND is_deleted = 0
+        """
+        params = [thread_id, since, thread_id, since, thread_id]
+        rows = list(map(LogRow._make, (yield from self.database.rows((sql, params)))))
+        return [row.id for row in rows if not row.kind], [row for row in rows if row.kind]
 
-    def commit(self, began_at: Progress, new: NewRows) -> io.Op[bool]:
+    def metadata_if_logged_before(self, row: LogRow) -> io.Op[str | None]:
+        """The metadata of a write's checkpoint, unless that is missing or is later in the log."""
+        sql = f"""
+            SELECT CAST(metadata AS TEXT) FROM checkpoints c WHERE thread_id = {self._param}
+            AND checkpoint_ns = '' AND checkpoint_id = {self._param} AND NOT EXISTS (
+                SELECT 1 FROM {self._table(schema.CHANGES)} l WHERE l.thread_id = c.thread_id
+                AND l.checkpoint_id = c.checkpoint_id AND kind = '{CHECKPOINT}'
+                AND id > {self._param}
+            )
+        """
+        rows = yield from self.database.rows((sql, [row.thread_id, row.checkpoint_id, row.id]))
+        return next((metadata for (metadata,) in rows), None)
+
+    def followed_of(self, thread_ids: Collection[str]) -> io.Op[list[tuple[str, FollowedRow]]]:
+        is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
+        columns = ", ".join(FollowedRow._fields)
+        sql = f"SELECT thread_id, {columns} FROM {self._table(schema.FOLLOWED)} WHERE {is_wanted}"
+        return [(id, FollowedRow(*row)) for id, *row in (yield from self.database.rows((sql, ids)))]
+
+    def recorded(
+        self, thread_ids: Collection[str], identities: Collection[str]
+    ) -> io.Op[list[Row]]:
+        """The thread id and the identity of each such event."""
+        if not (thread_ids and identities):
+            return []
+        is_of_thread, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
+        is_wanted, wanted = self.database.dialect.is_one_of("identity", identities)
+        sql = f"SELECT thread_id, identity FROM {self._table(schema.EVENTS)} "
+        sql += f"WHERE {is_of_thread} AND {is_wanted}"
+        return (yield from self.database.rows((sql, [*ids, *wanted])))
+
+    def commit(self, began_at: Progress, new: NewRows, *, waits: bool) -> io.Op[bool]:
         """Returns False if another reader has committed since `began_at`, or is doing so now."""
         meta = self._table(schema.META)
         guard = f"""
@@ -215,11 +237,13 @@ class Index:
             self._delete(schema.EVENTS, "thread_id", new.deleted_thread_ids),
             self._delete(schema.THREADS, "thread_id", new.thread_ids),
             self._delete(schema.QUESTIONS, "thread_id", new.thread_ids),
-            self._insert(schema.THREADS, "thread_id, checkpoint_id, state", new.threads),
-            self._insert(schema.QUESTIONS, f"thread_id, {_QUESTION_COLUMNS}", new.questions),
-            self._insert(schema.EVENTS, _EVENT_COLUMNS, numbered),
+            self._delete(schema.FOLLOWED, "thread_id", new.thread_ids),
+            self._insert(schema.THREADS, ("thread_id", "checkpoint_id", "state"), new.threads),
+            self._insert(schema.QUESTIONS, _QUESTION_COLUMNS, new.questions),
+            self._insert(schema.FOLLOWED, ("thread_id", *FollowedRow._fields), new.followed),
+            self._insert(schema.EVENTS, EventRow._fields, numbered),
         ]
-        return self.database.transaction(writes, (guard, guard_params))
+        return self.database.transaction(writes, (guard, guard_params), waits=waits)
 
     # Filling a new index
 
@@ -241,7 +265,27 @@ class Index:
         """
         meta = self._table(schema.META)
         guard = f"UPDATE {meta} SET filled_to = {self._param} WHERE filled_to = {self._param}"
-        return self.database.transaction([(insert, [(ids,)])], (guard, [end, start]))
+        return self.database.transaction([(insert, [tuple(ids)])], (guard, [end, start]))
+
+    def check_again(self) -> io.Op[bool]:
+        """Log the threads that may have changed without a trigger.
+
+        No trigger sees a dropped partition, writes that are deleted without their checkpoint, or
+        rows that logical replication has brought.
+        """
+        log, threads = self._table(schema.CHANGES), self._table(schema.THREADS)
+        known = f"""
+            INSERT INTO {log} (thread_id, checkpoint_id, kind)
+            SELECT thread_id, '', '{RECHECK}' FROM {threads}
+        """
+        unknown = f"""
+            WITH RECURSIVE {ALL_HEADS[POSTGRES]}
+            INSERT INTO {log} (thread_id, checkpoint_id) SELECT thread_id, '' FROM heads h
+            WHERE NOT EXISTS (SELECT FROM {log} l WHERE l.thread_id = h.thread_id)
+            {MAY_BE_UNFINISHED[POSTGRES]}
+        """
+        statements = [known, unknown] if self.database.dialect is POSTGRES else [known]
+        return self.database.transaction([(statement, [()]) for statement in statements])
 
     # Parts of queries
 
@@ -269,44 +313,21 @@ class Index:
         if leaving_out:
             is_left_out, ids = dialect.is_one_of("thread_id", leaving_out)
             where += f" AND NOT {is_left_out}"
-            params.append(ids)
+            params += ids
         matches, values = dialect.metadata_matches(filter)
         if matches:
             where += _HAS_METADATA.format(condition=matches, collate=dialect.savers_order)
             params += values
         return where, params
 
-    def _rows_of(self, thread_ids: Collection[str], table: str, columns: str) -> io.Op[list[Row]]:
-        """Each row begins with its thread id."""
-        is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
-        sql = f"SELECT thread_id, {columns} FROM {self._table(table)} WHERE {is_wanted}"
-        return self.database.rows((sql, [ids]))
-
     def _delete(self, table: str, column: str, values: Values) -> tuple[str, list[Row]]:
-        is_one_of, param = self.database.dialect.is_one_of(column, values)
-        return f"DELETE FROM {self._table(table)} WHERE {is_one_of}", [(param,)] if values else []
+        is_one_of, params = self.database.dialect.is_one_of(column, values)
+        rows = [tuple(params)] if values else []
+        return f"DELETE FROM {self._table(table)} WHERE {is_one_of}", rows
 
-    def _insert(self, table: str, columns: str, rows: list[Row]) -> tuple[str, list[Row]]:
-        placeholders = ", ".join(self._param for _ in columns.split(","))
-        return f"INSERT INTO {self._table(table)} ({columns}) VALUES ({placeholders})", rows
-
-
-def locate(database: Database) -> io.Op[Location | None]:
-    """None if the saver's own tables do not exist."""
-    if database.dialect is SQLITE:
-        names = {name for (name,) in (yield from database.rows(_LOCATE_ON_SQLITE))}
-        has_triggers = names.issuperset(schema.SQLITE_TRIGGERS)
-        return Location("", schema.META in names, has_triggers, can_write="query_only" not in names)
-    is_in_transaction = []
-
-    def statement(connection: Connection) -> Statement:
-        is_idle = connection.autocommit and connection.info.transaction_status.name == "IDLE"
-        is_in_transaction.append(not is_idle)
-        return _LOCATE_ON_POSTGRES, ()
-
-    for name, triggers, has_tables, can_read, can_write in (yield from database.rows(statement)):
-        has_triggers = triggers == len(schema.POSTGRES_TRIGGERS)
-        return Location(
-            f"{name}.", has_tables, has_triggers, can_read, can_write, is_in_transaction[0]
+    def _insert(self, table: str, columns: Sequence[str], rows: list[Row]) -> tuple[str, list[Row]]:
+        placeholders = ", ".join(self._param for _ in columns)
+        return (
+            f"INSERT INTO {self._table(table)} ({', '.join(columns)}) VALUES ({placeholders})",
+            rows,
         )
-    return None

@@ -22,7 +22,7 @@ POSTGRES_TABLE_CHECKS = (
 
 # The latest top-level checkpoint of every thread. Both queries skip along the primary key from one
 # thread to the next, so they read one row for each thread and not one for each checkpoint.
-_ALL_HEADS = {
+ALL_HEADS = {
     SQLITE: """
         threads(id) AS (
             SELECT min(thread_id) FROM checkpoints
@@ -129,14 +129,14 @@ def threads_that_may_match(
 ) -> io.Op[list[Position]]:
     """`among` has thread ids. By default all threads are searched."""
     dialect = database.dialect
-    heads = _ALL_HEADS[dialect]
+    heads = ALL_HEADS[dialect]
     params: list[object] = []
     if among is not None:
         if not among:
             return []
         is_wanted, ids = dialect.is_one_of("thread_id", among)
         heads = _SOME_HEADS.format(is_wanted=is_wanted)
-        params.append(ids)
+        params += ids
     conditions = ""
     if states <= _ROW_OF_STATE.keys():
         indexes = ", ".join(str(_ROW_OF_STATE[state]) for state in sorted(states))
@@ -203,39 +203,39 @@ def links_after(database: Database, thread_id: str, checkpoint_id: str) -> io.Op
     return [(id, parent, database.dialect.load_metadata(stored)) for id, parent, stored in rows]
 
 
-def checkpoints_of_note(
-    database: Database, thread_ids: Collection[str], since: str, metadata_key: str
-) -> io.Op[list[Row]]:
-    """The thread id and the id of each checkpoint with a question, answer, error or the key."""
+def latest_checkpoints(
+    database: Database, thread_ids: Sequence[str]
+) -> io.Op[list[dict[str, Any]]]:
+    """On Postgres: the saver's own row for each thread's latest checkpoint."""
+    join = """
+        JOIN unnest(%s::text[]) AS wanted(wanted_thread)
+        ON thread_id = wanted_thread AND checkpoint_ns = '' AND checkpoint_id = (
+            SELECT max(c.checkpoint_id) FROM checkpoints c
+            WHERE c.thread_id = wanted_thread AND c.checkpoint_ns = ''
+        )
+    """
+    return database.named_rows((database.saver.SELECT_SQL + join, [list(thread_ids)]))
+
+
+def head_versions(database: Database, thread_ids: Collection[str]) -> io.Op[dict[str, Row]]:
+    """For each thread: values that change whenever its latest step does."""
     dialect = database.dialect
     is_wanted, ids = dialect.is_one_of("thread_id", thread_ids)
+    # Replacing a row gives it a new rowid on SQLite, and a new xmin on Postgres.
+    version = "rowid" if dialect is SQLITE else "xmin::text::bigint"
+    sums = (
+        f"(SELECT sum({version}) FROM {table} WHERE thread_id = h.thread_id AND checkpoint_ns = '' "
+        f"AND checkpoint_id = h.checkpoint_id) AS in_{table}"
+        for table in ("checkpoints", dialect.writes_table)
+    )
     sql = f"""
-        SELECT thread_id, checkpoint_id FROM checkpoints c
-        WHERE {is_wanted} AND checkpoint_ns = '' AND checkpoint_id >= {dialect.param} AND (
-            {dialect.metadata_has_key} OR (
-                SELECT 1 FROM {dialect.writes_table} w
-                WHERE w.thread_id = c.thread_id AND w.checkpoint_ns = ''
-                AND w.checkpoint_id = c.checkpoint_id AND w.idx < 0 LIMIT 1
-            ) IS NOT NULL
+        WITH heads AS (
+            SELECT thread_id, max(checkpoint_id) AS checkpoint_id FROM checkpoints
+            WHERE {is_wanted} AND checkpoint_ns = '' GROUP BY thread_id
         )
+        SELECT thread_id, checkpoint_id, {", ".join(sums)} FROM heads h
     """
-    return database.rows((sql, [ids, since, metadata_key]))
-
-
-def whole_checkpoints(
-    database: Database, thread_ids: Sequence[str], checkpoint_ids: Sequence[str | None]
-) -> io.Op[list[dict[str, Any]]]:
-    """On Postgres: the saver's own rows for many checkpoints. None stands for the latest."""
-    join = """
-        JOIN unnest(%s::text[], %s::text[]) AS wanted(wanted_thread, wanted_id)
-        ON thread_id = wanted_thread AND checkpoint_ns = '' AND checkpoint_id = coalesce(
-            wanted_id, (
-                SELECT max(c.checkpoint_id) FROM checkpoints c
-                WHERE c.thread_id = wanted_thread AND c.checkpoint_ns = ''
-            )
-        )
-    """
-    return database.named_rows((database.saver.SELECT_SQL + join, [thread_ids, checkpoint_ids]))
+    return {row[0]: row for row in (yield from database.rows((sql, ids)))}
 
 
 def sqlite_path(database: Database) -> io.Op[str]:

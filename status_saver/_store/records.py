@@ -165,11 +165,12 @@ class Marker(NamedTuple):
 
     carried        An edit copied these questions from the previous checkpoint.
     reworded       These questions were never answered, and their tasks now ask something else.
+    varies         These questions have changed only in a part that their key leaves out.
     out_of_steps   A run reached its recursion limit here, which otherwise looks like a crash.
     given_up       `update_state(..., as_node=END)` made this checkpoint, to give up a step.
     """
 
-    kind: Literal["carried", "reworded", "out_of_steps", "given_up"]
+    kind: Literal["carried", "reworded", "varies", "out_of_steps", "given_up"]
     tasks: Mapping[str, str]
     """The task of each question that the marker is about, by question id."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, get_args
@@ -100,12 +101,27 @@ def parse_time(text: str) -> datetime:
 
 def user_metadata(saved: CheckpointTuple) -> dict[str, Any]:
     """The metadata that the app put on a checkpoint, and that describes the whole thread."""
+    return own_keys(saved.metadata)
+
+
+def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
-        for key, value in saved.metadata.items()
+        for key, value in metadata.items()
         if key not in _LANGGRAPH_METADATA and key not in _RUN_METADATA
         if not key.startswith(_PRIVATE_PREFIXES)
     }
+
+
+def has_metadata(metadata: Mapping[str, Any], filter: Mapping[str, Any]) -> bool:
+    """None also matches a missing key, and a dict matches a dict that has at least its items."""
+
+    def matches(found: Any, wanted: Any) -> bool:
+        if isinstance(found, Mapping) and isinstance(wanted, Mapping):
+            return has_metadata(found, wanted)
+        return bool(found == wanted)
+
+    return all(matches(metadata.get(key), wanted) for key, wanted in filter.items())
 
 
 def may_have_stopped(saved: CheckpointTuple, step: PendingWrites) -> bool:

@@ -91,7 +91,7 @@ class RedisLikeSaver(BaseCheckpointSaver):
                 if all(not keys.get(name) or keys[name] == values[name] for name in names):
                     found.append(self.load(place))
         found = [saved for saved in found if (filter or {}).items() <= saved.metadata.items()]
-        yield from found[: limit or self.most_listed]
+        yield from found[: min(limit or self.most_listed, self.most_listed)]
 
     def delete_thread(self, thread_id):
         with self.mutex:
@@ -169,3 +169,12 @@ def as_config(thread_id, ns, checkpoint_id):
 
 def without_checkpoint_id(config):
     return {**config, "configurable": {**config["configurable"], "checkpoint_id": None}}
+
+
+class AsyncShallowRedisLikeSaver(ShallowRedisLikeSaver):
+    """Its listing stops at 100, ignores a filter key that it does not know, and has no writes."""
+
+    async def alist(self, config, *, filter=None, before=None, limit=None):
+        known = {key: value for key, value in (filter or {}).items() if key in FILTER_KEYS}
+        for saved in self.list(config, filter=known, before=before, limit=limit or 100):
+            yield saved._replace(pending_writes=None)

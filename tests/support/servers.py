@@ -90,7 +90,7 @@ def serving(command, folder, connect, user=None, stop=signal.SIGTERM, env=None):
 class Cluster(contextlib.ExitStack):
     """A new PostgreSQL server that can be restarted."""
 
-    def __init__(self, *, fsync=False, standby=False):
+    def __init__(self, *, fsync=False, standby=False, settings=()):
         super().__init__()
         self._package = f"Debian's postgresql, or set {POSTGRES_VARIABLE} to a URI"
         initdb, self._user = find("initdb", self._package), _unprivileged("postgres")
@@ -100,6 +100,8 @@ class Cluster(contextlib.ExitStack):
         Path(self._folder, "password").write_text("test-secret")
         setup = [initdb, "data", "-U", "test", "-E", "UTF8", "-N", "-A", "md5", "--pwfile=password"]
         subprocess.run(setup, check=True, capture_output=True, user=self._user, cwd=self._folder)
+        with Path(self._folder, "data/postgresql.conf").open("a") as conf:
+            conf.writelines(f"{setting}\n" for setting in settings)
         if standby:
             Path(self._folder, "data/standby.signal").touch()
         self.restart()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import sys
 import time
 from collections.abc import Iterator
@@ -13,12 +12,12 @@ import click
 
 from .. import _io as io
 from .._index.catch_up import catch_up
-from .._index.create import create_index, drop_index
-from .._index.find import database_for_index, require_index
+from .._index.create import create_index, drop_index, up_to_date_index
+from .._index.find import database_for_index
 from .._sql.saver_tables import count_all_threads
 from . import arguments, render
 from .progress import bar_of_threads
-from .serde import KEY_VARIABLE, LosslessSerializer, UnreadableError
+from .serde import KEY_VARIABLE, UnreadableError
 from .stores import ReadingSaver, open_saver
 from .text import CommandError, report
 
@@ -78,7 +77,7 @@ def create(db: str | None) -> int:
         with bar_of_threads(
             lambda: io.run(count_all_threads(database_for_index(inner)))
         ) as advance:
-            io.run(create_index(_lossless(inner), advance))
+            io.run(create_index(inner, advance))
         problem = _catch_up(inner)
     print("The index is ready.")
     return report([problem] if problem else [])
@@ -108,7 +107,7 @@ def _opened(db: str | None) -> Iterator[io.Saver]:
 
 def _catch_up(inner: io.Saver) -> str | None:
     """Returns a message if the feed is still behind."""
-    index = io.run(require_index(_lossless(inner)))
+    index = io.run(up_to_date_index(inner))
     if io.run(catch_up(index, is_patient=True)):
         return None
     if index.location.can_write:
@@ -117,10 +116,3 @@ def _catch_up(inner: io.Saver) -> str | None:
         "The feed is behind the store, and this connection is read-only. The latest events appear "
         "once the app, or anyone who may write, has read the index."
     )
-
-
-def _lossless(inner: io.Saver) -> io.Saver:
-    """The app will load what a catch-up stores, so its objects must keep their classes."""
-    clone = copy.copy(inner)
-    clone.serde = LosslessSerializer()
-    return clone
