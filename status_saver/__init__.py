@@ -4,6 +4,7 @@ from . import _old_modules
 from ._errors import (
     AmbiguousResumeError,
     MissingInputError,
+    NotAllowedError,
     Reason,
     ResumeError,
     StaleResumeError,
@@ -12,7 +13,14 @@ from ._errors import (
 )
 from ._index.events import Event
 from ._locks.postgres.by_uri import PostgresLock
-from ._options import LostInput, OptionKeywords, QuestionKey, RestoreFactory, ThreadLock
+from ._options import (
+    AnswerRequest,
+    LostInput,
+    OptionKeywords,
+    QuestionKey,
+    RestoreFactory,
+    ThreadLock,
+)
 from ._run.answering import get_answer
 from ._saver import StatusSaver
 from ._store.answer_log import AnswerRecord
@@ -25,9 +33,11 @@ _old_modules.register()
 __all__ = [
     "AmbiguousResumeError",
     "AnswerRecord",
+    "AnswerRequest",
     "Event",
     "LostInput",
     "MissingInputError",
+    "NotAllowedError",
     "OptionKeywords",
     "PostgresLock",
     "Question",

@@ -27,6 +27,7 @@ Reason = Literal[
     "busy",
     "isolation_level",
     "no_lock",
+    "not_allowed",
 ]
 
 
@@ -71,6 +72,12 @@ class ThreadWaitingError(_AnswerError):
     """New input or an edit would drop or miss a question in `open_ids`, or drop approved work."""
 
     reason: Reason = "new_input"
+
+
+class NotAllowedError(ResumeError):
+    """The saver's `authorize` function has refused an answer. The question is as it was."""
+
+    reason: Reason = "not_allowed"
 
 
 class MissingInputError(ResumeError):

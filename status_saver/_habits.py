@@ -55,6 +55,11 @@ def redis_client(saver: BaseCheckpointSaver[Any]) -> Any:
     return getattr(saver, "_redis", None)
 
 
+def stores_metadata(saver: BaseCheckpointSaver[Any]) -> bool:
+    """Whether the saver stores a config's metadata. Redis does not."""
+    return redis_client(saver) is None
+
+
 def may_ignore_case(saver: BaseCheckpointSaver[Any]) -> bool:
     """Whether the store may take two spellings of a thread id for one, as MySQL does by default."""
     return any(

@@ -27,6 +27,23 @@ class LostInput:
     """The config of the run that resumes the task."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AnswerRequest:
+    """What `authorize` is told about an answer that someone has sent."""
+
+    thread_id: str
+    id: str
+    """The question's id."""
+    question: Any
+    """The question's value, as it was shown."""
+    answer: Any
+    by: Any
+    """`config["metadata"]["answered_by"]` of the resume, or None."""
+    metadata: dict[str, Any]
+    """The metadata that the thread has stored, and not what the resume passes."""
+
+
+Authorize = Callable[[AnswerRequest], object]
 RestoreFactory = Callable[[LostInput], Any]
 QuestionKey = Callable[[Any], Any]
 
@@ -54,6 +71,7 @@ class OptionKeywords(TypedDict, total=False):
     match_questions: bool | QuestionKey
     protect_pauses: bool
     protect_answers: bool
+    authorize: Callable[[AnswerRequest], object] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +87,7 @@ class Options:
     protect_pauses: bool = True
     skips_waiting_tasks: bool = False  # `protect_pauses=True` was passed
     protect_answers: bool = True
+    authorize: Authorize | None = None
 
     @property
     def guards_new_input(self) -> bool:
@@ -152,6 +171,8 @@ def _checked(name: str, value: Any) -> object:
         return _checked_timeout(value)
     if name == "match_questions":
         return _checked_match(value)
+    if name == "authorize":
+        return _checked_authorize(value)
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False.")
     return value
@@ -164,6 +185,15 @@ def _checked_match(match: bool | QuestionKey) -> bool | QuestionKey:
             "of it that counts, as in lambda question: question['amount']."
         )
     return match
+
+
+def _checked_authorize(authorize: object) -> object:
+    if not (authorize is None or (callable(authorize) and not _is_async(authorize))):
+        raise TypeError(
+            "authorize must be a plain function that takes an AnswerRequest and returns True or "
+            "False, as in lambda request: request.by in reviewers."
+        )
+    return authorize
 
 
 def checked_ids(ids: object) -> list[str] | None:

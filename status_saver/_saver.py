@@ -10,6 +10,7 @@ import builtins
 import copy
 from collections.abc import (
     AsyncIterator,
+    Callable,
     Collection,
     Iterable,
     Iterator,
@@ -43,7 +44,15 @@ from ._locks.choose import Locks
 from ._locks.waiting import after_any_run, with_thread_lock
 from ._mirror import mirror, unmirrored
 from ._names import CONF
-from ._options import OptionKeywords, Options, QuestionKey, RestoreFactory, ThreadLock, check_saver
+from ._options import (
+    AnswerRequest,
+    OptionKeywords,
+    Options,
+    QuestionKey,
+    RestoreFactory,
+    ThreadLock,
+    check_saver,
+)
 from ._query.index import forget_thread
 from ._run.graph import GraphRun
 from ._run.run import Run
@@ -51,6 +60,7 @@ from ._run.run_lock import calling_lock
 from ._run.start import first_read
 from ._store.checkpoint_ids import id_after
 from ._store.command_writes import repeats_a_key, with_latest_values
+from ._store.metadata import kept_metadata
 from ._store.next_tasks import scheduled
 from ._store.put_writes import batches
 from ._store.records import Marker, Write, dump_record
@@ -87,6 +97,8 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             input before that work has finished, a replay of the same answer, and a resume without
             its lock. False allows these.
         scrub: By default, untracked values never reach the store. False leaves that to LangGraph.
+        authorize: A plain function that is called with an `AnswerRequest` for each new answer or
+            correction. If its result is false, the resume raises `NotAllowedError`.
     """
 
     def __new__(cls: type[Self], inner: object = None, *args: object, **kwargs: object) -> Self:
@@ -108,6 +120,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         match_questions: bool | QuestionKey | EllipsisType = ...,
         protect_pauses: bool | EllipsisType = ...,
         protect_answers: bool | EllipsisType = ...,
+        authorize: Callable[[AnswerRequest], object] | EllipsisType | None = ...,
     ) -> None:
         check_saver(inner)
         options = Options()
@@ -125,6 +138,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             match_questions=match_questions,
             protect_pauses=protect_pauses,
             protect_answers=protect_answers,
+            authorize=authorize,
         )
         self._set_up(inner, options)
 
@@ -164,6 +178,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             return io.run(self._read_for_run(reader.loop, config))
         if reader.edit and reader.edit.is_plain:
             return io.run(self._read_for_edit(reader.edit, config))
+        self._check_authorize_applies(reader, config)
         return _as_shown_to(reader, self.inner.get_tuple(config), config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -176,6 +191,7 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
             return await (io.shielded(io.detach(read)) if reader.loop.is_nested else read)
         if reader.edit and reader.edit.is_plain:
             return await io.arun(self._read_for_edit(reader.edit, config))
+        self._check_authorize_applies(reader, config)
         return _as_shown_to(reader, await self.inner.aget_tuple(config), config)
 
     def list(
@@ -189,7 +205,10 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         reader = caller.reader()
         self._attach_if_subgraph(reader.loop)  # a replayed subgraph finds its checkpoint this way
         checkpoints = self.inner.list(config, filter=filter, before=before, limit=limit)
-        return map(_as_history, checkpoints) if reader.for_state else checkpoints
+        if not reader.for_state:
+            return checkpoints
+        plain_keys = caller.callers_keys_without_reducer()
+        return (_as_history(saved, plain_keys) for saved in checkpoints)
 
     def alist(
         self,
@@ -203,7 +222,18 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         reader = caller.reader()
         self._attach_if_subgraph(reader.loop)
         checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
-        return _aas_history(checkpoints) if reader.for_state else checkpoints
+        if not reader.for_state:
+            return checkpoints
+        plain_keys = caller.callers_keys_without_reducer()
+        # `aget_state_history` always reads to the end.
+        return (_as_history(saved, plain_keys) async for saved in checkpoints)
+
+    def _check_authorize_applies(self, reader: caller.Reader, config: RunnableConfig) -> None:
+        if reader.unknown and self._options.authorize and caller.is_of_top_level_run(config):
+            raise RuntimeError(
+                "StatusSaver cannot see the run that is reading from it, so it cannot apply "
+                "authorize. Make StatusSaver the outermost wrapper."
+            )
 
     def _read_for_run(self, loop: Loop, config: RunnableConfig) -> io.Op[CheckpointTuple | None]:
         """A graph is starting. Its first read is where we attach a `GraphRun` to its loop."""
@@ -322,6 +352,8 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         if edit := caller.edit_in_progress():
             # Changed in place, because `update_state` derives task ids from its checkpoint.
             checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
+            kept = kept_metadata(edit.loaded_metadata, config)
+            metadata = cast(CheckpointMetadata, {**kept, **metadata})
             if self._options.scrub and edit.untracked:
                 checkpoint = Scrubber(edit.untracked).checkpoint(checkpoint)
         inner = self.inner
@@ -437,12 +469,9 @@ def _as_shown_to(
     return view(saved, latest=not config[CONF].get("checkpoint_id"), for_state=reader.for_state)
 
 
-def _as_history(saved: CheckpointTuple) -> CheckpointTuple:
-    return view(repaired(saved), latest=False, for_state=True)
-
-
-async def _aas_history(
-    checkpoints: AsyncIterator[CheckpointTuple],
-) -> AsyncIterator[CheckpointTuple]:
-    async for saved in checkpoints:  # `aget_state_history` always reads to the end
-        yield _as_history(saved)
+def _as_history(saved: CheckpointTuple, keys_without_reducer: Collection[str]) -> CheckpointTuple:
+    saved = repaired(saved)
+    if saved.pending_writes and repeats_a_key(saved.pending_writes):
+        writes = with_latest_values(saved.pending_writes, keys_without_reducer)
+        saved = saved._replace(pending_writes=writes)
+    return view(saved, latest=False, for_state=True)

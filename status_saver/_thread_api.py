@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.pregel import Pregel
 
 from . import _io as io
-from ._edit.cancel import cancel, who_cancels
+from ._edit.cancel import cancel
 from ._edit.rename import Renaming, rename_node
 from ._index.create import create_index, drop_index
 from ._index.events import Event
@@ -128,7 +128,7 @@ class ThreadMethods:
         Args:
             filter: Keys and values that the metadata of the question's thread must have.
             where: Only questions for which this function returns true.
-            older_than: Only questions that were asked at least this long ago.
+            older_than: Only questions that were asked this long ago, and have had no answer.
             oldest_first: Reverse the order.
             after: The `cursor` of the last question of the previous page.
             limit: The maximum number of questions.
@@ -161,6 +161,7 @@ class ThreadMethods:
         """What has happened to the questions of all threads, oldest first. This needs the index.
 
         Args:
+            filter: Keys and values that the event's metadata must have.
             after: The `cursor` of the last event that you have handled.
             since: Only events at or after this time.
             limit: The maximum number of events.
@@ -277,7 +278,7 @@ class ThreadMethods:
     ) -> io.Op[ThreadStatus]:
         config = head_config(thread)
         self._check_supported("runs", "cancel")
-        work = functools.partial(cancel, self.inner, config, ids, who_cancels(thread))
+        work = functools.partial(cancel, self.inner, thread, ids)
         return with_thread_lock(self._locks, config, self._options.lock_timeout, work)
 
     def _rename_node(

@@ -177,3 +177,13 @@ def test_a_terminal_is_shown_the_progress_of_indexing(app):
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
         assert b"Indexing threads: 2 of 2" in terminal.read(4096)
+
+
+@BOTH
+def test_events_can_be_filtered(app):
+    app.saver().create_index()
+    app.graph.invoke({"log": []}, config("c", tenant="other"))
+    found = objects("events", app.address, "--filter", "tenant=7")
+    assert [event["thread_id"] for event in found] == ["a", "b"]
+    found = objects("events", app.address, "--filter", "tenant=other", "--limit", "1")
+    assert [event["thread_id"] for event in found] == ["c"]

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from .support.command import run as run_command
-from .support.graphs import STRIPS, TYPED_ANSWERS
+from .support.graphs import STRIPS, TYPED_ANSWERS, fails
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("*/*.md"))]
@@ -130,3 +130,16 @@ def test_a_deadline_leaves_what_a_person_answers_at_the_same_moment(
     names[recipe](names["timedelta"](0))
     assert capsys.readouterr().out.endswith("order-2 was left: conflict\n")
     assert [record.answer for record in saver.list_answers("order-2")] == ["yes"]
+
+
+def test_a_failing_thread_does_not_end_the_deadline_job(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in blocks(ROOT / "docs/inbox.md"):
+        if language == "python" and "reject_late" not in names:
+            exec(code.partition("\n\n\n# Try it")[0], names)
+    answer, blip = names["answer"], fails()
+    names["answer"] = lambda *args, **kwargs: [blip(), answer(*args, **kwargs)]
+    names["reject_late"](names["timedelta"](0))
+    assert capsys.readouterr().out.endswith("order-3 was left: Boom()\n")
+    assert [question.thread_id for question in names["saver"].questions()] == ["order-3"]

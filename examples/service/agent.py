@@ -2,17 +2,17 @@
 
 import uuid
 from decimal import Decimal
-from typing import Any, NotRequired
+from typing import Any
 
-from langchain.agents import AgentState, create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain.tools import ToolRuntime, tool
+from langchain.agents import create_agent
+from langchain.tools import tool
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.pregel import Pregel
 
 from status_saver import StatusSaver, get_answer
+from status_saver.agents import ReviewMiddleware
 
 from .bank import transfer
 from .bills import Bill, read_request
@@ -55,27 +55,11 @@ class ScriptedModel(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
 
 
-class ReviewedState(AgentState):
-    approval_key: NotRequired[str]
-
-
-class Review(HumanInTheLoopMiddleware):
-    """The middleware asks in one node and the tool runs in another, so the state has the key."""
-
-    name = "HumanInTheLoopMiddleware"  # names the node; a new name would strand waiting threads
-    state_schema = ReviewedState
-
-    def after_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        update = super().after_model(state, runtime)
-        return update and {**update, "approval_key": get_answer().key}
-
-
 @tool
-async def pay(amount: Decimal, to: str, runtime: ToolRuntime) -> str:
+async def pay(amount: Decimal, to: str) -> str:
     """Pay a bill."""
     # If a worker dies in here, the sweep runs the tool again, with the same key.
-    key = f"{runtime.state['approval_key']}-{runtime.tool_call_id}"
-    await transfer(amount, to, idempotency_key=key)
+    await transfer(amount, to, idempotency_key=get_answer().key)
     return f"Paid {amount} to {to}."
 
 
@@ -84,5 +68,5 @@ def build_agent(saver: StatusSaver) -> Pregel:
         "allowed_decisions": ["approve", "reject"],
         "description": lambda call, state, runtime: "Pay {amount} to {to}?".format(**call["args"]),
     }
-    middleware = [Review(interrupt_on={"pay": review})]
+    middleware = [ReviewMiddleware(interrupt_on={"pay": review})]
     return create_agent(ScriptedModel(), [pay], middleware=middleware, checkpointer=saver)

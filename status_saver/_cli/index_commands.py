@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 import click
@@ -15,6 +16,7 @@ from .._index.catch_up import catch_up
 from .._index.create import create_index, drop_index, up_to_date_index
 from .._index.find import database_for_index
 from .._sql.saver_tables import count_all_threads
+from .._store.metadata import has_metadata
 from . import arguments, render
 from .progress import bar_of_threads
 from .serde import KEY_VARIABLE, UnreadableError
@@ -30,6 +32,7 @@ _CANNOT_READ = (
 
 @click.command()
 @arguments.db_argument
+@arguments.filter_option
 @click.option("--since", type=arguments.Time(), help="Only events since then: 2026-03-01, 2d.")
 @arguments.after_option
 @arguments.limit_option
@@ -37,6 +40,7 @@ _CANNOT_READ = (
 @arguments.json_option
 def events(
     db: str | None,
+    filters: Sequence[str],
     since: datetime | None,
     after: str | None,
     limit: int | None,
@@ -45,6 +49,7 @@ def events(
 ) -> None:
     """List what has happened to questions, oldest first. This needs the index."""
     printer = render.EventPrinter(as_json=as_json)
+    readings = arguments.filter_readings(filters)
     has_warned = False
     while True:
         # Opened anew each time, because a read-only SQLite file may be opened as a snapshot.
@@ -52,12 +57,13 @@ def events(
             if (problem := _catch_up(inner)) and not has_warned:
                 report([problem])
                 has_warned = True
-            found = ReadingSaver(inner, lock=None).events(
-                after=printer.last_cursor or after,
-                since=since,
-                limit=limit and limit - printer.count,
+            saver = ReadingSaver(inner, lock=None)
+            found = (
+                event
+                for event in saver.events(after=printer.last_cursor or after, since=since)
+                if any(has_metadata(event.metadata, reading) for reading in readings)
             )
-            printer.print(found)
+            printer.print(itertools.islice(found, limit and limit - printer.count))
         sys.stdout.flush()
         if not follow or printer.count == limit:
             return printer.finish()

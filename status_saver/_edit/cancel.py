@@ -16,7 +16,7 @@ from .. import _names as lg
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import Lock
 from .._options import Options
-from .._reads.through_saver import config_at, read_existing, read_history
+from .._reads.through_saver import config_at, head_config, read_existing, read_history
 from .._resume.acceptance import refusal_error
 from .._resume.context import ResumeContext
 from .._resume.history import History
@@ -27,6 +27,7 @@ from .._resume.thread_facts import ThreadFacts
 from .._store.checkpoint_ids import id_after
 from .._store.digest import UnserializedValue
 from .._store.marks import CANCELLED
+from .._store.metadata import own_keys
 from .._store.next_tasks import schedules_tasks, shows_triggers, tasks_by_id
 from .._store.pending_writes import PendingWrites, next_step_number
 from .._store.records import ToolProgress, Write
@@ -46,9 +47,10 @@ class Cancelled(NamedTuple):
 
 
 def cancel(
-    inner: io.Saver, config: RunnableConfig, ids: Collection[str] | None, by: Any, lock: Lock
+    inner: io.Saver, thread: str | RunnableConfig, ids: Collection[str] | None, lock: Lock
 ) -> io.Op[ThreadStatus]:
     """The caller holds the thread's `lock`."""
+    config = head_config(thread)
     saved = yield from read_existing(inner, config)
     if ids is not None:
         yield from _check_still_open(inner, config, saved, ids)
@@ -68,8 +70,10 @@ def cancel(
     metadata: Any = {"source": "update", "step": step_number, "parents": {}}
     metadata |= {key: value for key, value in saved.metadata.items() if key == lg.DELTA_COUNTERS}
     metadata[CANCELLED] = saved.checkpoint["id"]
-    if by is not None:
-        metadata["answered_by"] = by
+    if isinstance(thread, Mapping):
+        config["metadata"] = own_keys(thread.get("metadata") or {})
+        if (by := _who_cancels(thread)) is not None:
+            metadata["answered_by"] = by
     parent = saved.parent_config if result.is_sibling else saved.config
     parent = config_at(config, parent[lg.CONF].get("checkpoint_id") if parent else None)
     batches = [TaskWrites(result.updates, lg.NULL_TASK_ID)] if result.updates else []
@@ -77,10 +81,8 @@ def cancel(
     return thread_status(stored)
 
 
-def who_cancels(thread: str | RunnableConfig) -> Any:
+def _who_cancels(thread: RunnableConfig) -> Any:
     """The config's `answered_by`, as JSON can hold it, because it is stored in metadata."""
-    if not isinstance(thread, Mapping):
-        return None
     given = {**(thread.get(lg.CONF) or {}), **(thread.get("metadata") or {})}
     return json.loads(json.dumps(given.get("answered_by"), default=str))
 

@@ -1,21 +1,23 @@
-"""Building and storing the one checkpoint that an edit or a cancel makes."""
+"""Building and storing the one checkpoint that an edit or a cancel makes, or its new metadata."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 
 from .. import _io as io
 from .. import _names as lg
+from .._langgraph.opaque import with_opaque_objects
 from .._local_writes import note_write
 from .._locks.base import Lock
-from .._reads.through_saver import config_at
+from .._reads.through_saver import config_at, read_existing
+from .._store.metadata import kept_metadata, own_keys
 from .._store.next_tasks import schedules_tasks
 from .._store.pending_writes import PendingWrites, abandoned_by_leaving
 from .._store.records import Write, dump_record
-from .._store.thread_status import user_metadata
 from .carry import TaskWrites
 
 
@@ -62,8 +64,7 @@ def store(
         for key, version in checkpoint["channel_versions"].items()
         if old_versions.get(key) != version
     }
-    given_now = {*parent.get("metadata", ()), *parent[lg.CONF]}
-    kept = {key: value for key, value in user_metadata(old).items() if key not in given_now}
+    kept = kept_metadata(old.metadata, parent)
 
     if abandoned := abandoned_by_leaving(old):
         batches = [*batches, TaskWrites(*dump_record(abandoned))]
@@ -81,3 +82,17 @@ def store(
             yield from io.put_writes(inner, config, *batch)
         stored = yield from io.get(inner, config)
     return stored or CheckpointTuple(config, checkpoint, metadata, parent, [])
+
+
+def replace_metadata(
+    inner: io.Saver, config: RunnableConfig, own: Mapping[str, Any]
+) -> io.Op[None]:
+    """Store the config's checkpoint again, with `own` in place of the app's metadata."""
+    saved = yield from read_existing(with_opaque_objects(inner), config)
+    old = own_keys(saved.metadata)
+    metadata: Any = {key: value for key, value in saved.metadata.items() if key not in old}
+    parent_id = saved.parent_config[lg.CONF]["checkpoint_id"] if saved.parent_config else None
+    keys = {key: value for key, value in config[lg.CONF].items() if key != "run_id"}
+    parent = config_at({"configurable": keys}, parent_id)
+    yield from io.call(inner.put, inner.aput, parent, saved.checkpoint, metadata | own, {})
+    note_write(config[lg.CONF]["thread_id"])

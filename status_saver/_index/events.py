@@ -11,9 +11,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from .._sql.index_rows import EventRow
 from .._store.cursor import decode_cursor, encode_cursor
+from .._store.metadata import own_keys
 from .._store.pending_writes import as_questions, id_of
 from .._store.records import Answer, load_record, short_hash
-from .._store.thread_status import own_keys, parse_time
+from .._store.thread_status import parse_time
 
 EventKind = Literal["asked", "answered", "cancelled", "closed"]
 

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.constants import END
 from langgraph.pregel import Pregel
 
@@ -37,6 +38,7 @@ class EditInProgress(NamedTuple):
     """The untracked keys of the graph."""
     loaded_id: str
     """The id of the checkpoint that is being edited. Empty on a new thread."""
+    loaded_metadata: CheckpointMetadata
     gives_up_step: bool
     """The edit has `as_node=END`."""
 
@@ -109,7 +111,9 @@ def edit_in_progress() -> EditInProgress | None:
             saved = frame.f_locals.get("saved")
             loaded_id = saved.checkpoint["id"] if saved else ""
             gives_up_step = frame.f_locals.get("as_node") == END
-            return EditInProgress(untracked_keys(graph.channels), loaded_id, gives_up_step)
+            metadata = saved.metadata if saved else CheckpointMetadata()
+            untracked = untracked_keys(graph.channels)
+            return EditInProgress(untracked, loaded_id, metadata, gives_up_step)
         frame = frame.f_back
     return None
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -289,6 +289,12 @@ class Loop:
             self.raw.skip_done_tasks = True
         else:
             self.raw.is_replaying = False
+
+    def add_checkpoint_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Store these keys with each new checkpoint. Nodes and tracers do not see them."""
+        config = self.raw.checkpoint_config
+        merged = {**metadata, **config.get("metadata", {})}
+        self.raw.checkpoint_config = {**config, "metadata": merged}
 
     def unpin(self) -> None:
         """Before the input is applied: run as if the config had named no checkpoint."""

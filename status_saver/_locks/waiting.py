@@ -93,14 +93,33 @@ def with_thread_lock(
         callers_lease: The lease of the run whose node is calling. That node need not wait for it.
         resumes: See `Locks.lease`.
     """
+
+    def with_its_lock(lease: LockLease | None) -> io.Op[io.T]:
+        return work(lease.lock if lease else Lock(None))
+
+    return with_thread_lease(
+        locks, config, timeout, with_its_lock, callers_lease=callers_lease, resumes=resumes
+    )
+
+
+def with_thread_lease(
+    locks: Locks | None,
+    config: RunnableConfig,
+    timeout: float,
+    work: Callable[[LockLease | None], io.Op[io.T]],
+    *,
+    callers_lease: LockLease | None = None,
+    resumes: bool = True,
+) -> io.Op[io.T]:
+    """As `with_thread_lock`, for `work` that may hand the lease over to a run."""
     if locks is None:
-        return (yield from work(Lock(None)))
+        return (yield from work(None))
     lease = yield from locks.lease(config, is_async=(yield from io.is_async()), resumes=resumes)
     if callers_lease and callers_lease is lease.holder():
-        return (yield from work(callers_lease.lock))
+        return (yield from work(callers_lease))
     try:
         yield from wait_for_lock(lease, timeout)
-        result = yield from work(lease.lock)
+        result = yield from work(lease)
     except Exception:
         yield from io.call(lease.release, lease.arelease)
         raise

@@ -18,7 +18,8 @@ from .._sql.database import Database
 from .._sql.dialects import without_nones
 from .._sql.saver_tables import Page, threads_that_may_match
 from .._store.cursor import Position
-from .._store.thread_status import ThreadState, has_metadata, is_known_to_be_done
+from .._store.metadata import has_metadata
+from .._store.thread_status import ThreadState, is_known_to_be_done
 
 
 def scan_threads(

@@ -15,7 +15,7 @@ from .._index.events import Event, EventPosition, as_event, check_of, metadata_o
 from .._sql.index_rows import EventRow
 from .._sql.index_tables import Index
 from .._store.listed import sortable
-from .._store.thread_status import has_metadata
+from .._store.metadata import has_metadata
 from .search import check_filter, check_limit
 
 logger = logging.getLogger("status_saver")

@@ -92,6 +92,8 @@ class QuestionSearch(Search[Question]):
         question = self._last_read[1].get(position.id)
         if question is None or not self._is_old_enough(position_of(question)):
             return None
+        if question.correctable and self._older_than is not None:
+            return None  # a deadline must not overrule an answer that may have been acted on
         if not (yield from self._matches_filter(saved, candidate)):
             return None
         if self._where and not self._where(question):

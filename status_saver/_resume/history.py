@@ -77,6 +77,7 @@ class History:
         """
         self.head = head
         self.step = PendingWrites(head.pending_writes if head else None)
+        self.latest = latest or head
         self.edited = head is not None and _source(head) in EDIT_SOURCES
         # The thread has a later checkpoint than `head`, so this run is a replay or a fork.
         self.superseded = latest is not None and _id(latest) != _id(head)

@@ -14,6 +14,7 @@ class Refuse(NamedTuple):
 
 _CONTINUE = "graph.invoke(None, config)"
 _BY_ID = "Command(resume={id: answer})"
+_FOR_AGENTS = "In a chat with an agent, use status_saver.agents.send_message."
 _FORK = "fork from an earlier checkpoint to be asked again"
 
 # The answer is unclear.
@@ -147,9 +148,8 @@ NO_THREAD = Refuse(
 NEW_INPUT = Refuse(
     "new_input",
     f"is waiting for an answer, and new input would drop its question. First answer with {_BY_ID}. "
-    f"In a chat with an agent, answer with a rejection and pass interrupt_before=['model'], then "
-    f"send the message. In other graphs, saver.cancel(thread) also ends the question. To let "
-    f"new input withdraw questions, pass protect_pauses=False.",
+    f"{_FOR_AGENTS} In other graphs, saver.cancel(thread) also ends the question. To let new input "
+    f"withdraw questions, pass protect_pauses=False.",
 )
 _NO_SUCH_CHECKPOINT = (
     "has no checkpoint with the checkpoint_id in this config, so LangGraph would start the thread "
@@ -189,8 +189,8 @@ UNFINISHED = Refuse(
     "unfinished",
     f"has work left from an answer, because its run failed or stopped, and new input would drop "
     f"that work. Finish the work with saver.recover(graph, thread) if the worker died, or with "
-    f"{_CONTINUE}. To give the work up, call saver.cancel(thread). To let new input drop such "
-    f"work, pass protect_answers=False.",
+    f"{_CONTINUE}. To give the work up, call saver.cancel(thread). {_FOR_AGENTS} To let new "
+    f"input drop such work, pass protect_answers=False.",
 )
 
 

@@ -20,9 +20,6 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from .._store.next_tasks import scheduled, shows_triggers, tasks_by_id
 from .._store.pending_writes import PendingWrites
 
-# The nodes by which `create_agent` and `create_react_agent` call the model.
-_MODEL_NODES = ("model", "agent", "pre_model_hook")
-
 
 def has_unfinished_answer(saved: CheckpointTuple) -> bool | None:
     """What one checkpoint shows, walking back from the latest. None means: ask its parent."""
@@ -75,9 +72,14 @@ def only_model_call_is_left(latest: CheckpointTuple, answered: Checkpoint, messa
     has_new_messages = versions.get("messages") != answered["channel_versions"].get("messages")
     if step.answers or not (has_new_messages and _ends_with_all_results(messages)):
         return False
-    models = {*_MODEL_NODES, *_ran_last(answered)}
+    ran_last = _ran_last(answered)
     pending = (task.name for task in scheduled(latest.checkpoint, step.command_writes))
-    return all(name in models or name.endswith(".before_model") for name in pending)
+    return all(calls_the_model(name) or name in ran_last for name in pending)
+
+
+def calls_the_model(node: str) -> bool:
+    """Whether `create_agent` or `create_react_agent` begins a call of its model with this node."""
+    return node in ("model", "agent", "pre_model_hook") or node.endswith(".before_model")
 
 
 def _ends_with_all_results(messages: Any) -> bool:

@@ -19,10 +19,12 @@ from .._edit.conflicts import (
     has_paused_subgraph,
     part_digests,
 )
-from .._errors import ResumeError
+from .._errors import NotAllowedError, ResumeError
 from .._langgraph.loop import Loop
+from .._names import CONF
 from .._options import Options
 from .._resume.acceptance import accept, refusal_error
+from .._resume.authorize import check_allowed
 from .._resume.context import NO_CONFLICTS, EditConflicts, ResumeContext
 from .._resume.delivery import Accepted
 from .._resume.messages import Refuse
@@ -31,6 +33,7 @@ from .._resume.rules import decide
 from .._resume.thread_facts import ThreadFacts
 from .._resume.unfinished import only_model_call_is_left
 from .._store.digest import Reload, digest
+from .._store.metadata import user_metadata
 from .._store.next_tasks import tasks_by_id
 from .start import FirstRead
 
@@ -86,6 +89,7 @@ class Admission:
         accepted = accept(
             context, decision, at=io.now(), graph=self._loop.fingerprint, command=self._command
         )
+        self._authorize(context, accepted)
         for id in context.stale_ids if self._request.kind == "by id" else ():
             logger.warning("Thread %r: dropped the stale answer to %s.", self._loop.thread_id, id)
         if not self._may_skip_tasks(context, accepted):
@@ -94,6 +98,19 @@ class Admission:
         return Admitted(
             accepted, answered_ids, context.thread.step.correctable.keys() - answered_ids
         )
+
+    def _authorize(self, context: ResumeContext, accepted: Accepted) -> None:
+        latest = context.history.latest
+        if not (self._options.authorize and latest):
+            return
+        thread_id = str(latest.config[CONF]["thread_id"])
+        try:
+            check_allowed(
+                self._options.authorize, thread_id, accepted.answers, user_metadata(latest)
+            )
+        except NotAllowedError as error:
+            logger.warning("%s Its sender is %r.", error, context.thread.reviewer.name)
+            raise
 
     def _check_without_answer(self, conflicts: EditConflicts) -> None:
         history = self._first.history

@@ -7,7 +7,10 @@ its caller's context, so the variable also says which task the answer was for.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -24,8 +27,8 @@ from .tool_calls import current_call
 class _LastAnswer(NamedTuple):
     ns: str
     """The namespace of the task that received the answer."""
-    position: int
-    reply: Reply
+    record: Callable[[str], AnswerRecord]
+    """Makes the record, given the thread id. Most nodes never ask for it."""
 
 
 _last_answer: ContextVar[_LastAnswer | None] = ContextVar("last_answer", default=None)
@@ -58,7 +61,18 @@ def answer_is_returned(delivery: Delivery, task: Task, position: int, reply: Rep
     """Call this from within `interrupt()`, so that the variable is set in the caller's context."""
     if reply.tracked:
         delivery.consumed(reply.tracked)
-    _last_answer.set(_LastAnswer(task.ns, position, reply))
+    _last_answer.set(_LastAnswer(task.ns, functools.partial(_record_of, task.ns, position, reply)))
+
+
+@contextlib.contextmanager
+def acting_on(record: AnswerRecord | None) -> Iterator[None]:
+    """In this block, `get_answer()` returns a record from an earlier step."""
+    ns = get_config()[CONF]["checkpoint_ns"]
+    token = _last_answer.set(_LastAnswer(ns, lambda thread_id: record) if record else None)
+    try:
+        yield
+    finally:
+        _last_answer.reset(token)
 
 
 def get_answer() -> AnswerRecord:
@@ -91,16 +105,15 @@ def get_answer() -> AnswerRecord:
         raise LookupError(
             "get_answer() found no answer, because interrupt() has not returned one in this node, "
             "@task or tool. Call it right after interrupt(), and pass the key on to whatever "
-            "needs it."
+            "needs it. Behind HumanInTheLoopMiddleware, use status_saver.agents.ReviewMiddleware."
         )
-    return _record_of(keys[CONFIG_KEY_RUN].run.thread_id, last)
+    return last.record(keys[CONFIG_KEY_RUN].run.thread_id)
 
 
-def _record_of(thread_id: str, last: _LastAnswer) -> AnswerRecord:
-    reply = last.reply
+def _record_of(ns: str, position: int, reply: Reply, thread_id: str) -> AnswerRecord:
     source = (reply.tracked.record,) * 2 if reply.tracked else reply.source
     if source is None:  # the answer was not accepted through a `StatusSaver`
-        key = key_without_record(thread_id, last.ns, last.position)
+        key = key_without_record(thread_id, ns, position)
         return AnswerRecord(
             id=None, question=None, answer=reply.value, by=None, at=None, outcome="used", key=key
         )

@@ -319,6 +319,8 @@ class GraphRun:
             return
         self._unchanged_tasks.discard(task)
         how = how_task_ended(writes)
+        if how != "finished":
+            self._stays_at_loaded_checkpoint()
         if how == "paused":
             writes = self._task_paused(task, writes)
         elif how != "finished":
@@ -331,6 +333,11 @@ class GraphRun:
             self._keep_in_stream(task, writes, how, keep)
         else:
             keep(task, writes)
+
+    def _stays_at_loaded_checkpoint(self) -> None:
+        """A reassigned question must have its new team's metadata by the time it is stored."""
+        if not (self._has_moved_on or self._loop.is_nested):
+            self.run.store_new_metadata(self._queue)
 
     def _keep_in_stream(
         self, task: str, writes: Writes, how: TaskEnd, keep: Callable[[str, Writes], None]
@@ -457,6 +464,7 @@ class GraphRun:
         if self._loop.is_nested:
             self._subgraph_ended(how)
         else:
+            self._stays_at_loaded_checkpoint()
             self._asked_times.store()
             self.run.end(how, self._queue, has_moved_on=self._has_moved_on)
 

@@ -61,6 +61,7 @@ class Run:
         self._newest_checkpoint_id = first.latest_id
         self.tasks_at_breakpoints: set[str] = set()  # a subgraph below each has reached one
         self._has_logged_never_consumed = False
+        self._change_metadata = iter([first.change_metadata])  # any task's thread may take it
 
     @classmethod
     def for_lone_subgraph(cls, loop: Loop, options: Options, reload: Reload) -> Run:
@@ -79,6 +80,8 @@ class Run:
         loaded_id = loop.checkpoint["id"]
         admission = Admission(loop, self.first, self.options, self.matcher.reload)
         admission.before_input()
+        if self.first.kept_metadata:
+            loop.add_checkpoint_metadata(self.first.kept_metadata)
         if history.step.command_writes:
             loop.let_latest_update_win()
         if self.first.request.answers:
@@ -153,6 +156,10 @@ class Run:
             self.first.shown.run_failed()
 
     # Ending
+
+    def store_new_metadata(self, queue: WriteQueue) -> None:
+        if change := next(self._change_metadata, None):
+            queue.add_checkpoint_change(change)
 
     def leave_resumed_step(self, queue: WriteQueue) -> None:
         """The resumed step has ended, and its answers must reach no later step."""

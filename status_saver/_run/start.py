@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
+from .._edit.checkpoints import replace_metadata
+from .._habits import stores_metadata
 from .._langgraph.loop import Loop
 from .._locks.choose import ANY_STORE, Locks
 from .._locks.lease import LockLease
@@ -24,6 +26,7 @@ from .._reads.through_saver import (
     config_at,
     find_unfinished_answer,
     has_question_or_approved_work,
+    head_config,
     read_all_subgraphs,
     read_history,
     read_subgraphs,
@@ -33,6 +36,7 @@ from .._resume.history import History
 from .._resume.overlap import WaitingResume
 from .._resume.request import Request
 from .._store.digest import Reload
+from .._store.metadata import kept_metadata, metadata_after, user_metadata
 from .._store.paused_step import PausedStep
 from .._store.pending_writes import PendingWrites
 from .run_lock import NO_LOCK, HeldRunLock, RunLock, calling_lock
@@ -60,6 +64,10 @@ class FirstRead(NamedTuple):
     """The subgraphs that the tasks of `paused` have started."""
     unfinished_answer: CheckpointTuple | None = None
     """For new input: the checkpoint of an answer from which work is left."""
+    kept_metadata: Mapping[str, Any] = {}
+    """The thread's own keys that the caller does not pass. New checkpoints get them."""
+    change_metadata: io.Op[None] | None = None
+    """Stores the caller's new metadata on the loaded checkpoint, should the run stay there."""
 
 
 def first_read(
@@ -96,6 +104,7 @@ def first_read(
         answered = yield from find_unfinished_answer(inner, config, newest)
         return first._replace(unfinished_answer=answered)
 
+    first = _with_metadata(first, inner, config)
     named = yield from _read_named_checkpoint(inner, config, history)
     is_inside_latest = loop.pinned_inside and not history.superseded
     if named and is_inside_latest and (yield from _is_newest_edit(inner, named)):
@@ -114,6 +123,19 @@ def first_read(
         subgraphs = yield from read_subgraphs(inner, config, paused)
         return first._replace(paused=paused, subgraphs=subgraphs)
     return first
+
+
+def _with_metadata(first: FirstRead, inner: io.Saver, config: RunnableConfig) -> FirstRead:
+    latest = first.history.latest
+    if latest is None:
+        return first
+    stored = user_metadata(latest)
+    wanted = metadata_after(stored, config)
+    change = None
+    if wanted != stored and not first.history.superseded and stores_metadata(inner):
+        where = config_at(head_config(config), latest.checkpoint["id"])
+        change = replace_metadata(inner, where, wanted)
+    return first._replace(kept_metadata=kept_metadata(stored, config), change_metadata=change)
 
 
 def _read_named_checkpoint(

@@ -95,6 +95,12 @@ class WriteQueue:
             self._checkpoint_job = self._executor.submit(save, *args)
         return self._checkpoint_job
 
+    def add_checkpoint_change(self, change: io.Op[None]) -> None:
+        """`change` stores the current checkpoint again. Later writes wait for it."""
+        if not self._discards:
+            run = self._arun if self._is_async else self._run
+            self._checkpoint_job = self._executor.submit(run, change)
+
     def add_batch(self, args: SaveArgs, records: Records | None) -> _Job:
         """`args` are those of the saver's `put_writes`. `records` are stored first."""
         save = self._hooks.save_writes

@@ -16,9 +16,10 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from .._names import CONF
 from .cursor import decode_cursor, encode_cursor
+from .metadata import user_metadata
 from .next_tasks import tasks_by_id
 from .pending_writes import PendingWrites, id_of
-from .thread_status import listed_questions, parse_time, user_metadata
+from .thread_status import listed_questions, parse_time
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

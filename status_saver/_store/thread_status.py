@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, get_args
@@ -12,9 +11,10 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Interrupt
 
-from .._names import CONF, DELTA_COUNTERS, EDIT_SOURCES, TASKS
+from .._names import CONF, EDIT_SOURCES, TASKS
 from .cursor import Position
 from .marks import cancelled_checkpoint_id, split_loss
+from .metadata import user_metadata
 from .next_tasks import ScheduledTask, shows_triggers, tasks_by_id
 from .pending_writes import PendingWrites, TaskStatus, error_handlers, id_of
 from .records import LaterFormatError, Write
@@ -22,12 +22,6 @@ from .records import LaterFormatError, Write
 ThreadState = Literal["waiting", "failed", "pending", "done"]
 StateReason = Literal["running", "breakpoint", "edited", "stopped", "unknown", "cancelled"]
 STATES: tuple[ThreadState, ...] = get_args(ThreadState)
-
-_LANGGRAPH_METADATA = {"source", "step", "parents", "writes", DELTA_COUNTERS, "thread_id"}
-# These describe one run. A resume with the last `run_id` would be taken for that same run, and one
-# with the last `answered_by` would go on record under the wrong name.
-_RUN_METADATA = {"run_id", "answered_by", "takes_over_from"}
-_PRIVATE_PREFIXES = ("__", "checkpoint_", "langgraph_", "ls_", "lc_")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,31 +91,6 @@ def last_activity(saved: CheckpointTuple) -> datetime:
 
 def parse_time(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))  # Python 3.10 does not know "Z"
-
-
-def user_metadata(saved: CheckpointTuple) -> dict[str, Any]:
-    """The metadata that the app put on a checkpoint, and that describes the whole thread."""
-    return own_keys(saved.metadata)
-
-
-def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in metadata.items()
-        if key not in _LANGGRAPH_METADATA and key not in _RUN_METADATA
-        if not key.startswith(_PRIVATE_PREFIXES)
-    }
-
-
-def has_metadata(metadata: Mapping[str, Any], filter: Mapping[str, Any]) -> bool:
-    """None also matches a missing key, and a dict matches a dict that has at least its items."""
-
-    def matches(found: Any, wanted: Any) -> bool:
-        if isinstance(found, Mapping) and isinstance(wanted, Mapping):
-            return has_metadata(found, wanted)
-        return bool(found == wanted)
-
-    return all(matches(metadata.get(key), wanted) for key, wanted in filter.items())
 
 
 def may_have_stopped(saved: CheckpointTuple, step: PendingWrites) -> bool:

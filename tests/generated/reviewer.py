@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from langgraph.types import Command
 
-from status_saver import ResumeError, StaleResumeError, ThreadWaitingError
+from status_saver import NotAllowedError, ResumeError, StaleResumeError, ThreadWaitingError
 
 from ..support.graphs import UNKNOWN_ID, Boom, config
 from .building import build
@@ -25,7 +25,10 @@ class Reviewer:
         self.world = World()
         self.store = UnsteadyStore(app, is_slow=random.random() < 0.1)
         builder = build(plan, self.world, app.is_async)
-        self.g = app.compile(builder, plan.stop_before, plan.stop_after, **options)
+        self.has_rule = Random(seed).random() < 0.4
+        rule = {"authorize": self.may_answer} if self.has_rule else {}
+        self.g = app.compile(builder, plan.stop_before, plan.stop_after, **options, **rule)
+        self.allowed = []  # the answers that `may_answer` has let through
         self.sent = {}  # the question that each answer was given for
         self.notes = []
         self.numbers = itertools.count()
@@ -33,7 +36,7 @@ class Reviewer:
         self.follower = Follower(app, self.world, Random(seed)) if has_index else None
 
     def work(self):
-        self.run({"where": "t"})
+        self.run({"where": "t"}, requester="R")
         operations = [self.answer] * 4 + [self.answer_badly, self.answer_during_an_outage] * 2
         operations += [self.click_again, self.answer_a_typo, self.go_on, self.add_a_note]
         operations += [self.click_without_an_id, self.contradict_a_colleague]
@@ -43,6 +46,8 @@ class Reviewer:
             operations.append(self.raise_a_price)
         if self.options.get("protect_pauses", True):
             operations.append(self.send_a_message)
+        if self.has_rule:
+            operations += [self.answer_as_the_requester] * 2
         for step in range(120):
             self.status = self.app.status()
             self.listed = sorted(self.status.interrupts, key=lambda q: q.value["name"])
@@ -81,7 +86,33 @@ class Reviewer:
         was_received = any(answer in self.world.seen for answer in command.resume.values())
         return was_received and self.app.status().state == "failed"
 
+    def may_answer(self, request):
+        question = self.sent[request.answer]
+        assert (request.id, request.question) == (question.id, question.value)
+        if request.by == request.metadata["requester"] or request.answer.startswith("forbidden"):
+            return False
+        self.allowed.append(request.answer)
+        return True
+
     # Operations
+
+    def answer_as_the_requester(self):
+        """Or, beside another person's answer, give one that nobody may give."""
+        is_requester = self.random.random() < 0.5
+        last = {record.id: record.by for record in self.app.answers()}
+        chosen = [question for question in self.listed if last.get(question.id, "A") == "A"][:2]
+        answers = {}
+        for question in chosen:
+            word = "good" if is_requester or question is not chosen[-1] else "forbidden"
+            answers[question.id] = f"{word} {next(self.numbers)}"
+            self.sent[answers[question.id]] = question
+        if answers:
+            by = "R" if is_requester else "A"
+            metadata = {"answered_by": by, "takes_over_from": "A", "requester": "someone else"}
+            self.g.refused(
+                NotAllowedError, Command(resume=answers), {**THREAD, "metadata": metadata}
+            )
+            self.allowed = [answer for answer in self.allowed if answer not in answers.values()]
 
     def answer(self, quality="good"):
         chosen = self.random.sample(self.listed, self.random.randint(1, len(self.listed)))
@@ -181,6 +212,8 @@ class Reviewer:
             self.follower.check(self.status)
 
     def check_nodes(self):
+        assert not self.has_rule or self.world.seen.keys() <= set(self.allowed)
+        assert len(set(self.allowed)) == len(self.allowed)
         for answer, questions in self.world.seen.items():
             assert all(question == self.sent[answer].value for question in questions), answer
         charged = collections.Counter(map(repr, self.world.charges.values()))
@@ -189,6 +222,7 @@ class Reviewer:
 
     def check_status(self):
         state = self.g.state()
+        assert self.status.metadata == {"requester": "R"}
         assert sorted(state.next) == sorted(self.status.next)
         assert state.values.get("notes", []) == self.notes
         in_state = {question.id: question.value for question in state.interrupts}

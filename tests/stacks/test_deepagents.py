@@ -7,10 +7,18 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langgraph.types import Command
 
-from status_saver import AmbiguousResumeError, StaleResumeError, ThreadWaitingError
+from status_saver import (
+    AmbiguousResumeError,
+    StaleResumeError,
+    ThreadWaitingError,
+    agents,
+    get_answer,
+)
 
 from ..support.app import Graph
+from ..support.graphs import config
 from ..test_agents import Scripted
+from ..test_send_message import assert_valid
 from .payer import ALL_OPTIONS, NO, YES, amount
 
 
@@ -19,7 +27,7 @@ class Delegating(Scripted):
         calls = [
             {"name": "task", "args": {"description": "pay", "subagent_type": name}, "id": name}
             for name in self.turns
-            if messages[-1].type == "human"
+            if len([m for m in messages if m.type != "system"]) == 1
         ]
         return ChatResult(generations=[ChatGeneration(message=AIMessage("ok", tool_calls=calls))])
 
@@ -74,3 +82,38 @@ def test_a_message_leaves_a_subagents_question_and_cancel_ends_it(app):
     app.call(g.graph.checkpointer, "cancel", app.status().config)
     assert g.refused(StaleResumeError, Command(resume={id: YES})).reason == "cancelled"
     assert ([m.type for m in g.state().values["messages"]], paid) == (["human", "ai"], [])
+
+
+@pytest.mark.parametrize("may_reject", [True, False])
+def test_send_message_keeps_what_a_subagent_has_paid(app, may_reject):
+    rule = {"authorize": lambda request: may_reject or request.answer == YES}
+    g, paid = deep_agent(app, rule, rent=[[10], [9000]], power=[[20]])
+    g.resume({waiting(app)[10]: YES})
+    messages = app.call(agents, "send_message", g.graph, config(), "stop")["messages"]
+    assert_valid(messages)
+    replies = {m.tool_call_id: m.content for m in messages if m.type == "tool"}
+    assert (paid, messages[-2].content, app.status().state) == ([10], "stop", "done")
+    if may_reject:
+        assert replies == {"rent": "done", "power": "done"}
+    else:
+        assert ["wire has returned: sent" in replies[id] for id in ("rent", "power")] == [
+            True,
+            False,
+        ]
+
+
+def test_a_deep_agents_reviewed_tool_has_a_key(app):
+    keys = []
+
+    @tool
+    def wire(amount: int) -> str:
+        """Send money."""
+        keys.append(get_answer().key)
+        return "sent"
+
+    review = agents.ReviewMiddleware(interrupt_on={"wire": True})
+    model = Scripted(turns=[[10]])
+    g = Graph(app, create_deep_agent(model, [wire], middleware=[review], checkpointer=app.saver()))
+    app.call(agents, "send_message", g.graph, config(), "pay")
+    g.resume({waiting(app)[10]: YES})
+    assert keys == [f"{app.answers()[0].key}-0-10"]

@@ -173,7 +173,7 @@ class Forwarding(BaseCheckpointSaver):
         await self.inner.adelete_thread(thread_id)
 
     def __getattr__(self, name):
-        if name.removeprefix("a") not in ("cancel", "questions"):
+        if name.removeprefix("a") not in ("cancel", "questions", "list_answers"):
             raise AttributeError(name)
         return getattr(self.inner, name)
 
