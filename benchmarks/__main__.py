@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support import servers
 
-from . import costs, index, load, peer, ratios, rough, search, soak
+from . import costs, index, load, peer, ratios, retention, rough, search, soak
 
 PARTS = {
     "ratios": ratios.run,
@@ -20,6 +20,8 @@ PARTS = {
     "index": index.reads,
     "triggers": index.approval,
     "status": search.status,
+    "prune": retention.prune,
+    "purge": retention.purge,
     "soak": soak.run,
     "rough": rough.run,
     "million": index.million,

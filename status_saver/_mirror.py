@@ -1,4 +1,4 @@
-"""A proxy class for each kind of inner saver, with exactly that saver's capabilities.
+"""A proxy class for each kind of inner saver, with that saver's capabilities, and `prune`.
 
 LangGraph's server decides whether a saver can `prune`, for example, by checking whether its class
 overrides that method of `BaseCheckpointSaver`. And `__getattr__` cannot forward such a method,
@@ -14,6 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from ._retention.removers import prunes_itself
 
 # Read from the installed base class, so that methods added in later releases are forwarded too.
 _METHODS = tuple(
@@ -31,6 +33,7 @@ _DUNDERS = (
 def mirror(proxy: type, inner: BaseCheckpointSaver[Any]) -> type:
     """The subclass of `proxy` that stands for `inner`."""
     names = [name for name in _METHODS if _overrides(inner, name)]
+    names += ["prune", "aprune"] if prunes_itself(inner) else []
     names += [name for name in _DUNDERS if hasattr(type(inner), name)]
     return _subclass(unmirrored(proxy), frozenset(names))
 

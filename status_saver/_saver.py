@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import logging
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -34,7 +35,9 @@ from typing_extensions import Unpack
 from . import _io as io
 from . import _selftest
 from ._edit.update_state import plan_edit
+from ._errors import ThreadBusyError
 from ._habits import repaired
+from ._index.retain import forget_thread
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
@@ -53,7 +56,7 @@ from ._options import (
     ThreadLock,
     check_saver,
 )
-from ._query.index import forget_thread
+from ._retention.prune import checked_thread_ids, prune
 from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.run_lock import calling_lock
@@ -67,6 +70,8 @@ from ._store.records import Marker, Write, dump_record
 from ._store.state_view import view
 from ._thread_api import ThreadMethods
 from ._untracked.losses import Scrubber
+
+logger = logging.getLogger("status_saver")
 
 Self = TypeVar("Self", bound="StatusSaver")
 
@@ -371,15 +376,47 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
         return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
 
     def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
-        """Delete a thread. Raises `ThreadBusyError` if a run still has it after `lock_timeout`."""
-        return cast(None, io.run(self._delete_thread(thread_id, args, kwargs)))
+        """Erase a thread and its events. Waits for a run, up to `lock_timeout`."""
+        timeout = self._options.lock_timeout
+        return cast(None, io.run(self._delete_thread(thread_id, timeout, args, kwargs)))
 
     async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
         """`delete_thread`, for `await`."""
-        return cast(None, await io.arun(self._delete_thread(thread_id, args, kwargs)))
+        timeout = self._options.lock_timeout
+        return cast(None, await io.arun(self._delete_thread(thread_id, timeout, args, kwargs)))
+
+    def prune(
+        self, thread_ids: Iterable[str], *, strategy: str = "keep_latest", **options: Any
+    ) -> None:
+        """Delete the checkpoints that these threads need only for time travel.
+
+        Their questions, answers, keys and unfinished work stay. A busy thread is skipped.
+
+        Args:
+            strategy: "delete" erases each thread instead, as `delete_thread` does.
+            options: For a saver that has a `prune` with further arguments.
+        """
+        io.run(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
+
+    async def aprune(
+        self, thread_ids: Iterable[str], *, strategy: str = "keep_latest", **options: Any
+    ) -> None:
+        """`prune`, for `await`."""
+        await io.arun(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
+
+    def _prune(
+        self, thread_ids: builtins.list[str], strategy: str, options: Mapping[str, Any]
+    ) -> io.Op[None]:
+        if strategy == "keep_latest":
+            return (yield from prune(self.inner, self._locks, thread_ids, options))
+        for thread_id in thread_ids:
+            try:
+                yield from self._delete_thread(thread_id, 0, (), {})
+            except ThreadBusyError:
+                logger.warning("Thread %r is busy, and was not deleted.", thread_id)
 
     def _delete_thread(
-        self, thread_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, thread_id: str, timeout: float, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> io.Op[object]:
         """Some savers return a value, although the base class does not."""
 
@@ -389,7 +426,6 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
                 lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
             )
 
-        timeout = self._options.lock_timeout
         lease = calling_lock().lease
         result = yield from after_any_run(
             self._locks, {CONF: {"thread_id": thread_id}}, timeout, delete, lease

@@ -38,7 +38,8 @@ def test_each_run_of_a_thread_may_be_wrapped_or_bare(app, bare):
     second.resume({second.id_of("one"): 1, second.id_of("three"): 3})
     assert app.compile(builder).waiting == ["two"]
     if bare == (bare[0], False, True) and not NUMBERED_IDS:
-        third.invoke(None)  # it does not know the id that we made, and asks again under its own
+        # It does not know the id that we made, and asks again under its own.
+        third.invoke(None, durability="sync")
     assert third.answer("two", 2)["log"] == ["one=1", "two=2", "three=3"]
 
 

@@ -65,18 +65,23 @@ async def test_the_conformance_report_is_that_of_the_bare_saver(store, address):
         return {name: {**result, "failures": None} for name, result in results.items()}
 
     wrapped = await report(StatusSaver)
-    assert wrapped == await report(lambda saver: saver)
+    bare = await report(lambda saver: saver)
+    if prune := wrapped.pop("prune", None):  # which we add
+        assert (prune["tests_passed"] > 0, prune["tests_failed"]) == (True, 0)
+        del bare["prune"]
+    assert wrapped == bare
     assert wrapped["put_writes"]["tests_passed"] > 0
 
 
 @pytest.mark.parametrize("inner", [InMemorySaver(), SyncOnly(), SqliteSaver(None)], ids=type)
-def test_it_overrides_exactly_what_its_saver_overrides(inner):
+def test_it_overrides_what_its_saver_overrides_and_adds_only_prune(inner):
     def overridden(saver):
         base = BaseCheckpointSaver
         return {n for n in BASE_METHODS if getattr(type(saver), n) is not getattr(base, n)}
 
     saver = StatusSaver(inner)
-    assert overridden(saver) == overridden(inner)
+    added = set() if isinstance(inner, SyncOnly) else {"prune", "aprune"}.intersection(BASE_METHODS)
+    assert overridden(saver) == overridden(inner) | added
     assert hasattr(saver, "__enter__") == hasattr(inner, "__enter__")
     assert isinstance(saver, StatusSaver) and saver.inner is inner and saver
 
@@ -85,7 +90,7 @@ def test_it_overrides_exactly_what_its_saver_overrides(inner):
     "name",
     sorted(
         set(BASE_METHODS)
-        - {a + n for a in ("", "a") for n in ("get_tuple", "list", "put", "put_writes")}
+        - {a + n for a in ("", "a") for n in ("get_tuple", "list", "put", "put_writes", "prune")}
     ),
 )
 async def test_every_other_method_of_the_base_class_is_forwarded(name):

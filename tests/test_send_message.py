@@ -212,6 +212,15 @@ def test_approved_calls_that_have_not_run(app, stop, finish):
     assert (chat.says_hello(finish_approved=finish), chat.paid) == expected
 
 
+def test_a_call_that_the_model_made_after_an_approval_is_not_approved(app):
+    chat = Chat(app, "batched")
+    chat.send("pay 10")
+    chat.model.before_replying = lambda: ["20"]
+    chat.invoke(chat.approval(), interrupt_after=["model"])
+    chat.model.before_replying = lambda: None
+    assert (chat.says_hello(), chat.paid) == (["sent 10", "closed"], [10])
+
+
 def test_a_message_passes_no_breakpoint_of_the_agent(app):
     chat = Chat(app, "batched")
     chat.graph.interrupt_before_nodes = ["tools"]

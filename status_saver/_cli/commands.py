@@ -11,7 +11,7 @@ from typing import TypeVar
 import click
 
 from .. import StatusSaver
-from . import index_commands, listings, render
+from . import index_commands, listings, render, retention_commands
 from .arguments import DATABASE_VARIABLE, check_text, database, json_option
 from .stores import open_saver
 from .text import CommandError
@@ -34,11 +34,20 @@ def run(arguments: Sequence[str]) -> int:
 
 
 @click.group(
-    commands=[listings.threads, listings.questions, index_commands.events, index_commands.index],
+    commands=[
+        listings.threads,
+        listings.questions,
+        index_commands.events,
+        index_commands.index,
+        retention_commands.prune,
+        retention_commands.purge,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:
-    """Find the LangGraph threads that wait for a person, or have failed. No thread is changed.
+    """Find the LangGraph threads that wait for a person, or have failed.
+
+    Only prune and purge change threads.
 
     DB is a SQLite path, a sqlite:/// URL, or a Postgres URI or conninfo. Leave it out to use
     $STATUS_SAVER_DB. Set $LANGGRAPH_AES_KEY to open encrypted rows.

@@ -1,4 +1,4 @@
-"""The subcommands `events` and `index`, which are the only ones that write."""
+"""The subcommands `events` and `index`."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def create(db: str | None) -> int:
     """Add the index to the database. It is safe to repeat this, and to stop it."""
     with _opened(db) as inner:
         with bar_of_threads(
-            lambda: io.run(count_all_threads(database_for_index(inner)))
+            lambda: io.run(count_all_threads(database_for_index(inner))), "Indexing"
         ) as advance:
             io.run(create_index(inner, advance))
         problem = _catch_up(inner)

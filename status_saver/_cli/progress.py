@@ -20,8 +20,8 @@ def count_of_threads(*, streams_results: bool) -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
-def bar_of_threads(count_all: Callable[[], int]) -> Iterator[Callable[[int], None]]:
-    text = "Indexing threads: {task.completed:,} of {task.total:,}"
+def bar_of_threads(count_all: Callable[[], int], verb: str) -> Iterator[Callable[[int], None]]:
+    text = verb + " threads: {task.completed:,} of {task.total:,}"
     with _progress(False, BarColumn(), text) as progress:
         total = 0 if progress.disable else count_all()
         task = progress.add_task("", total=total)

@@ -38,6 +38,11 @@ class PlainSerializer(SerializerProtocol):
             except ValueError:
                 raise CommandError(f"{KEY_VARIABLE} must be 16, 24 or 32 bytes long.") from None
 
+    def with_opaque_objects(self) -> SerializerProtocol:
+        """A serializer that loads each object as its bytes, and so can store it unchanged."""
+        serde = _OpaqueSerializer()
+        return EncryptedSerializer(self._encrypted.cipher, serde) if self._encrypted else serde
+
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         raise NotImplementedError("What this serializer loads has lost its classes.")
 
@@ -68,6 +73,22 @@ class PlainSerializer(SerializerProtocol):
             return self._encrypted.cipher.decrypt(cipher, raw)
         except (ValueError, AssertionError):
             raise UnreadableError(f"its rows are encrypted, and not with {KEY_VARIABLE}") from None
+
+
+class _OpaqueSerializer(SerializerProtocol):
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        return "msgpack", ormsgpack.packb(obj, option=ormsgpack.OPT_NON_STR_KEYS)
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        kind, raw = data
+        if kind == "msgpack":
+            return _unpack(raw, ormsgpack.Ext)
+        if kind in ("null", "bytes"):
+            return None if kind == "null" else raw
+        raise UnreadableError(f"it holds a value stored as {kind!r}, which the command cannot copy")
+
+    dumps = dumps_typed
+    loads = loads_typed
 
 
 def _unpack(raw: bytes, load_object: Callable[[int, bytes], Any]) -> Any:

@@ -27,7 +27,7 @@ from .._names import CONF
 from .._reads.in_bulk import read_in_bulk
 from .._reads.through_saver import head_config, read_questions
 from .._sql.database import Row, is_database_error
-from .._sql.index_rows import CHECKPOINT, LogRow, NewRows, Progress
+from .._sql.index_rows import CHECKPOINT, RECHECK, LogRow, NewRows, Progress
 from .._sql.index_tables import Index
 from .._store.listed import sortable
 from .._store.thread_status import parse_time, thread_status
@@ -178,7 +178,9 @@ class _Batch:
             waiting = rows if deleted_at is None else []
             self._log_ids += done_ids - {row.id for row in waiting if row.lacks_its_checkpoint}
             self._thread_ids.append(id)
-            self._deleted.append(id)
+            # A write alone proves no deletion: a purged thread may be starting again.
+            if deleted_at is not None or any(row.kind in (None, RECHECK) for row in rows):
+                self._deleted.append(id)
             return
 
         is_deleted = deleted_at is not None

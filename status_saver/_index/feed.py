@@ -112,7 +112,7 @@ class ThreadFeed:
     def add_checkpoint(self, checkpoint: Change, early_writes: Sequence[Change] = ()) -> None:
         """`early_writes` were stored before their checkpoint, as an edit stores what it carries."""
         carried = {id for write in early_writes for id in write.question_ids}
-        for question in list(self.followed.values()):
+        for question in self._in_order():
             if question.checkpoint_id >= checkpoint.checkpoint_id:
                 continue
             if question.id in carried:
@@ -128,13 +128,13 @@ class ThreadFeed:
             self._add_record(write, *write.record)
             return
         # The task has ended, and a run takes back an answer before it stores that.
-        for question in self.followed.values():
+        for question in self._in_order():
             if question.answer and write.task in question.answer.tasks:
                 self._confirm(question, has_failed=write.has_failed)
         if write.listed is not None:
             self._add_questions(write, write.listed)
         elif write.has_finished:
-            for question in list(self.followed.values()):
+            for question in self._in_order():
                 if write.task in question.tasks:
                     question.is_correctable = False
                     if not question.has_answer:
@@ -142,15 +142,19 @@ class ThreadFeed:
 
     def end_unlisted(self, change: Change) -> None:
         """End the questions that no task lists, and that have had no answer."""
-        for question in list(self.followed.values()):
+        for question in self._in_order():
             is_open = question.is_announced and not (question.has_answer or question.answer)
             if is_open and not question.tasks:
                 self._end(question, change)
 
+    def _in_order(self) -> list[Followed]:
+        """The same order, whether the questions were loaded from the index or have just come."""
+        return sorted(self.followed.values(), key=lambda each: (each.asked_at, each.id))
+
     def _add_questions(self, write: Change, listed: Sequence[Listed]) -> None:
         task = str(write.task)
         ids = {each.id for each in listed}
-        for question in list(self.followed.values()):
+        for question in self._in_order():
             if task in question.tasks and question.id not in ids:
                 question.tasks.remove(task)
                 question.is_correctable = False

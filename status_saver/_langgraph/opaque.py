@@ -1,9 +1,9 @@
 """Reads a checkpoint without deserializing the app's objects, so that it can be stored again.
 
-`cancel` copies the state into a new checkpoint. LangGraph's serializer loads an object as a plain
-dict if it cannot import the class, or if the class is not on its allowlist (under
-LANGGRAPH_STRICT_MSGPACK only the graph's own copy of the saver has that list). Storing such a dict
-would replace the object for good.
+`cancel` copies the state into a new checkpoint, and `prune` copies questions and answers.
+LangGraph's serializer loads an object as a plain dict if it cannot import the class, or if the
+class is not on its allowlist (under LANGGRAPH_STRICT_MSGPACK only the graph's own copy of the saver
+has that list). Storing such a dict would replace the object for good.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ def with_opaque_objects(saver: io.Saver) -> io.Saver:
 
 
 def _opaque(serde: object) -> object:
+    if own := getattr(serde, "with_opaque_objects", None):  # the command's serializer
+        return own()
     if isinstance(serde, EncryptedSerializer):
         clone = copy.copy(serde)
         vars(clone)["serde"] = _opaque(serde.serde)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal
 
 from langchain_core.runnables import RunnableConfig
@@ -22,6 +22,7 @@ Advice = Literal["try", "not yet", "stop waiting"]
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
+_GROUP_SECONDS = 0.05  # far less than new input waits for a lock, before it starts without
 _QUICK_REPLY_TIMEOUT = 1.0  # for work that can do without the lock
 
 
@@ -128,6 +129,37 @@ def with_thread_lease(
         return result
     finally:
         lease.end()  # after Ctrl-C or a cancellation, when we must not wait for the release
+
+
+def with_free_locks(
+    locks: Locks | None, thread_ids: Sequence[str], work: Callable[[Collection[str]], io.Op[None]]
+) -> io.Op[int]:
+    """Call `work` with the threads whose locks are free, in groups. Returns how many were not."""
+    if locks is None:
+        yield from work(thread_ids)
+        return 0
+    is_async = yield from io.is_async()
+    left = list(thread_ids)
+    busy = 0
+    while left:
+        leases: list[LockLease] = []
+        taken = set()
+        deadline = time.monotonic() + _GROUP_SECONDS
+        try:
+            while left and (not leases or time.monotonic() < deadline):
+                config: RunnableConfig = {CONF: {"thread_id": left.pop()}}
+                lease = yield from locks.lease(config, is_async=is_async, resumes=False)
+                leases.append(lease)
+                if (yield from lease.take(LOCK_REPLY_TIMEOUT)):
+                    taken.add(lease.thread_id)
+            yield from work(taken)
+        finally:
+            for lease in leases:
+                lease.end()
+        for lease in leases:
+            yield from io.call(lease.release, lease.arelease)
+        busy += len(leases) - len(taken)
+    return busy
 
 
 def after_any_run(

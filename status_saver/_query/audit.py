@@ -7,6 +7,7 @@ from langchain_core.runnables import RunnableConfig
 from .. import _io as io
 from .._habits import lists_everything
 from .._names import CONF, RESUME
+from .._reads.ancestors import Ancestors
 from .._reads.through_saver import scan_thread, unknown_thread
 from .._reads.without_state import read_special_writes
 from .._sql.database import Database
@@ -22,6 +23,8 @@ def list_answers(inner: io.Saver, config: RunnableConfig) -> io.Op[list[AnswerRe
         writes = yield from read_special_writes(database, thread_id, [RESUME])
         for checkpoint_id in writes:
             log.add_writes(thread_id, checkpoint_id, writes[checkpoint_id])
+        # Second, because a prune stores its stubs before it deletes.
+        log.add_archive((yield from Ancestors(inner, config).archive()))
         exists = bool(writes) or (yield from thread_exists(database, thread_id))
     else:
         yield from scan_thread(inner, config, log.add)

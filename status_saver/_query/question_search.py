@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable
-from datetime import datetime, timezone
 
 from langgraph.checkpoint.base import CheckpointTuple
 
@@ -23,7 +22,7 @@ from .._store.records import LaterFormatError
 from .._store.thread_status import ThreadState
 from .candidates import scan_threads
 from .read_ahead import ReadAhead
-from .search import Candidate, Criteria, OpenIndex, Search, log_skipped
+from .search import Candidate, Criteria, OpenIndex, Search, log_skipped, time_before
 
 _MAY_LIST_QUESTIONS: frozenset[ThreadState] = frozenset({"waiting", "failed"})
 
@@ -106,8 +105,4 @@ class QuestionSearch(Search[Question]):
 
     def _asked_by(self) -> str | None:
         """The latest time at which a matching question can have been asked."""
-        if self._older_than is None:
-            return None
-        now = datetime.now(timezone.utc)
-        all_of_time = now - datetime(1, 1, 2, tzinfo=timezone.utc)
-        return sortable(now - min(self._older_than, all_of_time))
+        return None if self._older_than is None else sortable(time_before(self._older_than))

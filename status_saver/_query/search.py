@@ -12,7 +12,7 @@ import collections
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -51,10 +51,8 @@ class Criteria:
     def __post_init__(self) -> None:
         check_filter(self.filter)
         check_limit(self.limit)
-        if not isinstance(self.older_than, timedelta | None):
-            raise TypeError("older_than must be a timedelta, such as timedelta(days=2).")
-        if self.older_than is not None and self.older_than < timedelta(0):
-            raise ValueError("older_than must not be negative.")
+        if self.older_than is not None:
+            time_before(self.older_than)
         if not isinstance(self.oldest_first, bool):
             raise TypeError("oldest_first must be True or False.")
 
@@ -160,6 +158,17 @@ class Search(abc.ABC, Generic[Result]):
 
 def log_skipped(thread_id: str, error: LaterFormatError) -> None:
     logger.warning("Skipped thread %r. %s", thread_id, error)
+
+
+def time_before(older_than: object) -> datetime:
+    """The latest time at which something that is `older_than` can have happened."""
+    if not isinstance(older_than, timedelta):
+        raise TypeError("older_than must be a timedelta, such as timedelta(days=2).")
+    if older_than < timedelta(0):
+        raise ValueError("older_than must not be negative.")
+    now = datetime.now(timezone.utc)
+    all_of_time = now - datetime(1, 1, 2, tzinfo=timezone.utc)
+    return now - min(older_than, all_of_time)
 
 
 def check_limit(limit: object) -> None:

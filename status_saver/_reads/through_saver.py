@@ -17,6 +17,7 @@ from .._store.listed import Question, questions_of
 from .._store.next_tasks import input_came_between
 from .._store.paused_step import NodeFacts, PausedStep
 from .._store.pending_writes import PendingWrites
+from .ancestors import Ancestors
 from .without_state import read_links, read_special_writes
 
 # With one of these in its config, `list` leaves checkpoints out. Only Redis looks at `run_id`.
@@ -83,16 +84,19 @@ def read_latest_by_listing(inner: io.Saver, thread_id: str) -> io.Op[CheckpointT
 
 def read_history(inner: io.Saver, config: RunnableConfig, history: History) -> io.Op[None]:
     """Load the earlier checkpoints that `history` asks for."""
+    ancestors = Ancestors(inner, config)
     links: dict[str, CheckpointTuple] | None = None
     while parent := history.wanted():
         if links is None and history.searches_far:
-            links = yield from _links_to_sought_ids(inner, history)
+            links = yield from _links_to_sought_ids(inner, history, ancestors)
             continue
         id = parent[CONF]["checkpoint_id"]
-        history.add((links or {}).get(id) or (yield from io.get(inner, config_at(config, id))))
+        history.add((links or {}).get(id) or (yield from ancestors.get(id)))
 
 
-def _links_to_sought_ids(inner: io.Saver, history: History) -> io.Op[dict[str, CheckpointTuple]]:
+def _links_to_sought_ids(
+    inner: io.Saver, history: History, ancestors: Ancestors
+) -> io.Op[dict[str, CheckpointTuple]]:
     """Stand-ins for the checkpoints that a long search only passes through, by id."""
     database = Database.of(inner)
     keys = history.head.config[CONF] if history.head else {}
@@ -100,6 +104,8 @@ def _links_to_sought_ids(inner: io.Saver, history: History) -> io.Op[dict[str, C
         return {}
     channels = (INTERRUPT, RESUME)
     writes = yield from read_special_writes(database, keys["thread_id"], channels, history.sought)
+    for stub in (yield from ancestors.archive()).stubs:
+        writes.setdefault(stub.checkpoint["id"], stub.pending_writes or [])
     places = history.narrow_search(writes)
     if not places:
         return {}
@@ -111,15 +117,11 @@ def find_unfinished_answer(
     inner: io.Saver, config: RunnableConfig, latest: CheckpointTuple
 ) -> io.Op[CheckpointTuple | None]:
     """The checkpoint of an answer whose run has not got to its end, if the store shows one."""
+    ancestors = Ancestors(inner, config)
     saved = latest
     while (found := has_unfinished_answer(saved)) is None:
-        if saved.parent_config is None:
-            return None
-        parent_id = saved.parent_config[CONF]["checkpoint_id"]
-        parent = yield from io.get(inner, config_at(config, parent_id))
-        if parent is None or parent.checkpoint["id"] != parent_id:  # pruned, or a shallow saver
-            return None
-        if input_came_between(parent, saved):
+        parent = yield from ancestors.parent_of(saved)
+        if parent is None or input_came_between(parent, saved):
             return None
         saved = parent
     return saved if found else None
@@ -141,9 +143,9 @@ def read_questions(inner: io.Saver, latest: CheckpointTuple) -> io.Op[list[Quest
     # An edit by 0.2.0 recorded no times, so look for the checkpoint that first had the questions.
     first = latest
     earlier = step
-    while earlier.carried and not earlier.asked_at and first.parent_config:
-        parent = yield from io.get(inner, first.parent_config)
-        if parent is None or parent.checkpoint["id"] == first.checkpoint["id"]:
+    while earlier.carried and not earlier.asked_at:
+        parent = yield from Ancestors(inner, latest.config).parent_of(first)
+        if parent is None:
             break
         first = parent
         earlier = PendingWrites(parent.pending_writes)

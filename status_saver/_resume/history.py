@@ -186,7 +186,7 @@ class History:
     def add(self, parent: CheckpointTuple | None) -> None:
         child = self._oldest
         assert child is not None
-        if parent is None or _id(parent) == _id(child):  # a shallow saver ignores the id
+        if parent is None:
             self._parent_is_gone = True
             return
         step = PendingWrites(parent.pending_writes)

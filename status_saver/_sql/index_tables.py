@@ -12,7 +12,7 @@ from .._store.cursor import Position
 from .._store.listed import QuestionPosition
 from .._store.thread_status import ThreadState
 from . import index_schema as schema
-from .database import Database, Row
+from .database import Database, Row, Writes
 from .dialects import POSTGRES, Statement, Values
 from .index_location import Location
 from .index_rows import (
@@ -286,6 +286,55 @@ class Index:
         """
         statements = [known, unknown] if self.database.dialect is POSTGRES else [known]
         return self.database.transaction([(statement, [()]) for statement in statements])
+
+    # Deleting threads and events
+
+    def unread_among(self, thread_ids: Collection[str]) -> io.Op[list[str]]:
+        """The threads that have rows in the log, other than writes whose checkpoint never came."""
+        is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
+        sql = f"""
+            SELECT DISTINCT thread_id FROM {self._table(schema.CHANGES)} WHERE {is_wanted}
+            AND (metadata IS NOT NULL OR coalesce(kind, '{RECHECK}') = '{RECHECK}')
+        """
+        return [thread_id for (thread_id,) in (yield from self.database.rows((sql, ids)))]
+
+    def unlog(self, thread_ids: Collection[str]) -> Writes:
+        """For the transaction that purges threads. Its log rows would erase their events."""
+        tables = (schema.CHANGES, schema.FOLLOWED)
+        return [self._delete(table, "thread_id", thread_ids) for table in tables]
+
+    def would_miss_deletion_of(self, thread_id: str) -> io.Op[bool]:
+        """A purged thread has events, but no checkpoint whose deletion a trigger could log."""
+        of_thread = f"WHERE thread_id = {self._param}"
+        sql = f"""
+            SELECT 1 FROM {self._table(schema.EVENTS)} {of_thread}
+            AND NOT EXISTS (SELECT 1 FROM checkpoints {of_thread})
+            AND NOT EXISTS (
+                SELECT 1 FROM {self._table(schema.CHANGES)} {of_thread} AND is_deleted = 1
+            ) LIMIT 1
+        """
+        return bool((yield from self.database.rows((sql, [thread_id] * 3))))
+
+    def log_deletion_of(self, thread_id: str) -> io.Op[bool]:
+        columns = ("thread_id", "checkpoint_id", "is_deleted")
+        return self.database.transaction(
+            [self._insert(schema.CHANGES, columns, [(thread_id, "", 1)])]
+        )
+
+    def events_before(self, time: str, after: int, most: int) -> io.Op[list[int]]:
+        """Their numbers. Not of an unfinished step's answers, which an edit would report again."""
+        sql = f"""
+            SELECT number FROM {self._table(schema.EVENTS)} e
+            WHERE number > {self._param} AND at <= {self._param}
+            AND NOT (kind = 'answered' AND EXISTS (
+                SELECT 1 FROM {self._table(schema.FOLLOWED)} f
+                WHERE f.thread_id = e.thread_id AND f.question_id = e.question_id
+            )) ORDER BY number LIMIT {most}
+        """
+        return [number for (number,) in (yield from self.database.rows((sql, [after, time])))]
+
+    def delete_events(self, numbers: Collection[int]) -> io.Op[bool]:
+        return self.database.transaction([self._delete(schema.EVENTS, "number", numbers)])
 
     # Parts of queries
 

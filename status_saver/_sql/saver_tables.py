@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from .. import _io as io
-from .._names import BRANCH_PREFIX, ERROR, INTERRUPT, JOIN_PREFIX, TASKS
+from .._names import BRANCH_PREFIX, ERROR, INTERRUPT, JOIN_PREFIX, RESUME, TASKS
 from .._store.cursor import Position
 from .._store.thread_status import ThreadState
 from .database import Database, Row
@@ -201,6 +201,28 @@ def links_after(database: Database, thread_id: str, checkpoint_id: str) -> io.Op
     """
     rows = yield from database.rows((sql, [thread_id, checkpoint_id]))
     return [(id, parent, database.dialect.load_metadata(stored)) for id, parent, stored in rows]
+
+
+def links_of_thread(database: Database, thread_id: str) -> io.Op[list[Row]]:
+    """Of each checkpoint: its namespace, id, parent's id, metadata, and whether it has asked."""
+    dialect = database.dialect
+    sql = f"""
+        SELECT checkpoint_ns, checkpoint_id, parent_checkpoint_id, metadata, (
+            SELECT 1 FROM {dialect.writes_table} w WHERE w.thread_id = c.thread_id
+            AND w.checkpoint_ns = c.checkpoint_ns AND w.checkpoint_id = c.checkpoint_id
+            AND idx IN ({WRITES_IDX_MAP[INTERRUPT]}, {WRITES_IDX_MAP[RESUME]}) LIMIT 1
+        ) AS has_asked
+        FROM checkpoints c WHERE thread_id = {dialect.param}
+    """
+    rows = yield from database.rows((sql, [thread_id]))
+    return [(*ids, dialect.load_metadata(stored), bool(asked)) for *ids, stored, asked in rows]
+
+
+def first_checkpoint_ids(database: Database, thread_ids: Collection[str]) -> io.Op[list[Row]]:
+    """Each thread's id with that of its oldest checkpoint, in any namespace."""
+    is_wanted, ids = database.dialect.is_one_of("thread_id", thread_ids)
+    sql = f"SELECT thread_id, min(checkpoint_id) FROM checkpoints WHERE {is_wanted} GROUP BY 1"
+    return database.rows((sql, ids))
 
 
 def latest_checkpoints(

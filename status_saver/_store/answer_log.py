@@ -10,6 +10,7 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 
 from .._names import CONF
+from .archive import ARCHIVE_NS, Archive
 from .checkpoint_ids import time_in
 from .keys import KeyedAnswer, keyed_answers
 from .pending_writes import PendingWrites
@@ -46,8 +47,16 @@ class AnswerLog:
     def add(self, saved: CheckpointTuple) -> None:
         self.is_empty = False
         keys = saved.config[CONF]
-        if not keys.get("checkpoint_ns"):  # a subgraph has only copies of the top-level records
+        if keys.get("checkpoint_ns") == ARCHIVE_NS:
+            self.add_archive(Archive(saved))
+        elif not keys.get("checkpoint_ns"):  # a subgraph has only copies of the top-level records
             self.add_writes(str(keys["thread_id"]), saved.checkpoint["id"], saved.pending_writes)
+
+    def add_archive(self, archive: Archive) -> None:
+        """A checkpoint may still exist beside its stub, and have later answers."""
+        for stub in archive.stubs:
+            if stub.checkpoint["id"] not in self._checkpoints:
+                self.add(stub)
 
     def add_writes(
         self, thread_id: str, checkpoint_id: str, writes: Iterable[PendingWrite] | None

@@ -18,8 +18,14 @@ def messages_key(agent: Agent) -> str:
     return next(map(tool_node.messages_key, _tool_nodes(agent).values()), "messages")
 
 
+def stops_before_model(agent: Agent) -> set[str]:
+    """The nodes before which a run must stop, if it is to run tools and call no model."""
+    first = {end for start, end in agent.builder.edges if start == START}
+    return model_nodes(agent) | first.intersection(agent.nodes).difference(_tool_nodes(agent))
+
+
 def model_nodes(agent: Agent) -> set[str]:
-    """The nodes before which a run must stop, if it is to run tools and call no model.
+    """The model's node, and the nodes that run with it each time.
 
     A hand-built graph may give its model any name. That node is on the way from the start to the
     tools, and the tools lead back to it.
@@ -32,10 +38,9 @@ def model_nodes(agent: Agent) -> set[str]:
         for branch in branches.values()
         for end in (branch.ends or {}).values()
     ]
-    first = {end for start, end in builder.edges if start == START}
     before_tools = _reached_from([START], builder.edges, not_past=tools)
     after_tools = _reached_from(tools, [*builder.edges, *routes], not_past=())
-    found = {*filter(calls_the_model, agent.nodes), *first, *(before_tools & after_tools)}
+    found = {*filter(calls_the_model, agent.nodes), *(before_tools & after_tools)}
     return found.intersection(agent.nodes).difference(tools)
 
 

@@ -29,6 +29,7 @@ from .._locks.base import Lock
 from .._locks.lease import LockLease
 from .._locks.waiting import with_thread_lease
 from .._names import CONF, CONFIG_KEY_LEASE
+from .._reads.ancestors import Ancestors
 from .._reads.through_saver import find_unfinished_answer, head_config
 from .._resume.unfinished import only_model_call_is_left
 from .._saver import StatusSaver
@@ -37,7 +38,7 @@ from .._store.metadata import user_metadata
 from .._store.next_tasks import tasks_by_id
 from .._store.pending_writes import PendingWrites
 from . import _conversation as conversation
-from ._layout import Agent, messages_key, model_nodes
+from ._layout import Agent, messages_key, model_nodes, stops_before_model
 from ._subagents import results_by_call
 
 logger = logging.getLogger("status_saver")
@@ -131,7 +132,8 @@ class _Sending:
         saved = yield from io.get(inner, self._head)
         if saved is None:
             return _Sent((yield from self._invoke({self._key: [self._message]}, lease)))
-        messages = yield from self._messages_at(self._head)
+        state = yield from io.call(self._agent.get_state, self._agent.aget_state, self._head)
+        messages = state.values.get(self._key, [])
         step = PendingWrites(saved.pending_writes)
         has_approved_work = yield from self._has_approved_work(saved, step, messages)
         may_run = self._finishes_approved or not has_approved_work
@@ -186,20 +188,16 @@ class _Sending:
         gates = self._agent.interrupt_before_nodes
         next_nodes = (task.name for task in tasks_by_id(saved, step).values())
         is_at_gate = gates == "*" or any(node in gates for node in next_nodes)
-        if is_at_gate or not (saved.parent_config and conversation.lacks_replies(messages)):
+        if is_at_gate or not conversation.lacks_replies(messages):
             return False
         inner = self._saver.inner
-        parent = yield from io.get(inner, saved.parent_config)
+        parent = yield from Ancestors(inner, self._head).parent_of(saved)
         answered = parent and (yield from find_unfinished_answer(inner, self._head, parent))
         if not answered:
             return False
-        when_answered = yield from self._messages_at(answered.config)
-        reviewed = {call["id"] for call in conversation.last_calls(when_answered)}
-        return all(call["id"] in reviewed for call in conversation.last_calls(messages))
-
-    def _messages_at(self, config: RunnableConfig) -> io.Op[list[Any]]:
-        state = yield from io.call(self._agent.get_state, self._agent.aget_state, config)
-        return list(state.values.get(self._key, ()))
+        # If the model has run since the answer, then the calls are newer than that answer.
+        then, now = answered.checkpoint["versions_seen"], saved.checkpoint["versions_seen"]
+        return any(then.get(node) == now.get(node) for node in model_nodes(self._agent))
 
     def _rejections(self, step: PendingWrites) -> dict[str, Any]:
         questions = step.open.items() if self._rejections_left else ()
@@ -228,7 +226,7 @@ class _Sending:
         self, input: Command[Any] | None, saved: CheckpointTuple, lease: LockLease | None
     ) -> io.Op[Any]:
         breakpoints = self._kwargs.get("interrupt_before") or self._agent.interrupt_before_nodes
-        stops = "*" if breakpoints == "*" else [*breakpoints, *model_nodes(self._agent)]
+        stops = "*" if breakpoints == "*" else [*breakpoints, *stops_before_model(self._agent)]
         metadata = self._metadata_before_message(saved)
         return self._invoke(input, lease, metadata, interrupt_before=stops)
 

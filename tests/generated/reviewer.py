@@ -9,6 +9,7 @@ import pytest
 from langgraph.types import Command
 
 from status_saver import NotAllowedError, ResumeError, StaleResumeError, ThreadWaitingError
+from status_saver import _io as io
 
 from ..support.graphs import UNKNOWN_ID, Boom, config
 from .building import build
@@ -17,6 +18,18 @@ from .store import UnsteadyStore
 from .world import World
 
 THREAD = {**config(), "recursion_limit": 200}
+
+
+def killed_after(op, calls):
+    result = None
+    try:
+        for _ in range(calls):
+            result = yield op.send(result)
+        call = op.throw(Boom())
+        while True:  # only the lock is released, as it would be by the death of its process
+            call = op.send((yield call))
+    except StopIteration:
+        return
 
 
 class Reviewer:
@@ -30,6 +43,8 @@ class Reviewer:
         self.g = app.compile(builder, plan.stop_before, plan.stop_after, **options, **rule)
         self.allowed = []  # the answers that `may_answer` has let through
         self.sent = {}  # the question that each answer was given for
+        self.pruning = Random(-seed)  # apart, so that a seed's other operations stay as they are
+        self.prunes = app.kind != "outside" and self.pruning.random() < 0.5
         self.notes = []
         self.numbers = itertools.count()
         has_index = app.kind in ("sqlite", "postgres")
@@ -49,6 +64,8 @@ class Reviewer:
         if self.has_rule:
             operations += [self.answer_as_the_requester] * 2
         for step in range(120):
+            if self.prunes and self.pruning.random() < 0.5:
+                self.prune()
             self.status = self.app.status()
             self.listed = sorted(self.status.interrupts, key=lambda q: q.value["name"])
             self.check()
@@ -176,6 +193,16 @@ class Reviewer:
             with pytest.raises(ResumeError):
                 self.g.request(Command(resume="blind"), THREAD)
             assert self.world.entries == entries
+
+    def prune(self):
+        """Sometimes the job is killed, just before one of its calls to the store."""
+        saver = self.app.saver()
+        before = (self.app.status(), self.app.answers(), self.g.state().values)
+        op = killed_after(saver._prune(["t"], "keep_latest", {}), self.pruning.randint(0, 60))
+        with contextlib.suppress(Boom):
+            self.app.wait(io.arun(op)) if self.app.is_async else io.run(op)
+        after = (self.app.status(), self.app.answers(), self.g.state().values)
+        assert repr(after) == repr(before)
 
     def go_on(self):
         self.run(None)

@@ -1,5 +1,7 @@
 """Threads paused in each way. `python -m tests.support.stored PATH` writes them to a SQL dump.
 
+With `--pruned`, the threads are pruned first.
+
 The dumps in tests/stores are what users hold. Add one for each new format; never rewrite one, nor
 change the graph of a case that a dump has.
 """
@@ -181,4 +183,6 @@ if __name__ == "__main__":
         pause_all(app)
         app.events()  # the index catches up here, and the later threads stay in its change log
         stored_with_options.pause_all(app)
+        if "--pruned" in sys.argv:
+            app.saver().prune([thread.thread_id for thread in app.threads()])
         Path(sys.argv[1]).write_text("\n".join(app.inner.conn.iterdump()) + "\n")

@@ -1,0 +1,1 @@
+"""`prune` shrinks threads, `purge` deletes finished ones, and `purge_events` shortens the feed."""

@@ -1,0 +1,69 @@
+"""Goes through all the threads that match a filter, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from langgraph.checkpoint.base import CheckpointTuple
+
+from .. import _io as io
+from .._query.candidates import scan_threads
+from .._query.search import check_filter, time_before
+from .._sql.database import Database
+from .._sql.saver_tables import Page, thread_ids_from, threads_that_may_match
+from .._store.checkpoint_ids import time_in
+from .._store.cursor import Position
+from .._store.thread_status import STATES, last_activity
+
+_THREADS_IN_QUERY = 1000
+_THREADS_IN_BATCH = 50
+
+
+class OldThreads:
+    """The threads that match `filter`, and have been idle for `older_than`."""
+
+    def __init__(
+        self,
+        inner: io.Saver,
+        older_than: timedelta,
+        filter: dict[str, Any] | None,
+        on_progress: Callable[[int], None] = lambda threads: None,
+    ) -> None:
+        check_filter(filter)
+        self._inner = inner
+        self._idle_since = time_before(older_than)
+        self._filter: Mapping[str, Any] = filter or {}
+        self._on_progress = on_progress
+
+    def for_each_batch(self, work: Callable[[list[Position]], io.Op[None]]) -> io.Op[None]:
+        """A batch has candidates. Check each with `still_matches`."""
+        database = Database.of(self._inner)
+        if not (database and database.keeps_history):
+            found = yield from scan_threads(self._inner, frozenset(STATES), self._filter, Page())
+            return (yield from self._in_batches(found, work))
+        first: str | None = ""
+        while first is not None:
+            ids = yield from thread_ids_from(database, first, _THREADS_IN_QUERY + 1)
+            first = ids.pop() if len(ids) > _THREADS_IN_QUERY else None
+            found = yield from threads_that_may_match(
+                database, frozenset(STATES), self._filter, Page(), among=ids
+            )
+            yield from self._in_batches(found, work)
+            self._on_progress(len(ids))
+
+    def still_matches(self, listed: Position, latest: CheckpointTuple) -> bool:
+        must_be_absent = (key for key, value in self._filter.items() if value is None)
+        return (
+            latest.checkpoint["id"] == listed.checkpoint_id
+            and all(latest.metadata.get(key) is None for key in must_be_absent)
+            and last_activity(latest) <= self._idle_since
+        )
+
+    def _in_batches(
+        self, found: list[Position], work: Callable[[list[Position]], io.Op[None]]
+    ) -> io.Op[None]:
+        old = [p for p in found if time_in(p.checkpoint_id) <= self._idle_since]
+        for start in range(0, len(old), _THREADS_IN_BATCH):
+            yield from work(old[start : start + _THREADS_IN_BATCH])

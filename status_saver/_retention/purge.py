@@ -1,0 +1,133 @@
+"""`purge`: deletes finished threads, and leaves their events in the feed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from datetime import datetime
+
+from .. import _io as io
+from .._index import retain
+from .._local_writes import note_write
+from .._locks.choose import Locks
+from .._locks.waiting import with_free_locks
+from .._names import CONF
+from .._query.audit import list_answers
+from .._reads.in_bulk import read_in_bulk
+from .._reads.through_saver import head_config
+from .._sql import deletions
+from .._sql.database import Database
+from .._sql.index_tables import Index
+from .._sql.saver_tables import first_checkpoint_ids
+from .._store.checkpoint_ids import time_in
+from .._store.cursor import Position
+from .._store.next_tasks import shows_triggers
+from .._store.thread_status import parse_time, thread_status
+from .batches import OldThreads
+from .removers import delete_rows
+from .tally import Tally
+
+
+class Purge:
+    def __init__(
+        self, inner: io.Saver, locks: Locks | None, old: OldThreads, tally: Tally, keep_events: bool
+    ) -> None:
+        if not isinstance(keep_events, bool):
+            raise TypeError("keep_events must be True or False.")
+        self._inner = inner
+        self._locks = locks
+        self._old = old
+        self._tally = tally
+        self._keeps_events = keep_events
+        database = Database.of(inner)
+        self._database = database if database and database.keeps_history else None
+        self._index: Index | None = None
+        self.left_for_answers = 0
+
+    def run(self) -> io.Op[int]:
+        yield from self.delete_what_may_go()
+        if self.left_for_answers:
+            raise RuntimeError(
+                f"purge has deleted {self._tally.threads} threads, and left "
+                f"{self.left_for_answers} whose answers no feed holds. The feed has only the "
+                f"answers since create_index(). Export the others with list_answers, and then pass "
+                f"keep_events=False."
+            )
+        return self._tally.threads
+
+    def delete_what_may_go(self) -> io.Op[None]:
+        self._index = yield from retain.index_to_change(self._inner, is_needed=self._keeps_events)
+        yield from self._old.for_each_batch(self._purge_batch)
+        if self._index and not self._tally.is_dry_run:
+            yield from retain.read_new_rows(self._index)
+
+    def _purge_batch(self, batch: list[Position]) -> io.Op[None]:
+        if self._index and not self._tally.is_dry_run:
+            yield from retain.read_new_rows(self._index)
+
+        def with_locked(locked: Collection[str]) -> io.Op[None]:
+            finished = yield from self._finished([p for p in batch if p.thread_id in locked])
+            if self._keeps_events:
+                finished = yield from self._whose_answers_are_in_feed(finished)
+            if finished and (yield from self._delete(finished)):
+                self._tally.threads += len(finished)
+
+        busy = yield from with_free_locks(self._locks, [p.thread_id for p in batch], with_locked)
+        self._tally.busy += busy
+
+    def _finished(self, batch: list[Position]) -> io.Op[list[Position]]:
+        loaded = yield from read_in_bulk(self._inner, [each.thread_id for each in batch])
+        heads = {saved.config[CONF]["thread_id"]: saved for saved in loaded}
+        finished = []
+        for listed in batch:
+            id = listed.thread_id
+            try:
+                saved = heads.get(id) or (yield from io.get(self._inner, head_config(id)))
+                # A graph that is built on `Pregel` itself looks done even with work left.
+                is_known = saved and shows_triggers(saved.checkpoint)
+                if saved and is_known and self._old.still_matches(listed, saved):
+                    finished += [listed] if thread_status(saved).state == "done" else []
+            except Exception as error:
+                self._tally.skip_unreadable(id, error)
+        return finished
+
+    def _whose_answers_are_in_feed(self, batch: list[Position]) -> io.Op[list[Position]]:
+        ids = [each.thread_id for each in batch]
+        feed_began = parse_time(self._index.created_at) if self._index else None
+        to_check, left = set(ids), set[str]()
+        if self._index and feed_began and ids:
+            if not self._tally.is_dry_run:
+                left = set((yield from self._index.unread_among(ids)))
+                self._tally.busy += len(left)
+            first_ids = yield from first_checkpoint_ids(self._index.database, ids)
+            to_check = {id for id, first in first_ids if time_in(first) < feed_began} - left
+        for id in to_check:
+            try:
+                if (yield from self._has_answer_from_before(id, feed_began)):
+                    self.left_for_answers += 1
+                    left.add(id)
+            except Exception as error:
+                self._tally.skip_unreadable(id, error)
+                left.add(id)
+        return [each for each in batch if each.thread_id not in left]
+
+    def _has_answer_from_before(self, thread_id: str, time: datetime | None) -> io.Op[bool]:
+        records = yield from list_answers(self._inner, head_config(thread_id))
+        times = (record.at for record in records if record.outcome != "unused")
+        return any(time is None or at is None or at < time for at in times)
+
+    def _delete(self, batch: list[Position]) -> io.Op[bool]:
+        """False if new input, which need not wait for the lock, has just moved a thread on."""
+        inner = self._inner
+        ids = [each.thread_id for each in batch]
+        if self._database:
+            newest = max(each.checkpoint_id for each in batch)
+            rows = deletions.of_threads(self._database.dialect, ids, unless_newer_than=newest)
+            unlog = self._index.unlog(ids) if self._index and self._keeps_events else []
+            if not (yield from delete_rows(self._database, rows, self._tally, also=unlog)):
+                self._tally.busy += len(batch)
+                return False
+        for id in ids:
+            if not self._database:
+                yield from io.call(inner.delete_thread, inner.adelete_thread, id)
+            note_write(id)
+        return True
