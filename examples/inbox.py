@@ -23,7 +23,7 @@ with (
     tempfile.TemporaryDirectory() as folder,
     SqliteSaver.from_conn_string(f"{folder}/runs.db") as inner,
 ):
-    saver = StatusSaver.for_approvals(inner)
+    saver = StatusSaver(inner)
     graph = (
         StateGraph(Refund).add_node(review).add_edge(START, "review").compile(checkpointer=saver)
     )

@@ -1,5 +1,8 @@
 """An agent that pays bills, each with a person's approval. Put your own model in here."""
 
+import asyncio
+import os
+import unicodedata
 import uuid
 from decimal import Decimal
 from typing import Any
@@ -11,28 +14,23 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.pregel import Pregel
 
-from status_saver import StatusSaver, get_answer
+from status_saver import AnswerRequest, StatusSaver, get_answer
 from status_saver.agents import ReviewMiddleware
 
 from .bank import transfer
-from .bills import Bill, read_request
+from .bills import Bill
+
+BANK_SECONDS = float(os.environ.get("BANK_SECONDS", 20))  # how long to wait for its reply
 
 
 def request_for(text: str, bills: list[Bill]) -> HumanMessage:
-    """Amounts travel as text, which keeps them exact."""
-    as_json = [bill.model_dump(mode="json") for bill in bills]
+    """Amounts travel as text, which keeps them exact. Equal bills differ in their references."""
+    as_json = [{**bill.model_dump(mode="json"), "reference": uuid.uuid4().hex} for bill in bills]
     return HumanMessage(text, additional_kwargs={"bills": as_json})
 
 
 def bills_in(message: BaseMessage) -> list[dict[str, str]]:
-    if message.type != "human":
-        return []
-    if "bills" in message.additional_kwargs:
-        return message.additional_kwargs["bills"]
-    try:  # the desk of 0.2.0 stored only the text
-        return [bill.model_dump(mode="json") for bill in read_request(message.text)]
-    except ValueError:
-        return []
+    return message.additional_kwargs.get("bills", [])
 
 
 class ScriptedModel(BaseChatModel):
@@ -56,11 +54,24 @@ class ScriptedModel(BaseChatModel):
 
 
 @tool
-async def pay(amount: Decimal, to: str) -> str:
+async def pay(amount: Decimal, to: str, reference: str = "") -> str:
     """Pay a bill."""
     # If a worker dies in here, the sweep runs the tool again, with the same key.
-    await transfer(amount, to, idempotency_key=get_answer().key)
+    await asyncio.wait_for(transfer(amount, to, idempotency_key=get_answer().key), BANK_SECONDS)
     return f"Paid {amount} to {to}."
+
+
+def may_answer(request: AnswerRequest) -> bool:
+    """Nobody approves their own request. Anybody may reject one."""
+    approves = any(decision["type"] != "reject" for decision in request.answer["decisions"])
+    is_own = person(request.by) == person(request.metadata.get("requester", ""))
+    return not (approves and is_own)
+
+
+def person(name: str) -> str:
+    """Names are typed here, so "Ann Lee" is also "ann  lee". A login would give an exact id."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(char for char in folded if char.isprintable() and not char.isspace())
 
 
 def build_agent(saver: StatusSaver) -> Pregel:

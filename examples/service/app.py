@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -17,6 +17,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.store.base import BaseStore
+from langgraph.store.postgres.aio import AsyncPostgresStore
+from langgraph.store.sqlite.aio import AsyncSqliteStore
 from langgraph.types import Command
 from psycopg_pool import AsyncConnectionPool
 from pydantic import StringConstraints
@@ -30,10 +33,12 @@ from status_saver import (
     ThreadState,
     ThreadStatus,
 )
+from status_saver.agents import asend_message
 
-from .agent import build_agent, request_for
+from . import actions
+from .agent import build_agent, may_answer, request_for
 from .bills import MOST_BILLS, Bill, read_request
-from .views import Json, show_event, show_question, show_thread
+from .views import Json, not_yet_asked, show_event, show_question, show_thread
 
 STATUS: dict[Reason, int] = {
     "repeat": 200,  # a double click: the answer is in
@@ -44,6 +49,7 @@ STATUS: dict[Reason, int] = {
     "edit": 409,
     "unfinished": 409,
     "cancelled": 410,
+    "not_allowed": 403,
     "unknown_id": 404,
     "unknown_thread": 404,
     "several_open": 422,
@@ -52,39 +58,46 @@ STATUS: dict[Reason, int] = {
     "busy": 503,  # nothing was stored: send it again
     "missing_input": 500,
     "isolation_level": 500,
+    "no_lock": 500,
 }
 SWEEP_SECONDS = float(os.environ.get("SWEEP_SECONDS", 60))
 HERE = Path(__file__).parent
 
 ThreadId = Annotated[str, StringConstraints(pattern=r"^[\w.-]{1,100}$")]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), Body(embed=True)]
+QuestionId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$"), Body(embed=True)]
 Decisions = Annotated[list[Literal["approve", "reject"]], Body(min_length=1)]
 Bills = Annotated[list[Bill], Body(embed=True, min_length=1, max_length=MOST_BILLS)]
 Limit = Annotated[int, Query(ge=1, le=100)]
+Result = TypeVar("Result")
 Listed = TypeVar("Listed", Question, ThreadStatus)
 
 logger = logging.getLogger("desk")
-runs: set[asyncio.Task[None]] = set()
+runs: set[asyncio.Task] = set()
 
 
 @asynccontextmanager
-async def open_store() -> AsyncIterator[BaseCheckpointSaver]:
+async def open_database() -> AsyncIterator[tuple[BaseCheckpointSaver, BaseStore]]:
     if url := os.environ.get("DATABASE_URL"):
         async with AsyncConnectionPool(url, kwargs={"autocommit": True}, open=False) as pool:
-            inner = AsyncPostgresSaver(pool)
-            await inner.setup()  # on a new database, start one worker before the others
-            yield inner
+            yield AsyncPostgresSaver(pool), AsyncPostgresStore(pool)
     else:
-        async with AsyncSqliteSaver.from_conn_string("desk.db") as inner:
-            yield inner
+        async with (
+            AsyncSqliteSaver.from_conn_string("desk.db") as inner,
+            AsyncSqliteStore.from_conn_string("desk.db") as store,
+        ):
+            yield inner, store
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with open_store() as inner:
-        saver = StatusSaver.for_approvals(inner)
+    async with open_database() as (inner, store):
+        await inner.setup()  # on a new database, start one worker before the others
+        await store.setup()
+        saver = StatusSaver(inner, authorize=may_answer)
         await saver.acreate_index()
         app.state.saver = saver
+        app.state.store = store
         app.state.agent = build_agent(saver)
         sweeper = asyncio.create_task(sweep())
         yield
@@ -130,7 +143,19 @@ def event_of(task: Json) -> Json:
     return {"ended": task["name"], "texts": [message.text for message in messages if message.text]}
 
 
-async def stream(input: Json | Command, config: RunnableConfig) -> StreamingResponse:
+def in_own_task(run: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
+    """So that a client that goes away does not cut a payment in half."""
+    runs.add(task := asyncio.create_task(run))
+    task.add_done_callback(runs.discard)
+    return task
+
+
+def failure(error: Exception) -> Json:
+    logger.error("A run failed.", exc_info=error)
+    return {"status": 500, "detail": f"The run raised {type(error).__name__}."}
+
+
+async def stream(input: Json | Command | None, config: RunnableConfig) -> StreamingResponse:
     """JSON lines. An error is the last line, and sets the HTTP status if it is the first too."""
     events: asyncio.Queue[Json | None] = asyncio.Queue()
 
@@ -142,8 +167,7 @@ async def stream(input: Json | Command, config: RunnableConfig) -> StreamingResp
         except ResumeError as error:
             events.put_nowait(refusal(error))
         except Exception as error:
-            logger.exception("A run failed.")
-            events.put_nowait({"status": 500, "detail": f"The run raised {type(error).__name__}."})
+            events.put_nowait(failure(error))
         finally:
             events.put_nowait(None)
 
@@ -152,9 +176,7 @@ async def stream(input: Json | Command, config: RunnableConfig) -> StreamingResp
             yield json.dumps(event) + "\n"
             event = await events.get()
 
-    # The run has a task of its own, so a client that goes away does not cut a payment in half.
-    runs.add(task := asyncio.create_task(run()))
-    task.add_done_callback(runs.discard)
+    in_own_task(run())
     first = await events.get()
     status = (first or {}).get("status", 200)
     return StreamingResponse(lines(first), status, media_type="application/x-ndjson")
@@ -191,7 +213,7 @@ async def questions(after: str | None = None, limit: Limit = 20) -> Json:
     with refusing_bad_input():
         found = app.state.saver.aquestions(oldest_first=True, after=after, limit=limit + 1)
         page, after = await one_page(found, limit)
-    return {"questions": [show_question(question) for question in page], "after": after}
+    return {"questions": [await show_question(app.state.agent, q) for q in page], "after": after}
 
 
 @app.get("/events")
@@ -203,6 +225,12 @@ async def events(after: str | None = None, limit: Limit = 100) -> Json:
         page = [event async for event in found]
     after = page[-1].cursor if page else after
     return {"events": [show_event(event) for event in page], "after": after}
+
+
+@app.get("/actions")
+async def latest_actions(limit: Limit = 30) -> list[Json]:
+    since = datetime.now(timezone.utc) - timedelta(days=1)
+    return await actions.latest(app.state.store, since, limit)
 
 
 @app.get("/counts")
@@ -233,41 +261,61 @@ async def status(thread_id: ThreadId) -> Json:
 
 
 @app.post("/threads/{thread_id}/bills")
-async def request_payments(thread_id: ThreadId, bills: Bills) -> Response:
+async def request_payments(thread_id: ThreadId, bills: Bills, by: Text) -> Response:
     """The client picks a new thread id for each request, so that sending it again adds nothing."""
     with suppress(LookupError):
         await app.state.saver.astatus(thread_id)
         return JSONResponse({"reason": "repeat", "detail": "This request is already in."}, 409)
     text = "Pay " + " and ".join(f"{bill.amount} to {bill.to}" for bill in bills)
-    config = {"configurable": {"thread_id": thread_id}}
+    config = {"configurable": {"thread_id": thread_id}, "metadata": {"requester": by}}
     return await stream({"messages": [request_for(text, bills)]}, config)
 
 
 @app.post("/threads/{thread_id}/messages")
-async def message(thread_id: ThreadId, text: Text) -> StreamingResponse:
+async def message(thread_id: ThreadId, text: Text, by: Text) -> Response:
+    """A message rejects the bill that waits, and withdraws the rest of its request."""
     with refusing_bad_input():
-        bills = read_request(text)
+        request = request_for(text, read_request(text))
+    withdrawn = []
     with suppress(LookupError):
-        thread = await app.state.saver.astatus(thread_id)
-        if thread.state == "failed" or thread.reason in ("stopped", "breakpoint", "cancelled"):
-            # Its last tool call may have no reply, and models refuse such a history.
-            raise HTTPException(409, "This thread did not finish its last run. Start another.")
+        before = await show_thread(app.state.agent, await app.state.saver.astatus(thread_id))
+        withdrawn = not_yet_asked(before) if before["state"] != "done" else []
     config = {"configurable": {"thread_id": thread_id}}
-    return await stream({"messages": [request_for(text, bills)]}, config)
+    config["metadata"] = {"requester": by, "answered_by": by}
+    try:
+        sending = asend_message(app.state.agent, config, request, durability="sync")
+        result = await asyncio.shield(in_own_task(sending))
+    except ResumeError:
+        raise
+    except Exception as error:  # an approved payment has failed again
+        return JSONResponse(failure(error), 500)
+    await actions.record(app.state.store, "cancelled", by, withdrawn)
+    questions = [
+        {"id": question.id, **question.value} for question in result.get("__interrupt__", ())
+    ]
+    return JSONResponse({"questions": questions, "texts": [result["messages"][-1].text]})
 
 
 @app.post("/threads/{thread_id}/answers")
 async def answer(
-    thread_id: ThreadId, id: Text, decisions: Decisions, by: Text
+    thread_id: ThreadId, id: QuestionId, decisions: Decisions, by: Text
 ) -> StreamingResponse:
-    """One decision for each of the question's actions. In earnest, take `by` from the login.
-
-    If the payment failed, the same answer again retries it.
-    """
+    """One decision for each of the question's actions. In earnest, take `by` from the login."""
     config = (await find(thread_id)).config
     config["metadata"]["answered_by"] = by
     command = Command(resume={id: {"decisions": [{"type": type} for type in decisions]}})
     return await stream(command, config)
+
+
+@app.post("/threads/{thread_id}/retry")
+async def retry(thread_id: ThreadId, by: Text) -> Response:
+    """Send an approved payment that has failed to the bank again, under its idempotency key."""
+    thread = await find(thread_id)
+    shown = await show_thread(app.state.agent, thread)
+    if thread.state != "failed" or thread.reason == "running":
+        return JSONResponse({"reason": "conflict", "detail": "No payment has failed."}, 409)
+    await actions.record(app.state.store, "retried", by, shown["decided"][-1:])
+    return await stream(None, thread.config)
 
 
 @app.get("/threads/{thread_id}/answers")
@@ -277,12 +325,15 @@ async def audit_trail(thread_id: ThreadId) -> list[AnswerRecord]:
 
 
 @app.post("/threads/{thread_id}/cancel")
-async def cancel(
-    thread_id: ThreadId,
-    ids: Annotated[list[str], Body()],
-    by: Annotated[str | None, Body()] = None,
-) -> Json:
+async def cancel(thread_id: ThreadId, ids: Annotated[list[str], Body()], by: Text) -> Json:
     """With the `ids` that the person saw, it cannot cancel what another has just answered."""
-    config = (await find(thread_id)).config
+    thread = await find(thread_id)
+    before = await show_thread(app.state.agent, thread)
+    config = thread.config
     config["metadata"]["answered_by"] = by
-    return await show_thread(app.state.agent, await app.state.saver.acancel(config, ids or None))
+    after = await app.state.saver.acancel(config, ids or None)
+    if thread.state != "done" and after.reason == "cancelled":
+        if thread.state == "failed":
+            await actions.record(app.state.store, "stopped", by, before["decided"][-1:])
+        await actions.record(app.state.store, "cancelled", by, not_yet_asked(before))
+    return await show_thread(app.state.agent, after)

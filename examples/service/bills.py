@@ -11,6 +11,7 @@ LARGEST_AMOUNT = Decimal(1_000_000_000)
 
 # "1,20" and "1.200" mean different amounts in different countries, so neither is an amount here.
 AMOUNT = re.compile(r"\$?([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d\d?)?", re.ASCII)
+JOINERS = re.compile("[\u200c\u200d]")  # invisible, but part of the spelling in Persian or Hindi
 BILL = re.compile(r"(?i)(?:please )?(?:pay )?(?P<amount>.+?) to (?P<to>.+)")
 NEXT_BILL = re.compile(r"(?i),? and (?=(?:pay )?\$?\d)")
 
@@ -35,7 +36,8 @@ class Bill(BaseModel):
     @classmethod
     def read_payee(cls, typed: str) -> str:
         payee = " ".join(typed.split())
-        if not (0 < len(payee) <= 100 and payee.isprintable()):
+        visible = JOINERS.sub("", payee).strip()
+        if not (visible and len(payee) <= 100 and visible.isprintable()):
             raise PydanticCustomError("payee", "Name the payee, in up to 100 visible characters.")
         return payee
 

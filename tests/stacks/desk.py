@@ -15,22 +15,6 @@ import httpx
 from ..support import servers
 
 SERVICE = Path(__file__).parents[2] / "examples/service"
-BANK = """
-real_transfer = transfer
-
-
-async def transfer(amount, to, idempotency_key):
-    import asyncio, os
-
-    if not os.path.exists(f"{FOLDER}/down"):
-        await real_transfer(amount, to, idempotency_key)
-    with open(f"{FOLDER}/transfers", "a") as file:
-        file.write(f"{amount} {idempotency_key}\\n")
-    while os.path.exists(f"{FOLDER}/hold"):  # the bank has charged, and has yet to reply
-        await asyncio.sleep(0.02)
-    if os.path.exists(f"{FOLDER}/down"):
-        raise ConnectionError
-"""
 
 
 def until(condition):
@@ -43,25 +27,29 @@ def until(condition):
 
 class Bank:
     def __init__(self, folder):
-        self.folder, self.hold, self.down = folder, folder / "hold", folder / "down"
-        self.ledger = folder / "ledger.db"
-        self.reset()
+        self.folder, self.ledger = folder, folder / "ledger.db"
+
+    def switch(self, fault):
+        """None for a bank that works."""
+        (self.folder / "bank-switch").write_text(fault or "")
 
     def reset(self):
-        (self.folder / "transfers").write_text("")
-        for file in (self.hold, self.down, self.ledger):
-            file.unlink(missing_ok=True)
+        self.switch(None)
+        self.ledger.unlink(missing_ok=True)
+
+    def _rows(self, columns, table):
+        with contextlib.closing(sqlite3.connect(self.ledger)) as ledger:
+            if not ledger.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchone():
+                return []
+            return ledger.execute(f"SELECT {columns} FROM {table} ORDER BY rowid").fetchall()
 
     @property
     def charges(self):
-        if not self.ledger.exists():
-            return []
-        with contextlib.closing(sqlite3.connect(self.ledger)) as ledger:
-            return ledger.execute("SELECT amount, payee FROM charges ORDER BY rowid").fetchall()
+        return self._rows("amount, payee", "charges")
 
     @property
     def calls(self):
-        return [line.split() for line in (self.folder / "transfers").read_text().splitlines()]
+        return self._rows("amount, key", "requests")
 
     @property
     def paid(self):
@@ -71,16 +59,16 @@ class Bank:
 class Worker(contextlib.ExitStack):
     """Serves a copy of the example, in which a deploy may have replaced some text."""
 
-    def __init__(self, bank, database="", deploy=("", ""), sweep_seconds=3600):
+    def __init__(self, bank, database="", deploy=("", ""), sweep_seconds=3600, **env):
         super().__init__()
         port = servers.free_port()
         folder = bank.folder / str(port)
         agent = shutil.copytree(SERVICE, folder / "service") / "agent.py"
         source = agent.read_text()
         assert deploy[0] in source
-        agent.write_text(f"{source.replace(*deploy)}\nFOLDER = {str(bank.folder)!r}\n{BANK}")
+        agent.write_text(source.replace(*deploy))
         command = [sys.executable, "-m", "uvicorn", "service.app:app", "--port", str(port)]
-        env = {**os.environ, "DATABASE_URL": database, "SWEEP_SECONDS": str(sweep_seconds)}
+        env = {**os.environ, **env, "DATABASE_URL": database, "SWEEP_SECONDS": str(sweep_seconds)}
         env["LEDGER"] = str(bank.ledger)
         connect = servers.connect_to(port)
         self.process = self.enter_context(servers.serving(command, folder, connect, env=env))
@@ -89,7 +77,7 @@ class Worker(contextlib.ExitStack):
 
     def post(self, path, **body):
         """The HTTP status, and the events."""
-        response = self.http.post(f"/threads/{path}", json=body)
+        response = self.http.post(f"/threads/{path}", json={"by": "Rob", **body})
         return response.status_code, [json.loads(line) for line in response.text.splitlines()]
 
     def get(self, path, **params):

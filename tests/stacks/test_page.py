@@ -35,7 +35,7 @@ def desk(browser, screen, tmp_path):
         page.goto(worker.url)
         page.get_by_label("Your name").fill("Ann")
         yield bank, worker, page
-        bank.hold.unlink(missing_ok=True)
+        bank.switch(None)
         assert errors == []
 
 
@@ -75,11 +75,13 @@ def centre(element):
 
 def test_a_person_approves_one_bill_and_rejects_the_next(desk):
     bank, _, page = desk
-    page.get_by_label("Your name").fill("")
     fill(page, (HTML, "$1,200.50"), ("Johnson and Johnson", "9000"))
     button(page, "Send").click()
-    expect(page.locator("article h3")).to_have_text(f"Pay 1200.50 to {HTML}?")
+    expect(page.locator("article h3")).to_have_text(f"Pay 1,200.50 to {HTML}?")
     expect(page.locator("article time")).to_have_text("just now")
+    button(page, "Approve").click()
+    expect(note(page, "ACME")).to_contain_text("This is your own request")
+    page.get_by_label("Your name").fill("")
     button(page, "Approve").click()
     expect(page.get_by_label("Your name")).to_be_focused()
     page.get_by_label("Your name").fill("<i>Ann</i>")
@@ -183,22 +185,108 @@ def test_a_partly_paid_request_shows_what_was_paid_and_who_cancelled(desk):
     )
 
 
+def history(page):
+    return page.locator("#events")
+
+
+def assert_nothing_is_cut_off(page):
+    too_small = "boxes => boxes.filter(box => box.scrollHeight > box.clientHeight + 1).length"
+    assert page.locator(".note, #page, button").evaluate_all(too_small) == 0
+
+
+APPROVED = "Ann approved 300.00 to ACME"
+FAULTS = {
+    "refusal": f"{APPROVED}: not paid. The bank refused it. A retry cannot pay twice.",
+    "outage": f"{APPROVED}. The bank cannot be reached to say if it paid. "
+    "The bank was down. A retry cannot pay twice.",
+    "lost-reply": f"{APPROVED}: paid. Only the bank's reply was lost. "
+    "A retry finishes the request, and cannot pay twice.",
+}
+
+
+@pytest.mark.parametrize("screen", [PHONE])
 @pytest.mark.parametrize("from_the_list", [False, True])
-def test_a_payment_that_the_bank_refused_can_be_retried(desk, from_the_list):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_payment_that_failed_says_why_and_can_be_retried(desk, fault, from_the_list):
     bank, worker, page = desk
     show(worker, page, "pay 300 to ACME")
-    bank.down.touch()
+    bank.switch(fault)
     button(page, "Approve").click()
     expect(button(page, "Failed")).to_have_text("Failed 1")
     if from_the_list:
         button(page, "Failed").click()
-    expect(note(page, "ACME")).to_have_text(
-        "Ann approved 300.00 to ACME: not paid. The bank did not confirm. A retry cannot pay twice."
-    )
-    bank.down.unlink()
-    button(page, "Retry").click()
-    expect(note(page, "ACME")).to_have_text("Ann approved 300.00 to ACME: paid.")
+    expect(note(page, "ACME")).to_have_text(FAULTS[fault])
+    assert_nothing_is_cut_off(page)
+    bank.switch(None)
+    page.get_by_label("Your name").fill("Bo")
+    button(page, "Retry payment").click()
+    expect(note(page, "ACME")).to_have_text(f"{APPROVED}: paid.")
+    expect(history(page)).to_contain_text("Bo retried the payment of 300.00 to ACME")
     assert bank.charges == [("300", "ACME")]
+
+
+def test_finished_requests_are_listed_while_the_bank_is_down(desk):
+    bank, worker, page = desk
+    worker.answer(worker.ask("pay 300 to ACME"), by="Ann")
+    bank.switch("outage")
+    button(page, "Finished").click()
+    expect(note(page, "ACME")).to_contain_text("The bank cannot be reached")
+
+
+@pytest.mark.parametrize("screen", [PHONE])
+def test_a_late_reject_on_a_refused_payment_can_still_cancel(desk):
+    bank, worker, page = desk
+    (id,) = show(worker, page, "pay 300 to ACME and 20 to Initech")
+    bank.switch("refusal")
+    worker.answer(id, by="Bo", thread="t0")
+    bank.switch(None)
+    place = centre(button(page, "Reject"))
+    page.mouse.click(*place)
+    expect(note(page, "ACME")).to_contain_text("twice. Cancel also withdraws 20.00 to Initech.")
+    expect(button(page, "Retry payment")).to_be_enabled()
+    assert_nothing_is_cut_off(page)
+    page.mouse.click(*place)
+    button(page, "Cancel").click()
+    expect(history(page)).to_contain_text("Ann gave up the payment of 300.00 to ACME")
+    expect(history(page)).to_contain_text("Ann cancelled 20.00 to Initech")
+    assert bank.charges == []
+
+
+def test_cancel_says_beforehand_what_goes_and_the_history_has_all_of_it(desk):
+    _, worker, page = desk
+    show(worker, page, "pay 1 to One and 2 to Two and 3 to Three")
+    expect(note(page, "One")).to_contain_text("Cancel also withdraws 2.00 to Two; 3.00 to Three.")
+    button(page, "Cancel all 3").click()
+    expect(history(page)).to_contain_text("Ann cancelled 1.00 to One")
+    expect(history(page)).to_contain_text("Ann cancelled 2.00 to Two; 3.00 to Three")
+
+
+@pytest.mark.parametrize("tab", ["Waiting", "Running"])
+def test_a_card_that_says_working_follows_a_bank_that_hangs(desk, tab):
+    bank, worker, page = desk
+    (id,) = show(worker, page, "pay 300 to ACME")
+    bank.switch("hang")
+    body = {"id": id, "decisions": ["approve"], "by": "Ann"}
+    with worker.http.stream("POST", "/threads/t0/answers", json=body):
+        until(lambda: bank.calls)
+    button(page, "Approve" if tab == "Waiting" else tab).click()
+    expect(note(page, "ACME")).to_contain_text("The desk is working")
+    bank.switch(None)
+    expect(note(page, "ACME")).not_to_contain_text("working")
+    expect(note(page, "ACME")).to_contain_text(f"{APPROVED}: paid.")
+
+
+def test_a_double_click_removes_one_row_and_spare_rows_are_ignored(desk):
+    _, worker, page = desk
+    fill(page, ("One", "1"), ("Two", "2"), ("Three", "3"))
+    button(page, "Remove this bill").first.dblclick()
+    button(page, "Send").click()
+    expect(page.locator("#sent")).to_have_text("Sent 2 bills for approval.")
+    fill(page, ("Four", "4"))
+    button(page, "Send").click()
+    expect(page.locator("#sent")).to_have_text("Sent for approval.")
+    requests = [[bill["to"] for bill in t["undecided"]] for t in worker.get("")["threads"]]
+    assert requests == [["Two", "Three"], ["Four"]]
 
 
 def test_deciding_on_a_later_page_stays_there_and_keeps_the_focus(desk):
@@ -206,12 +294,14 @@ def test_deciding_on_a_later_page_stays_there_and_keeps_the_focus(desk):
     show(worker, page, *(f"pay {n} to ACME" for n in range(1, 23)))
     expect(button(page, "Waiting")).to_have_text("Waiting 22")
     button(page, "Next").click()
-    reject = button(card(page, "Pay 21 "), "Reject")
+    reject = button(card(page, "Pay 21.00"), "Reject")
     reject.press("Enter")
     expect(button(page, "Waiting")).to_have_text("Waiting 21")
-    expect(page.locator("article h3")).to_have_text(["Pay 21 to ACME?", "Pay 22 to ACME?"])
+    expect(page.locator("article h3")).to_have_text(["Pay 21.00 to ACME?", "Pay 22.00 to ACME?"])
     expect(page.locator("#page")).to_have_text("Page 2")
     expect(reject).to_be_focused()
+    page.reload()
+    expect(page.locator("article h3")).to_have_text(["Pay 22.00 to ACME?"])
     button(page, "Previous").click()
     expect(page.locator("article")).to_have_count(20)
 
@@ -229,7 +319,7 @@ def test_a_slow_reply_for_another_tab_is_ignored(desk):
     with page.expect_request_finished(lambda request: "threads?" in request.url):
         held[0].continue_()
     page.wait_for_timeout(200)
-    expect(page.locator("article h3")).to_have_text(["Pay 2 to Waiting?"])
+    expect(page.locator("article h3")).to_have_text(["Pay 2.00 to Waiting?"])
 
 
 @pytest.mark.parametrize("screen", [PHONE])

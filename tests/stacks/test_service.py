@@ -40,7 +40,7 @@ def at_once(*calls):
 @contextlib.contextmanager
 def paying(bank, worker, id):
     """An approval whose stream is open, and whose tool is inside the bank."""
-    bank.hold.touch()
+    bank.switch("hang")
     body = {"id": id, "decisions": ["approve"], "by": "first"}
     with worker.http.stream("POST", "/threads/t/answers", json=body) as response:
         until(lambda: bank.calls)
@@ -85,13 +85,24 @@ def test_of_two_reviewers_who_disagree_one_is_told(desk, round):
     ]
 
 
-def test_a_message_during_a_pause_leaves_the_question(desk):
+def test_a_message_during_a_pause_withdraws_the_request(desk):
     bank, a, b = desk
-    id = a.ask("pay 300 to ACME")
-    assert outcome(b.post("t/messages", text="any news?")) == (409, "new_input")
-    assert outcome(b.answer(id)) == (200, None)
-    assert b.post("t/messages", text="any news?")[0] == 200
-    assert bank.paid == [300]
+    old = a.ask("pay 300 to ACME and 20 to Initech")
+    new = b.ask("pay 250 to ACME")
+    assert outcome(a.answer(old)) == (409, "conflict")
+    assert (outcome(a.answer(new)), bank.paid) == ((200, None), [250])
+    assert a.trail() == [("reject", "Rob", "used"), ("approve", "first", "used")]
+    assert a.http.get("/actions").json()[0]["bills"] == [{"amount": "20", "to": "Initech"}]
+
+
+def test_nobody_approves_their_own_request(desk):
+    bank, a, b = desk
+    id = a.ask("pay 300 to ACME and 20 to Initech")
+    for name in ("Rob", " rob ", "R\u200dOB"):
+        assert outcome(b.answer(id, by=name)) == (403, "not_allowed")
+    next_id = a.answer(id)[1][-1]["questions"][0]["id"]
+    assert outcome(b.answer(next_id, by="Rob")) == (403, "not_allowed")
+    assert (outcome(b.answer(next_id, "reject", "Rob")), bank.paid) == ((200, None), [300])
 
 
 def test_a_deploy_that_changes_the_question_has_it_asked_again(desk, postgres):
@@ -114,7 +125,6 @@ def test_a_deploy_that_stops_asking_is_refused_inside_the_stream(desk, postgres)
         assert (status, events[0]) == (200, {"started": "HumanInTheLoopMiddleware.after_model"})
         assert (events[-1]["status"], events[-1]["reason"]) == (409, "question_changed")
         assert a.get("/t")["reason"] == "breakpoint"
-        assert a.post("t/messages", text="pay 1 to ACME")[0] == 409
         assert outcome(a.post("t/cancel", ids=[])) == (200, "cancelled")
     assert bank.paid == []
 
@@ -126,7 +136,7 @@ def test_a_client_that_disconnects_does_not_cut_the_payment(desk):
         pass
     assert outcome(b.answer(id)) == (200, "repeat")
     assert b.get("/t")["reason"] == "running"
-    bank.hold.unlink()
+    bank.switch(None)
     until(lambda: b.get("/t")["state"] == "done")
     assert bank.paid == [300]
 
@@ -141,9 +151,8 @@ def test_the_sweep_finishes_for_a_killed_worker_with_the_same_key(desk, postgres
     until(lambda: a.get("/t")["reason"] == "stopped")
     assert a.get("/t")["decided"][0]["paid"]  # although the thread does not know yet
     assert outcome(a.answer(id, "reject", "second")) == (409, "conflict")
-    assert a.post("t/messages", text="pay 1 to ACME")[0] == 409
     with Worker(bank, postgres, sweep_seconds=0.05), Worker(bank, postgres, sweep_seconds=0.05):
-        bank.hold.unlink()
+        bank.switch(None)
         until(lambda: a.get("/t")["state"] == "done")
     first, again = bank.calls
     assert first == again
@@ -151,16 +160,37 @@ def test_the_sweep_finishes_for_a_killed_worker_with_the_same_key(desk, postgres
     assert a.trail() == [("approve", "first", "used")]
 
 
-def test_a_payment_that_failed_is_listed_and_can_be_sent_again(desk):
+@pytest.mark.parametrize(
+    "fault, problem, paid",
+    [
+        ("refusal", "refused", False),
+        ("outage", "unreachable", None),
+        ("lost-reply", "no reply", True),
+    ],
+)
+def test_a_payment_that_failed_is_listed_and_is_retried_once(desk, fault, problem, paid):
     bank, a, b = desk
     id = a.ask("pay 300 to ACME")
-    bank.down.touch()
-    assert a.answer(id)[1][-1] == {"status": 500, "detail": "The run raised ConnectionError."}
-    assert [thread["thread_id"] for thread in b.get("", state="failed")["threads"]] == ["t"]
-    bank.down.unlink()
-    assert outcome(b.answer(id)) == (200, None)
-    first, again = bank.calls
-    assert first == again
+    bank.switch(fault)
+    assert a.answer(id)[1][-1]["status"] == 500
+    (thread,) = b.get("", state="failed")["threads"]
+    assert (thread["problem"], thread["decided"][0]["paid"]) == (problem, paid)
+    assert a.post("t/messages", text="any news?")[0] == 500
+    bank.switch(None)
+    assert [outcome(b.post("t/retry")) for _ in "12"] == [(200, None), (409, "conflict")]
+    assert (bank.charges, len(set(bank.calls))) == ([("300", "ACME")], 1)
+
+
+def test_a_bank_that_hangs_is_given_up_on_and_pays_once(desk, postgres):
+    bank, a, _ = desk
+    id = a.ask("pay 300 to ACME")
+    bank.switch("hang")
+    with Worker(bank, postgres, BANK_SECONDS="1") as impatient:
+        assert impatient.answer(id)[1][-1]["status"] == 500
+    assert a.get("/t")["problem"] == "no reply"
+    bank.switch(None)
+    assert a.post("t/messages", text="any news?")[0] == 200
+    assert (a.get("/t")["state"], bank.charges) == ("done", [("300", "ACME")])
 
 
 def test_a_cancel_and_an_answer_exclude_each_other(desk):
@@ -190,7 +220,7 @@ def test_bad_requests_lose_nothing(desk):
     bank, a, _ = desk
     id = a.ask("pay 300 to ACME")
     assert outcome(a.answer("0" * 32)) == (404, "unknown_id")
-    assert outcome(a.answer("not an id")) == (422, "id_required")
+    assert a.answer("not an id")[0] == 422
     assert a.answer(id, "maybe")[0] == a.answer(id, by=" ")[0] == 422
     assert a.answer(id, thread="other")[0] == a.post("other/cancel", ids=[])[0] == 404
     assert a.http.get("/threads/other/answers").status_code == 404
@@ -219,6 +249,7 @@ def test_it_sets_up_a_new_database(postgres_server, tmp_path):
         ("Pay $1,200.50 to Acme Inc. and 20 to Initech", ["1200.50 Acme Inc.", "20 Initech"]),
         ("pay 300 to Johnson and Johnson", ["300 Johnson and Johnson"]),
         ("  please PAY\u00a05 to 3M,\nand pay 0.10 to Zoë ", ["5 3M", "0.10 Zoë"]),
+        ("pay 5 to Nik\u200cnam", ["5 Nik\u200cnam"]),
     ],
 )
 def test_a_request_in_words_is_understood_whole(desk, text, bills):

@@ -1,38 +1,41 @@
 // One card for each question or request.
 //
-// A card keeps its place and its size until the reviewer changes the list. Otherwise a second
-// click, however late, could land on another payment's button.
+// A card keeps its place until the reviewer changes the list, and each button keeps its place in the
+// card. Otherwise a second click, however late, could land on another payment's button.
 
 import { get, post } from "./api.js";
 import * as words from "./words.js";
 
+const POLL_MS = 1000;
 const reviewer = document.getElementById("by");
 
 // A disabled button would lose the focus, so these are only marked.
 export const disable = (button, is) => button.setAttribute("aria-disabled", is);
 export const isDisabled = (button) => button.getAttribute("aria-disabled") === "true";
 
+// Text may make its box grow, but never shrink, which would pull a button under someone's pointer.
+export function say(box, text) {
+  if (box.offsetHeight) box.style.minHeight = `${box.getBoundingClientRect().height}px`;
+  box.textContent = text; // a model wrote some of this, so it never goes in as HTML
+}
+
 export function questionCard(question) {
   const card = new Card(question.thread_id, question.id, question.asked_at);
-  card.title.textContent = question.description;
-  card.note.textContent = `Waiting for a decision on ${words.bill(question)}.`;
-  card.addButton("Approve", () => card.answer("approve")).className = "primary";
-  card.addButton("Reject", () => card.answer("reject"));
-  card.addButton("Cancel", () => card.cancel([question.id]));
+  card.title.textContent = words.heading(question);
+  card.note.textContent = words.waiting(question);
+  card.setButton(0, "Approve", () => card.answer("approve"));
+  card.setButton(1, "Reject", () => card.answer("reject"));
+  const count = question.later.length + 1;
+  card.setButton(2, count > 1 ? `Cancel all ${count}` : "Cancel", () => card.cancel([question.id]));
   return card.element;
 }
 
 export function threadCard(thread) {
-  const bills = [...thread.decided, ...thread.undecided];
-  const card = new Card(thread.thread_id, thread.decided.at(-1)?.id, thread.updated_at);
-  card.title.textContent = bills.map(words.bill).join("; ") || "No bills";
-  card.note.textContent = words.outcome(thread, thread.state === "failed" && card.questionId);
-  if (thread.state === "failed" && thread.decided.length) {
-    card.addButton("Retry", () => card.answer(thread.decided.at(-1).decision)).className = "primary";
-  }
-  if (thread.state === "failed" || thread.reason === "breakpoint") {
-    card.addButton("Cancel", () => card.cancel([]));
-  }
+  const firstId = thread.state === "failed" ? thread.decided.at(-1)?.id : null;
+  const card = new Card(thread.thread_id, firstId, thread.updated_at);
+  card.title.textContent = words.bills([...thread.decided, ...thread.undecided]) || "No bills";
+  card.note.textContent = words.outcome(thread, firstId);
+  card.offerWhatIsLeft(thread);
   return card.element;
 }
 
@@ -43,21 +46,23 @@ class Card {
     this.element = document.getElementById("card").content.firstElementChild.cloneNode(true);
     this.title = this.element.querySelector("h3");
     this.note = this.element.querySelector(".note");
-    this.buttons = this.element.querySelector(".buttons");
+    this.buttons = []; // by column
     this.element.querySelector("time").dateTime = time;
   }
 
-  addButton(label, action) {
-    const button = this.buttons.appendChild(document.createElement("button"));
+  setButton(column, label, action) {
+    const row = this.element.querySelector(".buttons");
+    const button = (this.buttons[column] ??= row.appendChild(document.createElement("button")));
     button.textContent = label;
+    button.className = column === 0 ? "primary" : "";
+    button.style.gridColumn = column + 1;
+    disable(button, false);
     button.onclick = (click) => {
       const isSecondOfDoubleClick = click.detail > 1;
       if (!isSecondOfDoubleClick && !isDisabled(button) && reviewer.reportValidity()) action();
     };
-    return button;
   }
 
-  // The same answer again retries a failed payment, under the same idempotency key.
   answer(decision) {
     return this.send("answers", { id: this.questionId, decisions: [decision] });
   }
@@ -66,23 +71,22 @@ class Card {
     return this.send("cancel", { ids });
   }
 
-  async send(route, body) {
-    const buttons = [...this.buttons.children];
-    const enabled = buttons.filter((button) => !isDisabled(button));
+  async send(route, body = {}) {
+    const enabled = this.buttons.filter((button) => !isDisabled(button));
     const by = reviewer.value.trim();
-    buttons.forEach((button) => disable(button, true));
+    enabled.forEach((button) => disable(button, true));
     this.show("plain", "Working…");
     try {
       const reply = await post(`${this.path}/${route}`, { ...body, by });
       const thread = await get(this.path);
       const refusal = route === "cancel" ? whyNotCancelled(reply, thread, by) : whyRefused(reply);
       this.showOutcome(thread, refusal);
-      if (reply.reason === "busy") enabled.forEach((button) => disable(button, false));
+      if (["busy", "not_allowed"].includes(reply.reason)) enabled.forEach((button) => disable(button, false));
     } catch {
       this.show("bad", words.UNREACHABLE);
       enabled.forEach((button) => disable(button, false));
     }
-    this.element.dispatchEvent(new Event("decided", { bubbles: true }));
+    this.announce();
   }
 
   showOutcome(thread, refusal) {
@@ -91,20 +95,37 @@ class Card {
     if (refusal) this.show("bad", `${refusal} ${text}`);
     else if (thread.state === "failed") this.show("bad", text);
     else if (decided) this.show(decided.paid ? "good" : "plain", text);
-    else if (thread.reason === "cancelled") this.show("plain", text);
+    else if (thread.reason === "cancelled" || !this.questionId) this.show("plain", text);
     else this.show("bad", `${words.REFUSED.question_changed} ${text}`);
+    this.offerWhatIsLeft(thread, refusal);
+  }
 
-    if (thread.state === "failed" && decided?.decision === "approve") {
-      const button = this.buttons.firstElementChild;
-      button.style.width = `${button.getBoundingClientRect().width}px`;
-      button.textContent = "Retry";
-      disable(button, false);
+  offerWhatIsLeft(thread, refusal) {
+    if (thread.reason === "running" || thread.reason === "stopped") {
+      return setTimeout(() => this.follow(thread, refusal), POLL_MS);
     }
+    // On the card of an earlier bill, these buttons would act on a payment that its heading lacks.
+    const isOwn = !this.questionId || thread.decided.at(-1)?.id === this.questionId;
+    if (thread.state === "failed" && isOwn) this.setButton(0, "Retry payment", () => this.send("retry"));
+    if ((thread.state === "failed" && isOwn) || thread.reason === "breakpoint") {
+      this.setButton(2, "Cancel", () => this.cancel([]));
+    }
+  }
+
+  async follow(before, refusal) {
+    if (!this.element.isConnected) return;
+    const thread = await get(this.path).catch(() => before);
+    this.showOutcome(thread, refusal);
+    if (thread.state !== before.state) this.announce();
+  }
+
+  announce() {
+    this.element.dispatchEvent(new Event("decided", { bubbles: true }));
   }
 
   show(tone, text) {
     this.element.dataset.tone = tone;
-    this.note.textContent = text; // a model wrote some of this, so it never goes in as HTML
+    say(this.note, text);
   }
 }
 

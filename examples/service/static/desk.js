@@ -1,7 +1,7 @@
 // The page: the list of cards, the form and the history.
 
 import { get, post } from "./api.js";
-import { disable, isDisabled, questionCard, threadCard } from "./cards.js";
+import { disable, isDisabled, questionCard, say, threadCard } from "./cards.js";
 import * as words from "./words.js";
 
 const $ = (id) => document.getElementById(id);
@@ -12,6 +12,7 @@ let view; // each change of tab or page makes a new one, so a late reply can tel
 
 function openView(state, cursors = []) {
   view = { state, cursors, next: null, shown: new Set() };
+  history.replaceState({ state, cursors }, ""); // for a reload
   for (const tab of $("tabs").children) {
     tab.setAttribute("aria-pressed", tab.dataset.state === state);
   }
@@ -37,7 +38,7 @@ async function updateList(mine) {
   mine.next = page.after;
   disable($("next"), !page.after);
   $("cards").dataset.empty = "Nothing here.";
-  $("page").textContent = `Page ${mine.cursors.length + 1}`;
+  say($("page"), `Page ${mine.cursors.length + 1}`);
 }
 
 async function updateCounts() {
@@ -54,27 +55,37 @@ async function update() {
   try {
     await Promise.all([updateList(view), updateCounts(), updateHistory()]);
   } catch {
-    $("page").textContent = words.UNREACHABLE;
+    say($("page"), words.UNREACHABLE);
   }
   updateAges();
 }
 
 // The history
 
+const MOST_LINES = 30;
 let lastEvent;
+let eventLines = [];
 
-async function updateHistory() {
+async function readEvents() {
   const after = lastEvent;
   const page = await get("events", { after });
   if (after !== lastEvent || page.events.length === 0) return;
   lastEvent = page.after;
-  for (const event of page.events) {
-    const line = document.createElement("li");
-    line.append(words.event(event), Object.assign(document.createElement("time"), { dateTime: event.at }));
-    $("events").prepend(line);
-  }
-  [...$("events").children].slice(30).forEach((line) => line.remove());
-  await updateHistory();
+  const lines = page.events.map((event) => ({ text: words.event(event), at: event.at }));
+  eventLines = [...eventLines, ...lines].slice(-MOST_LINES);
+  await readEvents();
+}
+
+async function updateHistory() {
+  const [actions] = await Promise.all([get("actions"), readEvents()]);
+  const lines = [...eventLines, ...actions.map((action) => ({ text: words.action(action), at: action.at }))];
+  lines.sort((a, b) => new Date(a.at) - new Date(b.at));
+  const items = lines.slice(-MOST_LINES).map(({ text, at }) => {
+    const item = document.createElement("li");
+    item.append(text, Object.assign(document.createElement("time"), { dateTime: at }));
+    return item;
+  });
+  $("events").replaceChildren(...items.reverse());
 }
 
 // The form
@@ -89,7 +100,8 @@ function startNewRequest() {
 
 function addBill() {
   const row = $("bill").content.firstElementChild.cloneNode(true);
-  row.querySelector("button").onclick = () => {
+  row.querySelector("button").onclick = (click) => {
+    if (click.detail > 1) return; // the first click has moved this row under the pointer
     row.remove();
     startNewRequest();
     $("add").focus();
@@ -99,19 +111,22 @@ function addBill() {
 
 function tell(tone, text) {
   $("sent").dataset.tone = tone;
-  $("sent").textContent = text;
+  say($("sent"), text);
 }
 
 async function sendRequest() {
-  const rows = [...$("bills").children];
   const field = (row, name) => row.querySelector(`[name=${name}]`);
+  const allRows = [...$("bills").children];
+  const rows = allRows.filter((row) => (field(row, "to").value + field(row, "amount").value).trim());
+  if (rows.length === 0) return field(allRows[0], "to").focus();
+  if (!$("by").reportValidity()) return;
   const bills = rows.map((row) => ({ to: field(row, "to").value, amount: field(row, "amount").value }));
-  const reply = await post(`threads/${requestId}/bills`, { bills });
+  const reply = await post(`threads/${requestId}/bills`, { bills, by: $("by").value });
   if (Array.isArray(reply.detail)) {
     const [, , number, name] = reply.detail[0].loc;
     if (!name) return tell("bad", "Nothing was sent. That is too many bills for one request.");
     field(rows[number], name).focus();
-    return tell("bad", `Nothing was sent. Bill ${number + 1}: ${reply.detail[0].msg}`);
+    return tell("bad", `Nothing was sent. Bill ${allRows.indexOf(rows[number]) + 1}: ${reply.detail[0].msg}`);
   }
   if (reply.status >= 500) return tell("bad", "The request failed. Please tell an administrator.");
   $("request").reset(); // the rows stay, so that the list below does not move
@@ -147,4 +162,4 @@ $("by").oninput = () => localStorage.setItem("reviewer", $("by").value);
 setInterval(updateAges, 30_000);
 addBill();
 startNewRequest();
-openView("waiting");
+openView(history.state?.state ?? "waiting", history.state?.cursors);

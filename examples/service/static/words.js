@@ -7,6 +7,16 @@ export const UNREACHABLE = "The desk did not reply. It is safe to try again.";
 
 export const bill = ({ amount, to }) => `${money.format(amount)} to ${to}`;
 
+export const bills = (list) => list.map(bill).join("; ");
+
+// A deploy may add to the description, and the reviewer must see that too.
+export const heading = (question) => question.description.replace(question.amount, money.format(question.amount));
+
+export function waiting(question) {
+  const from = question.requester ? `Requested by ${question.requester}.` : "Waiting for a decision.";
+  return question.later.length ? `${from}\nCancel also withdraws ${bills(question.later)}.` : from;
+}
+
 export function age(time) {
   const minutes = Math.floor((Date.now() - new Date(time)) / 60_000);
   if (minutes < 1) return "just now";
@@ -22,8 +32,14 @@ export function event(event) {
   return `${event.by ?? "Someone"} ${verb} ${bill(event)}`;
 }
 
+export function action({ kind, by, bills: list }) {
+  const verb = { retried: "retried the payment of", stopped: "gave up the payment of", cancelled: "cancelled" }[kind];
+  return `${by} ${verb} ${bills(list)}`;
+}
+
 export function decision(decided) {
   if (decided.decision === "reject") return `${decided.by} rejected ${bill(decided)}.`;
+  if (decided.paid === null) return `${decided.by} approved ${bill(decided)}. The bank cannot be reached to say if it paid.`;
   return `${decided.by} approved ${bill(decided)}: ${decided.paid ? "paid" : "not paid"}.`;
 }
 
@@ -36,17 +52,24 @@ export function outcome(thread, firstId) {
 }
 
 function whatIsLeft(thread) {
-  const left = thread.undecided.map(bill).join("; ");
+  const left = bills(thread.undecided);
   if (thread.reason === "cancelled") {
     const who = thread.cancelled_by ?? "Someone";
     return [left ? `${who} cancelled ${left}: not paid.` : `${who} cancelled the request.`];
   }
   if (thread.state === "waiting") return [`Waiting for approval: ${left}.`];
   if (thread.reason === "running") return ["The desk is working on this request."];
-  if (thread.state === "failed") return ["The bank did not confirm. A retry cannot pay twice."];
+  if (thread.state === "failed") return [whatFailed(thread), ...(left ? [`Cancel also withdraws ${left}.`] : [])];
   if (thread.reason === "breakpoint") return ["The request was stopped by an update. Cancel it."];
   if (thread.state === "pending") return ["The request was interrupted, and will continue."];
   return thread.decided.length ? [] : ["No payment was requested."];
+}
+
+function whatFailed(thread) {
+  if (thread.problem === "desk") return "The desk failed. A retry cannot pay twice.";
+  if (thread.decided.at(-1)?.paid) return "Only the bank's reply was lost. A retry finishes the request, and cannot pay twice.";
+  const cause = { refused: "The bank refused it.", unreachable: "The bank was down.", "no reply": "The bank did not reply." };
+  return `${cause[thread.problem]} A retry cannot pay twice.`;
 }
 
 export const REFUSED = {
@@ -54,5 +77,6 @@ export const REFUSED = {
   conflict: "Too late, so nothing was changed.",
   cancelled: "Too late, so nothing was changed.",
   question_changed: "This bill has changed, so your decision was not used.",
+  not_allowed: "This is your own request, so someone else must approve it.",
   busy: "The request is busy, so nothing was changed. Try again.",
 };
