@@ -65,16 +65,15 @@ def large_question(saver):
 async def at_once(options, postgres):
     with address("pool", postgres) as place:
         async with aopen_saver("pool", place, pool_size=10) as inner:
-            for name, wrap in (("default", StatusSaver), ("safe", StatusSaver.for_approvals)):
-                works = approvals_at_once(inner), approvals_at_once(wrap(inner))
-                figures = await compare(*works, 3 * options.seconds)
-                yield {"work": f"200 at once, {name}", "store": "pool", **figures}
+            works = approvals_at_once(inner), approvals_at_once(StatusSaver(inner))
+            figures = await compare(*works, 3 * options.seconds)
+            yield {"work": "200 at once", "store": "pool", **figures}
 
 
 async def long_threads(options, postgres):
     for store in ("sqlite", "postgres"):
         with address(store, postgres) as place, open_saver(store, place) as inner:
-            saver = StatusSaver(inner, require_ids=True)
+            saver = StatusSaver(inner)
             _, short = chat(StatusSaver(inner), TURNS // 10)
             _, long = chat(StatusSaver(inner), TURNS)
             works = ready(saver.list_answers, short), ready(saver.list_answers, long)
@@ -91,11 +90,10 @@ async def long_threads(options, postgres):
 
 async def large_questions(options, postgres):
     for store in STORES:
-        for name, wrap in (("default", StatusSaver), ("safe", StatusSaver.for_approvals)):
-            with address(store, postgres) as place, open_saver(store, place) as inner:
-                works = large_question(inner), large_question(wrap(inner))
-                figures = await compare(*works, options.seconds / 2)
-            yield {"work": f"1 MB question, {name}", "store": store, **figures}
+        with address(store, postgres) as place, open_saver(store, place) as inner:
+            works = large_question(inner), large_question(StatusSaver(inner))
+            figures = await compare(*works, options.seconds / 2)
+        yield {"work": "1 MB question", "store": store, **figures}
 
 
 async def run(options, postgres):

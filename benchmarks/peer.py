@@ -102,7 +102,7 @@ async def at_once(postgres, seconds):
     settings = {"sys_db_pool_size": 10, **SETTINGS["1 ms"]}
     with address("pool", postgres) as place, launched(postgres, **settings):
         async with aopen_saver("pool", place, pool_size=10) as inner:
-            ours = await approvals_at_once(StatusSaver.for_approvals(inner))()
+            ours = await approvals_at_once(StatusSaver(inner))()
 
             def theirs():
                 return asyncio.gather(*(aapprove() for _ in range(AT_ONCE)))

@@ -87,15 +87,13 @@ def sends(call, saver, count=1000):
     return prepare
 
 
-def pause_and_resume(call, saver, by_id=False):
+def pause_and_resume(call, saver):
     graph = chain(gate=node(call, ask("pay"))).compile(checkpointer=saver)
 
     async def work():
         for thread in (new_thread() for _ in range(5)):
             (asked,) = (await call(graph, "invoke", {"log": []}, thread))["__interrupt__"]
-            await call(
-                graph, "invoke", Command(resume={asked.id: "yes"} if by_id else "yes"), thread
-            )
+            await call(graph, "invoke", Command(resume={asked.id: "yes"}), thread)
 
     async def prepare():
         return work
@@ -161,7 +159,6 @@ class Work(NamedTuple):
 
 
 PROTECT = ("protect_pauses",)
-ALL = ("require_ids", "match_questions", *PROTECT, "protect_answers")
 FINE = 200  # pairs, where the cost is a few percent and a short run would show mostly noise
 WORKS = {
     "50-step run": Work(plain_run, pairs=FINE),
@@ -172,10 +169,7 @@ WORKS = {
     "pause and resume": Work(pause_and_resume, stores=(*STORES, "pool")),
     "500 in a loop": Work(asks_in_a_loop, stores=("memory",), pairs=2),
     "answer 1 of 1,000": Work(answer_one),
-    "protected: 1 of 10": Work(partial(answer_one, count=10), PROTECT),
     "protected: 1 of 100": Work(partial(answer_one, count=100), PROTECT),
     "protected: 1 of 1,000": Work(answer_one, PROTECT),
     "protected: all of 200": Work(answer_all, PROTECT, pairs=1),
-    "all options: 50-step run": Work(plain_run, ALL, pairs=FINE),
-    "all options: pause and resume": Work(partial(pause_and_resume, by_id=True), ALL),
 }

@@ -1,14 +1,14 @@
 """`StatusSaver` itself: the methods that LangGraph calls.
 
 Each method finds out who is calling, hands the work to another module, and returns. The methods
-about whole threads are in `_thread_api.py`, and `_mirror.py` forwards everything else.
+about whole threads are in `_thread_api.py` and `_retention_api.py`, and `_mirror.py` forwards
+everything else.
 """
 
 from __future__ import annotations
 
 import builtins
 import copy
-import logging
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -35,16 +35,14 @@ from typing_extensions import Unpack
 from . import _io as io
 from . import _selftest
 from ._edit.update_state import plan_edit
-from ._errors import ThreadBusyError
 from ._habits import repaired
-from ._index.retain import forget_thread
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
 from ._local_writes import note_write
 from ._locks.base import Lock
 from ._locks.choose import Locks
-from ._locks.waiting import after_any_run, with_thread_lock
+from ._locks.waiting import with_thread_lock
 from ._mirror import mirror, unmirrored
 from ._names import CONF
 from ._options import (
@@ -56,7 +54,7 @@ from ._options import (
     ThreadLock,
     check_saver,
 )
-from ._retention.prune import checked_thread_ids, prune
+from ._retention_api import RetentionMethods
 from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.run_lock import calling_lock
@@ -71,8 +69,6 @@ from ._store.state_view import view
 from ._thread_api import ThreadMethods
 from ._untracked.losses import Scrubber
 
-logger = logging.getLogger("status_saver")
-
 Self = TypeVar("Self", bound="StatusSaver")
 
 # Shortcuts that some savers offer to LangGraph's server. They would bypass the rules.
@@ -80,7 +76,7 @@ _BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_wr
 _EDITOR = caller.Reader()
 
 
-class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
+class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     """Wraps a checkpoint saver so that pausing and resuming can be trusted.
 
     Args:
@@ -374,65 +370,6 @@ class StatusSaver(ThreadMethods, BaseCheckpointSaver[Any]):
     def _scrubbed_if_edit(self, writes: Sequence[Write]) -> Sequence[Write]:
         edit = caller.edit_in_progress()
         return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
-
-    def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
-        """Erase a thread and its events. Waits for a run, up to `lock_timeout`."""
-        timeout = self._options.lock_timeout
-        return cast(None, io.run(self._delete_thread(thread_id, timeout, args, kwargs)))
-
-    async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
-        """`delete_thread`, for `await`."""
-        timeout = self._options.lock_timeout
-        return cast(None, await io.arun(self._delete_thread(thread_id, timeout, args, kwargs)))
-
-    def prune(
-        self, thread_ids: Iterable[str], *, strategy: str = "keep_latest", **options: Any
-    ) -> None:
-        """Delete the checkpoints that these threads need only for time travel.
-
-        Their questions, answers, keys and unfinished work stay. A busy thread is skipped.
-
-        Args:
-            strategy: "delete" erases each thread instead, as `delete_thread` does.
-            options: For a saver that has a `prune` with further arguments.
-        """
-        io.run(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
-
-    async def aprune(
-        self, thread_ids: Iterable[str], *, strategy: str = "keep_latest", **options: Any
-    ) -> None:
-        """`prune`, for `await`."""
-        await io.arun(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
-
-    def _prune(
-        self, thread_ids: builtins.list[str], strategy: str, options: Mapping[str, Any]
-    ) -> io.Op[None]:
-        if strategy == "keep_latest":
-            return (yield from prune(self.inner, self._locks, thread_ids, options))
-        for thread_id in thread_ids:
-            try:
-                yield from self._delete_thread(thread_id, 0, (), {})
-            except ThreadBusyError:
-                logger.warning("Thread %r is busy, and was not deleted.", thread_id)
-
-    def _delete_thread(
-        self, thread_id: str, timeout: float, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> io.Op[object]:
-        """Some savers return a value, although the base class does not."""
-
-        def delete() -> io.Op[object]:
-            return io.call(
-                lambda: self.inner.delete_thread(thread_id, *args, **kwargs),
-                lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
-            )
-
-        lease = calling_lock().lease
-        result = yield from after_any_run(
-            self._locks, {CONF: {"thread_id": thread_id}}, timeout, delete, lease
-        )
-        note_write(thread_id)
-        yield from forget_thread(self.inner, str(thread_id))
-        return result
 
     # Standing in for the inner saver
 

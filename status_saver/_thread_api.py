@@ -16,7 +16,6 @@ from ._edit.cancel import cancel
 from ._edit.rename import Renaming, rename_node
 from ._index.create import create_index, drop_index
 from ._index.events import Event
-from ._index.retain import purge_events
 from ._langgraph.graphs import node_facts
 from ._locks.choose import Locks
 from ._locks.waiting import with_thread_lock
@@ -26,13 +25,10 @@ from ._query.event_search import EventSearch
 from ._query.index import index_for_listing
 from ._query.question_search import QuestionSearch
 from ._query.recover import recover
-from ._query.search import Criteria, time_before
+from ._query.search import Criteria
 from ._query.status import status
 from ._query.thread_search import ThreadSearch
 from ._reads.through_saver import head_config
-from ._retention.batches import OldThreads
-from ._retention.purge import Purge
-from ._retention.tally import Tally
 from ._selftest import Feature
 from ._sql.index_tables import Index
 from ._store.answer_log import AnswerRecord
@@ -273,47 +269,6 @@ class ThreadMethods:
         return await io.arun(
             recover(self.inner, self._locks, graph, thread, kwargs, any_graph=any_graph)
         )
-
-    def purge(
-        self,
-        *,
-        older_than: timedelta,
-        filter: dict[str, Any] | None = None,
-        keep_events: bool = True,
-    ) -> int:
-        """Delete finished threads, and return how many. A busy thread is skipped.
-
-        Args:
-            older_than: Only threads that have been idle for this long.
-            filter: Keys and values that a thread's metadata must have.
-            keep_events: The threads' events stay in the feed. A thread whose answers no feed holds
-                is left, and at the end that raises RuntimeError. False erases the events too.
-        """
-        return io.run(self._purge(older_than, filter, keep_events))
-
-    async def apurge(
-        self,
-        *,
-        older_than: timedelta,
-        filter: dict[str, Any] | None = None,
-        keep_events: bool = True,
-    ) -> int:
-        """`purge`, for `await`."""
-        return await io.arun(self._purge(older_than, filter, keep_events))
-
-    def purge_events(self, *, older_than: timedelta) -> int:
-        """Delete the events that are at least this old, and return how many."""
-        return io.run(purge_events(self.inner, time_before(older_than)))
-
-    async def apurge_events(self, *, older_than: timedelta) -> int:
-        """`purge_events`, for `await`."""
-        return await io.arun(purge_events(self.inner, time_before(older_than)))
-
-    def _purge(
-        self, older_than: timedelta, filter: dict[str, Any] | None, keep_events: bool
-    ) -> io.Op[int]:
-        old = OldThreads(self.inner, older_than, filter)
-        return Purge(self.inner, self._locks, old, Tally(), keep_events).run()
 
     def _index(self) -> io.Op[Index | None]:
         return index_for_listing(self.inner, catches_up=self._catches_up)

@@ -31,6 +31,7 @@ PURE = (
     "_edit/carry.py",
     "_index/feed.py",
     "_index/log_rows.py",
+    "_retention/plan.py",
     "_untracked/losses.py",
 )
 LEFT_OUT = ("string.lower", "string.upper")  # `string.wrap` changes the same strings

@@ -68,6 +68,7 @@ def click(app, ledger, names, ids, start):
 
 
 @pytest.mark.parametrize("clicks", ["aaa", "abc"])
+@pytest.mark.slow
 def test_of_three_workers_one_gets_each_answer(unlocked, tmp_path, clicks):
     ledger, names = tmp_path / "ledger", sorted(set(clicks))
     g = paying(unlocked, ledger, names)
@@ -111,6 +112,7 @@ def stand(app, folder, where, id):
 
 @pytest.mark.parametrize("where", ["gate", "pay"])
 @pytest.mark.parametrize("dies", [False, True])
+@pytest.mark.slow
 def test_a_run_elsewhere_is_not_taken_for_a_crash_unless_the_caller_says_so(
     unlocked, tmp_path, where, dies
 ):

@@ -51,6 +51,7 @@ def catch_up_for_ever(app):
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
 @pytest.mark.parametrize(("side", "durability"), [("invoke", "async"), ("ainvoke", "sync")])
 @pytest.mark.timeout(6 * THREADS)
+@pytest.mark.slow
 def test_a_consumer_loses_and_repeats_no_event(app):
     app.call(StatusSaver(app.inner), "create_index")
     g = graph(app)

@@ -99,6 +99,7 @@ def test_it_is_opt_in_can_be_repeated_and_leaves_no_trace(app):
 
 @BOTH
 @pytest.mark.parametrize("created", ["before", "after"])
+@pytest.mark.slow
 def test_listings_agree_on_threads_that_paused_in_every_way(app, created):
     if created == "before":
         create_index(app)

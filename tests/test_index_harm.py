@@ -300,6 +300,7 @@ def test_a_cursor_from_a_read_that_was_rolled_back_is_noticed(app, later_events)
 
 @SQLITE
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_reader_without_the_apps_classes_damages_no_event(app):
     create_index(app)
     app.start(chain(n=lambda state: interrupt(Order(10)) and None)).resume(Order(20))

@@ -14,6 +14,7 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.types import Command
 
 from status_saver import PostgresLock, StatusSaver, ThreadBusyError
+from status_saver._locks.postgres.pool_lock import PoolLock
 
 from .support import servers
 from .support.app import Graph, open_app
@@ -210,6 +211,7 @@ def relay(postgres):
 
 
 @pytest.mark.parametrize("then", ["new input", "resume"])
+@pytest.mark.slow
 def test_a_connection_that_falls_silent_stops_no_run(pooled, postgres, relay, then):
     app, seen = pooled(relay.uri), []
     g = paused(app, lambda: seen.append(len(holders(postgres))), lock_timeout=0)
@@ -234,6 +236,7 @@ def test_a_run_finds_out_that_its_lock_has_fallen_silent(pooled, postgres, relay
     assert paying(app).invoke(None) == PAID  # though the server never heard the old session end
 
 
+@pytest.mark.slow
 def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypatch):
     monkeypatch.setattr("status_saver._locks.waiting.LOCK_REPLY_TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
@@ -242,6 +245,7 @@ def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypat
         g.refused(ThreadBusyError, None)
 
 
+@pytest.mark.slow
 def test_runs_go_on_and_the_app_is_told_if_no_more_connections_can_be_had(pooled, postgres, role):
     sql(postgres, f"ALTER ROLE {role} CONNECTION LIMIT 2")
     app = pooled(with_options(postgres, user=role, password="first"))
@@ -269,6 +273,7 @@ def test_locks_that_keep_nobody_out_are_found_out(pooled, postgres, kind, monkey
 
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])
+@pytest.mark.slow
 def test_a_user_may_vouch_for_a_pooler_in_session_mode(pooled, postgres, mode):
     app, seen = pooled(postgres), []
     with servers.required(servers.pgbouncer(postgres, mode)) as uri:
@@ -350,6 +355,20 @@ def test_runs_that_queue_for_a_pool_share_their_questions_to_the_server(pooled, 
     queries = app.inner.conn.get_stats()["requests_num"] - before
     assert queries < 11 * runs  # an approval's reads and writes are nine
     assert [holders(postgres, thread_id=f"t{n}") for n in range(runs)] == [[]] * runs
+
+
+def test_a_pool_that_keeps_its_connections_is_asked_for_its_server_once(
+    pooled, postgres, monkeypatch
+):
+    asked = []
+    fingerprint = PoolLock._fingerprint
+    monkeypatch.setattr(PoolLock, "_fingerprint", lambda lock: asked.append(1) or fingerprint(lock))
+    app = pooled(postgres)
+    assert paused(app).resume("yes") == PAID
+    assert len(asked) == 1
+    app.do(app.inner.conn.drain)
+    paused(app)
+    assert len(asked) == 2
 
 
 def test_requests_that_share_a_query_each_get_their_own_result(postgres):

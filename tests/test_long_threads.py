@@ -67,6 +67,7 @@ def test_a_thread_without_answers_differs_from_no_thread(app):
         (2, 0, "question_changed"),
     ],
 )
+@pytest.mark.slow
 def test_the_search_for_an_old_id_loads_little_state(app, chat, turn, answer, reason):
     id = UNKNOWN_ID if turn is None else chat.ids[turn]
     with pytest.raises(StaleResumeError) as refused:

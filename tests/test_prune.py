@@ -18,7 +18,9 @@ from .support.savers import Forwarding
 from .test_portability import copy_threads
 from .test_send_message import Chat
 
-pytestmark = pytest.mark.parametrize("store", ["memory", "sqlite", "encrypted", "postgres"])
+pytestmark = pytest.mark.parametrize(
+    "store", ["memory", "sqlite", "encrypted", "postgres", "pipeline"]
+)
 
 
 def prune(app, *thread_ids, **arguments):
@@ -205,7 +207,11 @@ def test_send_message_still_finishes_approved_calls(app):
 def size(app):
     if app.kind == "memory":
         return len(repr((app.inner.storage, app.inner.writes, app.inner.blobs)))
-    tables = ["writes"] if app.kind != "postgres" else ["checkpoint_writes", "checkpoint_blobs"]
+    tables = (
+        ["writes"]
+        if app.kind in ("sqlite", "encrypted")
+        else ["checkpoint_writes", "checkpoint_blobs"]
+    )
     return sum(len(repr(app.sql(f"SELECT * FROM {table}"))) for table in ["checkpoints", *tables])
 
 
@@ -295,6 +301,7 @@ def killed_before_deleting(app):
 
 @pytest.mark.processes
 @pytest.mark.parametrize("side", ["invoke"])
+@pytest.mark.slow
 def test_a_prune_that_is_killed_can_run_again(app):
     if app.kind == "memory":
         pytest.skip("no other process can reach this store")

@@ -39,6 +39,7 @@ def send(app, thread, input):
 
 
 @pytest.mark.parametrize("turns", ["on", "no", "onn", "noo", "oonn", "nnoo"])
+@pytest.mark.slow
 def test_old_and_new_workers_take_turns_at_one_thread(app, old_worker, turns):
     workers = itertools.cycle(turns)
     has_index = len(turns) != 3

@@ -1,5 +1,6 @@
 """`status_saver.agents`: a key for each reviewed call, and a message in any state."""
 
+import asyncio
 import inspect
 import threading
 
@@ -73,7 +74,7 @@ class Chat(Graph):
         @tool
         def wire(amount: int) -> str:
             """Send money."""
-            if kind in ("tool asks", "hand-built") and interrupt(amount) != "yes":
+            if kind in ("tool asks", "hand-built") and not {"yes": 1, "no": 0}[interrupt(amount)]:
                 return "withdrawn"
             self.runs.append(amount)
             self.charges.setdefault(get_answer().key, (amount, get_answer().by))
@@ -271,6 +272,32 @@ def test_a_message_waits_for_a_tool_that_is_running(app):
     approving.result()
     assert [message.content for message in messages[2:]] == ["sent 10", "done", "hello", "done"]
     assert chat.runs == [10]
+
+
+@EACH_KIND
+@pytest.mark.parametrize("side", ["ainvoke"])
+def test_a_run_that_the_user_stopped_in_the_middle_of_a_tool(app, kind):
+    chat = Chat(app, kind)
+    chat.send("pay 10")
+    is_paying, may_return = threading.Event(), threading.Event()
+    chat.while_paying = lambda: [is_paying.set(), may_return.wait(10)]
+    approval = chat.approval()
+
+    async def approve_and_stop():
+        run = asyncio.ensure_future(chat.graph.ainvoke(approval, AS_ANN, durability=app.durability))
+        await asyncio.to_thread(is_paying.wait, 10)
+        run.cancel()
+        may_return.set()
+        await asyncio.wait([run])
+
+    app.wait(approve_and_stop())
+    assert (chat.says_hello(), list(chat.charges.values())) == (["sent 10"], [(10, "ann")])
+
+
+def test_a_tool_that_raises_on_a_rejection_is_closed(app):
+    chat = Chat(app, "tool asks")
+    chat.send("pay 10")
+    assert (chat.says_hello(rejection=lambda question: "never"), chat.paid) == (["closed"], [])
 
 
 def test_a_message_that_is_not_sent_leaves_the_requester_on_record(app):

@@ -71,6 +71,7 @@ def test_eight_clicks_pay_once(app, tmp_path, raises):
 
 
 @SHARED
+@pytest.mark.slow
 def test_eight_answers_to_eight_questions_all_count(app, tmp_path):
     ledger, questions = tmp_path / "ledger", [f"q{n}" for n in range(WORKERS)]
     g = app.start(paying(ledger, questions))

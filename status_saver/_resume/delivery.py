@@ -37,7 +37,7 @@ from .._store.marks import was_made_in
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import NO_WRITES_YET, PendingWrites, id_of
 from .._store.records import Answer, Marker, RecordWrite, record_write
-from .matching import QuestionMatcher
+from .matching import QuestionMatcher, ShownQuestion
 from .task_answers import Reply, Task, TaskAnswers, load_replies, shown_for
 from .tracked_answer import TaskAncestry, TrackedAnswer
 
@@ -55,7 +55,7 @@ class Accepted(NamedTuple):
 
 
 class ChangedQuestion(NamedTuple):
-    shown: Interrupt
+    shown: ShownQuestion | Interrupt
     asked: Interrupt
     times: int
     """How many answers in a row have found their question changed."""
@@ -82,7 +82,8 @@ class Delivery:
 
         self._by_id: dict[str | None, TrackedAnswer] = {}
         self._of_task: dict[str, list[TrackedAnswer]] = {}  # to the task's own questions
-        self._under: dict[str, list[TrackedAnswer]] = {}  # by each task in the answer's ancestry
+        # By each task in the answer's ancestry. The values are ordered sets.
+        self._under: dict[str, dict[TrackedAnswer, None]] = {}
         self._unsaved: dict[TrackedAnswer, None] = {}
         self._markers: dict[str, Marker] = {}  # to store before a task's new question
 
@@ -113,7 +114,7 @@ class Delivery:
                 self._of_task.setdefault(record.task, []).append(answer)
             elif record.root_task and record.id in step.questions:
                 answer.ancestry = tuple(step.questions[record.id].listed_by)
-            self._under.setdefault(record.root_task or _ANY_TASK, []).append(answer)
+            self._under.setdefault(record.root_task or _ANY_TASK, {})[answer] = None
 
     # Facts
 
@@ -260,9 +261,7 @@ class Delivery:
         answer.ancestry = ancestry
         answer.copies = copies
         for task in ancestry:
-            under = self._under.setdefault(task, [])
-            if answer not in under:
-                under.append(answer)
+            self._under.setdefault(task, {})[answer] = None
 
     # Tasks ask
 
@@ -315,7 +314,7 @@ class Delivery:
         return self._matcher.matches(shown, question)
 
     def _within_reach_of(self, root_task: str) -> list[TrackedAnswer]:
-        return self._under.get(root_task, []) + self._under.get(_ANY_TASK, [])
+        return [*self._under.get(root_task, ()), *self._under.get(_ANY_TASK, ())]
 
     def id_for(self, task: Task, question: Interrupt) -> str:
         """The id for the question at which a task has just paused. No id is ever used twice."""
@@ -516,6 +515,8 @@ def _may_follow_to(answer: TrackedAnswer, task: Task) -> bool:
 
 
 def _copy(value: Any) -> Any:
+    if isinstance(value, str | int):
+        return value
     try:
         return copy.deepcopy(value)
     except Exception:  # whether the value can be stored is for the serializer to say

@@ -236,8 +236,9 @@ class History:
         step = self.step
         answers = self._request.answers
         if self._request.kind == "without id":
-            is_resent = any(last.repeats(answers[NO_ID]) for last in self.last_answers)
-            return step.any_failed and not step.open and not is_resent
+            if step.open or not step.any_failed:
+                return False
+            return not any(last.repeats(answers[NO_ID]) for last in self.last_answers)
         if not self._unknown_ids():
             return False
         return step.any_failed or (not self._answers_an_open_question and self._may_have_work_left)

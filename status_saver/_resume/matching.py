@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph.types import Interrupt
 
@@ -24,6 +24,13 @@ from .._store.digest import Reload, UnserializedValue, contents, digest, same
 from .._store.marks import make_question_id, was_made_for
 
 _PATHS_SHOWN = 10
+
+
+class ShownQuestion(NamedTuple):
+    """As an `Interrupt`, which takes several times as long to make."""
+
+    value: Any
+    id: str
 
 
 class QuestionMatcher:
@@ -37,7 +44,7 @@ class QuestionMatcher:
         """False if the key function returns None for the question, as for "please log in"."""
         return self._key is None or self._what_counts(value) is not None
 
-    def matches(self, shown: Interrupt, value: Any) -> bool:
+    def matches(self, shown: ShownQuestion | Interrupt, value: Any) -> bool:
         """Whether a `value` that a node is asking now equals a question from the store."""
         asked = self._what_counts(value)
         stored = self._what_counts(shown.value)
@@ -60,7 +67,7 @@ class QuestionMatcher:
         ids = (make_question_id(ns, serial, value_digest) for serial in itertools.count())
         return next(id for id in ids if not is_used(id))
 
-    def what_differs(self, shown: Interrupt, value: Any) -> str:
+    def what_differs(self, shown: ShownQuestion | Interrupt, value: Any) -> str:
         """Where two questions differ, such as "items.0.amount". It shows none of their values."""
         old = self._what_counts(shown.value)
         new = self._what_counts(value)
@@ -70,7 +77,7 @@ class QuestionMatcher:
         paths = list(dict(_differences(old, new, "")))
         return ", ".join(paths[:_PATHS_SHOWN]) or "its value"
 
-    def looks_like_noise(self, shown: Interrupt, value: Any) -> bool:
+    def looks_like_noise(self, shown: ShownQuestion | Interrupt, value: Any) -> bool:
         """Whether two questions look like one that holds a uuid, a time or a model's fresh text.
 
         False if only whole numbers differ, as when a price moves, or if the two share nothing.

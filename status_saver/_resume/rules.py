@@ -13,8 +13,7 @@ For example, Ann answers "yes" by id, and the payment is made. Then Bob sends "n
 3. In UNPLACED, "The question already has a different answer" matches. Bob gets a
    `StaleResumeError` with the reason "conflict", and nothing is stored.
 
-docs/internals.md shows the same table, and a test keeps the two alike. In the rules, `c` is the
-`ResumeContext`.
+In the rules, `c` is the `ResumeContext`. A *replay* is a run from an old checkpoint.
 """
 
 from __future__ import annotations

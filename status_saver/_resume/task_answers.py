@@ -18,7 +18,7 @@ from .._names import question_id
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import PendingWrites, id_of
 from .._store.records import Answer, PreviousAnswer
-from .matching import QuestionMatcher
+from .matching import QuestionMatcher, ShownQuestion
 from .tracked_answer import TaskAncestry, TrackedAnswer
 
 ANY_QUESTION = object()
@@ -61,7 +61,7 @@ class Reply(NamedTuple):
 
     value: Any
     position: int
-    shown: Interrupt | None = None
+    shown: ShownQuestion | None = None
     """The question that the answer was given for, if that is on record."""
     tracked: TrackedAnswer | None = None
     """None for an answer that the run only reads, because it has no record of its own here."""
@@ -130,8 +130,8 @@ class TaskAnswers:
                 answer.change(position=position)
 
 
-def shown_for(record: Answer | PreviousAnswer) -> Interrupt | None:
-    return Interrupt(record.question[0], record.id or "") if record.question else None
+def shown_for(record: Answer | PreviousAnswer) -> ShownQuestion | None:
+    return ShownQuestion(record.question[0], record.id or "") if record.question else None
 
 
 def _is_held(reply: Reply) -> bool:

@@ -66,7 +66,11 @@ class UnserializedValue:
 
 
 def same(first: Any, second: Any) -> bool:
-    if first is second or _is_identical_plain_data(first, second):
+    if first is second:
+        return True
+    if type(first) in (str, int) and type(first) is type(second):
+        return bool(first == second)
+    if _is_identical_plain_data(first, second):
         return True
     return _canonical_repr(first) == _canonical_repr(second)
 

@@ -102,8 +102,9 @@ def amend(
         return [*writes, (ERROR, None)]
     stored_answers = step.resume_values.get(task, [])
     same_questions = same(as_questions(by_channel[INTERRUPT]), step.asked.get(task, ()))
-    same_answers = same(by_channel.get(RESUME, stored_answers), stored_answers)
-    return [] if task in step.output and same_questions and same_answers else writes
+    if not (task in step.output and same_questions):
+        return writes
+    return [] if same(by_channel.get(RESUME, stored_answers), stored_answers) else writes
 
 
 def _amend_failure(writes: Sequence[Write], reload: Reload, *, keeps_resume: bool) -> list[Write]:

@@ -21,6 +21,7 @@ Users' stores must open in every later release, and workers of different release
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -257,6 +258,12 @@ PREVIOUS_ANSWER_ORDER = (
 )
 
 
+# The two tables are in the order of the fields of `Answer`.
+_required_values = operator.itemgetter(*ANSWER_KEYS.values())
+_optional_values = operator.itemgetter(*OPTIONAL_ANSWER_KEYS.values())
+_OPTIONAL_DEFAULTS = {key: Answer._field_defaults[f] for f, key in OPTIONAL_ANSWER_KEYS.items()}
+
+
 def dump_record(record: Record) -> tuple[list[Write], str]:
     """The `writes` and `task_id` arguments of the `put_writes` call that stores a record."""
     if isinstance(record, Answer):
@@ -338,11 +345,11 @@ def _dump_answer(answer: Answer) -> dict[str, Any]:
 
 
 def _load_answer(stored: Mapping[str, Any]) -> Answer:
-    fields = {field: stored[key] for field, key in ANSWER_KEYS.items()}
-    fields |= {field: stored[key] for field, key in OPTIONAL_ANSWER_KEYS.items() if key in stored}
-    fields["question"] = tuple(fields.get("question") or stored[FOLLOWS_KEY])
-    fields["previous"] = tuple(map(_load_previous, fields.get("previous", ())))
-    return Answer(**fields)
+    """A node that has asked 500 questions loads 500 records at each resume."""
+    question, digest, at, by, previous, *rest = _optional_values({**_OPTIONAL_DEFAULTS, **stored})
+    question = tuple(question or stored[FOLLOWS_KEY])
+    previous = tuple(map(_load_previous, previous)) if previous else ()
+    return Answer._make((*_required_values(stored), question, digest, at, by, previous, *rest))
 
 
 def _dump_previous(answer: PreviousAnswer) -> tuple[Any, ...]:

@@ -99,10 +99,9 @@ def test_subgraphs_are_read_only_if_one_may_hide_the_question(head, resume, want
     assert read([head, START], Command(resume=resume))[1].wants_subgraphs() == wanted
 
 
-@pytest.mark.parametrize("parent", [None, "itself"])
-def test_a_saver_that_has_no_parent_to_give_has_forgotten(parent):
+def test_a_saver_that_has_no_parent_to_give_has_forgotten():
     history = read([saved(raised(T)), START], None)[1]
-    history.add(parent and history.head)
+    history.add(None)
     assert history.may_be_pruned and history.wanted() is None
 
 

@@ -98,7 +98,7 @@ def test_answers_for_words_that_were_not_asked_are_held_and_taken_up_later():
     run = matching(FORM, new(A2), given=["yes"])
     assert asked(run, "other") == [None]
     run.end("paused", T, asked=[B])
-    assert run.delivery.changed == [(A2, B, 1)]
+    assert run.delivery.changed == [((A2.value, A2.id), B, 1)]
     rows = [(id, *write) for q in (A, A2) for (write,), id in [dump_record(run.record(q))]]
     assert [run.record(q).state for q in (A, A2)] == ["held", "held"]
     later = matching([*rows, (T, GIVEN, ["yes"])], given=["yes"])  # it died before its RESUME row

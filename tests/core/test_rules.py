@@ -1,7 +1,6 @@
 """What happens to all that a caller can send, for each way in which a thread can stand."""
 
 import re
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -17,7 +16,6 @@ from status_saver._store.digest import digest
 from status_saver._store.pending_writes import PendingWrites
 from status_saver._store.records import Answer, Marker, dump_record
 
-from ..support.table import as_markdown
 from .admitting import NOW, admitted, case, outcome
 from .rows import (
     A2,
@@ -429,10 +427,6 @@ def test_a_refusal_names_the_questions_that_can_be_answered(thread, resume, ids)
     c = case(thread, resume)
     assert list(refusal_error("t", decide(c), c).open_ids) == ids
     assert not c.thread.is_finished and case(FINISHED, 1).thread.is_finished
-
-
-def test_the_docs_show_the_table_as_the_code_has_it():
-    assert f"\n{as_markdown()}\n" in (Path(__file__).parents[2] / "docs/internals.md").read_text()
 
 
 SUBGRAPH_DONE = [saved(asks(T, A), answered(A, asker="inner", state="settled"), done(T)), START]

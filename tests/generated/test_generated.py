@@ -9,10 +9,11 @@ from .plans import draw_plan
 from .reviewer import Reviewer
 
 FIRST, END = map(int, os.environ.get("STATUS_SAVER_TEST_SEEDS", "0:48").split(":"))
+SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(FIRST, END)]
 OPTIONS = ["require_ids", "match_questions", "protect_pauses", "protect_answers"]
 
 
-@pytest.mark.parametrize("seed", range(FIRST, END))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_keeps_the_promises(seed, tmp_path, request):
     random = Random(seed)
     plan = draw_plan(random)

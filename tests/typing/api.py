@@ -120,11 +120,18 @@ def paying() -> None:
     assert_type(get_answer().key, str)
 
 
+def teams() -> None:
+    StatusSaver(inner, authorize=lambda request: request.by != request.metadata["requester"])
+    saver.prune(["order-7"])
+    assert_type(saver.purge(older_than=timedelta(days=90)), int)
+
+
 def mistakes() -> None:
     StatusSaver.for_approvals(inner, require_id=False)  # type: ignore[call-arg]
     StatusSaver("runs.db")  # type: ignore[arg-type]
     StatusSaver(inner, lock="postgresql://db")  # type: ignore[arg-type]
     StatusSaver(inner, restore={"db": "a value"})  # type: ignore[dict-item]
+    saver.purge()  # type: ignore[call-arg]
     saver.threads("paused")  # type: ignore[arg-type]
     saver.threads(older_than=3600)  # type: ignore[arg-type]
     saver.events(since=timedelta(days=1))  # type: ignore[arg-type]

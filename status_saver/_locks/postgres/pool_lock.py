@@ -2,9 +2,9 @@
 
 The lock is held on one extra connection (`lock_connection.py`), which is opened with the pool's own
 settings. The danger is a failover: the pool moves to a new server while the lock stays on the old
-one, where it keeps nobody out. So each run asks the pool which server it is on, and asks again
-before any write that may be sent on a new connection. The runs share that second answer: under
-load, a query for each write would double the time of an approval.
+one, where it keeps nobody out. So we ask the pool which server it is on, and ask again before any
+run or write that may get a new connection. The runs share the answers: a query for each write would
+double the time of an approval.
 """
 
 from __future__ import annotations
@@ -58,6 +58,7 @@ class PoolFacts:
     def __init__(self) -> None:
         self.locations: dict[Row, Row] = {}  # by fingerprint
         self.confirmed: tuple[_Turnover, str] | None = None  # a turnover, and the server then
+        self.last_fingerprint: tuple[_Turnover, Row] | None = None
         self.fingerprint_query: asyncio.Future[tuple[_Turnover, Row]] | None = None
         self._counters: object = None
         self._resets = 0
@@ -92,9 +93,11 @@ class PoolLock(ConnectionLock):
     def locate(self) -> io.Op[None]:
         """Find the pool's server and schema, which a failover or a `search_path` can change."""
         locations = self._facts.locations
-        self._turnover, fingerprint = yield from io.call(
-            lambda: io.run(self._fingerprint()), self._shared_fingerprint
-        )
+        last = self._facts.last_fingerprint
+        if not (last and last[0] == self._pool_state().turnover and _is_uniform(self._pool)):
+            last = yield from io.call(lambda: io.run(self._fingerprint()), self._shared_fingerprint)
+        self._turnover, fingerprint = last
+        self._facts.last_fingerprint = None if None in fingerprint else last
         if fingerprint not in locations or None in fingerprint:
             (locations[fingerprint],) = yield from self._database.rows(sql.LOCATION)
         schema, self.server = locations[fingerprint]
@@ -232,3 +235,11 @@ def _treats_callers_alike(pool: object) -> bool:
     return (
         type(pool).__module__.startswith("psycopg_pool") and getattr(pool, "_check", None) is None
     )
+
+
+def _is_uniform(pool: object) -> bool:
+    """Whether the same connections must lead to the same tables.
+
+    An app can switch a pool of one connection to another tenant, with `SET search_path`.
+    """
+    return _treats_callers_alike(pool) and getattr(pool, "max_size", 0) > 1
