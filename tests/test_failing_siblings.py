@@ -100,6 +100,28 @@ def test_a_node_that_has_not_returned_is_still_cancelled(app):
 
 
 @ASYNC
+@pytest.mark.parametrize("place", ["beside it", "in a subgraph", "both in a subgraph"])
+def test_a_correction_also_continues_the_answered_node_that_the_failure_cancelled(app, place):
+    began = []
+
+    async def pay(state):
+        began.append(interrupt("pay"))
+        if len(began) == 1:
+            await asyncio.Event().wait()
+        return {"log": [f"paid on {began[-1]}"]}
+
+    mail = mail_that_fails_once(began)
+    builder = {
+        "beside it": fan(pay=pay, mail=mail),
+        "in a subgraph": fan(team=chain(pay=pay).compile(), mail=mail),
+        "both in a subgraph": chain(team=fan(pay=pay, mail=mail).compile()),
+    }[place]
+    g = app.start(builder)
+    g.fail(answer_both(g))
+    assert g.answer("mail", "no") == {"log": ["paid on yes"]}
+
+
+@ASYNC
 def test_an_answer_is_final_once_its_node_has_returned_though_its_router_hangs(app, monkeypatch):
     monkeypatch.setattr("status_saver._langgraph.finishing.FINISH_TIMEOUT", 0.05)
     paid = []

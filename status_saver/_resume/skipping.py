@@ -4,12 +4,14 @@ Unwrapped, answering one of 1,000 open questions enters all 1,000 tasks, and 999
 their `interrupt()` again. Under `protect_pauses=True`, a task with nothing new to do is skipped.
 
 A task that awaits a correction is always skipped. Otherwise Ann's bad answer would be delivered
-again, and raise, in the run that brings Bob's answer to another question.
+again, and raise, in the run that brings Bob's answer to another question. A task that was only
+cancelled, as asyncio does when a sibling fails, has not rejected its answer, and so runs again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from itertools import filterfalse
 
 from langgraph.types import Interrupt
 
@@ -42,7 +44,7 @@ def tasks_to_skip(
         if id in answered:
             must_run.update(question.listed_by)
         elif any(task in node_tasks for task in question.listed_by):
-            awaiting_correction += question.listed_by
+            awaiting_correction += filterfalse(step.was_cancelled, question.listed_by)
     must_run.update(set(filter(step.failed, step.errors)).difference(awaiting_correction))
     waiting = (*(step.unanswered if skips_waiting else ()), *awaiting_correction)
     return {task: step.listed(task) for task in waiting if task not in must_run}
