@@ -131,7 +131,6 @@ def test_its_own_error_reaches_the_caller(app):
     g.refused(Boom, Command(resume="yes"))
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_an_async_function_never_counts_as_a_yes(app):
     async def refuse(request):
         return False
@@ -139,7 +138,9 @@ def test_an_async_function_never_counts_as_a_yes(app):
     for wrong in (refuse, True):
         with pytest.raises(TypeError, match="plain function"):
             StatusSaver(app.inner, authorize=wrong)
-    g = requested(app, chain(n=ask("pay")), lambda request: refuse(request))
+    awaitable = refuse(None)
+    awaitable.close()
+    g = requested(app, chain(n=ask("pay")), lambda request: awaitable)
     g.refused(TypeError, Command(resume="yes"), match="awaitable")
 
 

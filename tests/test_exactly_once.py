@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from status_saver import StaleResumeError, StatusSaver, ThreadWaitingError, get_answer
 
 from .support.app import T
-from .support.graphs import Boom, State, ask, chain, delta_state, fails, fan, say
+from .support.graphs import RELEASE, Boom, State, ask, chain, delta_state, fails, fan, say
 
 
 def by(name, **metadata):
@@ -237,6 +237,17 @@ def test_the_config_that_a_subgraphs_edit_returns_continues_from_the_edit(app, a
         g.invoke(None, edited)
     result = g.resume({g.id_of("pay"): "yes"}, edited if answers else T)
     assert (result, mails) == ({"amount": 7, "log": ["pay=yes"]}, ["sent"])
+
+
+@pytest.mark.skipif(RELEASE < (1, 2, 12), reason="older releases replay no finished task")
+def test_a_subgraphs_edit_is_replayed_once_a_task_there_has_finished_on_an_answer(app):
+    g = app.start(chain(team=fan(a=ask("a"), b=ask("b")).compile()))
+    edited = g.update({"amount": 7}, thread=g.state().tasks[0].state)
+    g.invoke(None, edited)
+    g.answer("a", "yes")
+    assert g.waiting == ["b"]
+    g.invoke(None, edited)
+    assert g.waiting == ["a", "b"]
 
 
 def test_cancel_keeps_finished_output_beside_an_update_of_the_same_key(app):

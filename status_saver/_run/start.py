@@ -107,7 +107,7 @@ def first_read(
     first = _with_metadata(first, inner, config)
     named = yield from _read_named_checkpoint(inner, config, history)
     is_inside_latest = loop.pinned_inside and not history.superseded
-    if named and is_inside_latest and (yield from _is_newest_edit(inner, named)):
+    if named and is_inside_latest and (yield from _continues_an_edit(inner, named, request)):
         loop.unpin()  # or LangGraph would fork the parent, and start the subgraph afresh
     if request.kind == "without id":
         named_step = PendingWrites(named.pending_writes) if named else None
@@ -151,9 +151,15 @@ def _read_named_checkpoint(
     return saved if saved and saved.checkpoint["id"] == id else None
 
 
-def _is_newest_edit(inner: io.Saver, saved: CheckpointTuple) -> io.Op[bool]:
-    """Whether `update_state` made this checkpoint, and its graph has not run since."""
-    if saved.metadata.get("source") != "update":
+def _continues_an_edit(inner: io.Saver, saved: CheckpointTuple, request: Request) -> io.Op[bool]:
+    """Whether `update_state` made this checkpoint, and its graph has made none since.
+
+    Once a task has finished on an answer, `invoke(None)` there asks for a replay, as it does
+    anywhere.
+    """
+    step = PendingWrites(saved.pending_writes)
+    is_replay = not request.answers and any(map(step.finished, step.resume_values))
+    if is_replay or saved.metadata.get("source") != "update":
         return False
     latest = yield from io.get(inner, config_at(saved.config, None))
     return latest is not None and latest.checkpoint["id"] == saved.checkpoint["id"]
