@@ -82,7 +82,8 @@ def test_a_repeat_that_came_before_the_answer_was_stored_is_refused_all_the_same
 
     builder = chain(ok=ask("pay"), pay=working)
     app.start(builder)
-    g = Graph(app, builder.compile(checkpointer=StatusSaver(Slow(app.inner))))
+    options = {"lock": None} if app.kind == "habits" else {}  # no claim holds on that saver
+    g = Graph(app, builder.compile(checkpointer=StatusSaver(Slow(app.inner), **options)))
     with storing.holding(app, g.resume, "yes"):
         second = waiting(app, g.resume, "yes")
         storing.open()
