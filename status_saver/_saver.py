@@ -41,7 +41,7 @@ from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
 from ._local_writes import note_write
 from ._locks.base import Lock
-from ._locks.choose import Locks
+from ._locks.choose import locks_for
 from ._locks.waiting import with_thread_lock
 from ._mirror import mirror, unmirrored
 from ._names import CONF
@@ -85,8 +85,8 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             that has lost it.
         allow_missing: Untracked keys that a task may resume without.
         strict: If False, an answer that no question can take is logged instead of raised.
-        lock: What keeps the runs of a thread apart. By default it is chosen for `inner`; None
-            turns it off.
+        lock: What keeps the runs of a thread apart. By default it is chosen for `inner`. None
+            turns that lock off or, where `inner` has none, says that one process uses the store.
         lock_timeout: Seconds that a resume waits for the lock: 30 by default.
         require_ids: By default, an answer without an id is refused if it may be meant for an
             earlier question. True always refuses such an answer, and False never does.
@@ -162,7 +162,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         self._options = options
         self._takes_task_path = io.takes_task_path(inner.put_writes)
         self._atakes_task_path = io.takes_task_path(inner.aput_writes)
-        self._locks = None if options.lock is None else Locks(inner, options.lock)
+        self._locks = locks_for(inner, options.lock)
         self._unsupported = _selftest.problem(StatusSaver, ["runs"])
 
     def _check_supported(self, *features: _selftest.Feature) -> None:

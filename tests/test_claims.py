@@ -1,5 +1,6 @@
 """Workers that no lock keeps apart take turns by claims in the store."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -187,6 +188,28 @@ def test_a_store_that_allows_neither_a_lock_nor_a_claim_refuses_the_resume(app):
     g = app.start(chain(n=ask("a")))
     assert g.refused(ResumeError, Command(resume="yes"), match="lock=None").reason == "no_lock"
     assert app.compile(chain(n=ask("a")), lock=None).resume("yes")["log"] == ["a=yes"]
+
+
+@pytest.mark.parametrize("store", ["habits"])
+def test_one_process_without_a_lock_or_a_claim_pays_once_for_a_double_click(app):
+    class Slow(Forwarding):
+        """Both clicks have time to read the thread before either has stored its answer."""
+
+        def put_writes(self, *args):
+            time.sleep(0.2)
+            super().put_writes(*args)
+
+        async def aput_writes(self, *args):
+            await asyncio.sleep(0.2)
+            await super().aput_writes(*args)
+
+    paid = []
+    builder = chain(pay=lambda state: paid.append(interrupt("pay")))
+    id = app.start(builder).id_of("pay")
+    g = Graph(app, builder.compile(checkpointer=StatusSaver(Slow(app.inner), lock=None)))
+    clicks = [app.background(g.resume, {id: "yes"}) for _ in range(2)]
+    reasons = [error.reason for click in clicks if (error := click.exception())]
+    assert (paid, reasons) == (["yes"], ["repeat"])
 
 
 def test_on_redis_set_nx_picks_one_of_many_claims(durability):

@@ -30,10 +30,20 @@ such savers share one table of threads, because a needless wait is better than a
 """
 
 
+def locks_for(saver: io.Saver, chosen: ThreadLock | EllipsisType | None) -> Locks | None:
+    """The locks that a `lock` option asks for, or None if it turns the saver's own lock off.
+
+    A saver with no lock of its own has none to turn off. There `lock=None` says that only one
+    process uses the store, and the runs in that process must still take turns.
+    """
+    has_own_lock = isinstance(saver, InMemorySaver) or Database.of(saver) is not None
+    return None if chosen is None and has_own_lock else Locks(saver, chosen)
+
+
 class Locks:
     """The locks of one `StatusSaver`. `chosen` is its `lock` option, where `...` is the default."""
 
-    def __init__(self, saver: io.Saver, chosen: ThreadLock | EllipsisType) -> None:
+    def __init__(self, saver: io.Saver, chosen: ThreadLock | EllipsisType | None) -> None:
         self._saver = saver
         self._chosen = chosen
         self._claims = ClaimStore(saver)
@@ -120,6 +130,8 @@ class Locks:
     ) -> io.Op[Lock]:
         """Any lock but the default lock of a Postgres saver."""
         chosen = self._chosen
+        if chosen is None:
+            return Lock(ANY_STORE)
         if type(chosen) is PostgresLock:
             return chosen._lock_on(thread_id)
         if not isinstance(chosen, EllipsisType):
