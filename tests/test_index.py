@@ -11,6 +11,7 @@ from status_saver import StatusSaver
 from status_saver import _io as io
 from status_saver._index import create
 from status_saver._index.find import find_index
+from status_saver._sql.index_tables import Index
 
 from .support import servers, stored, stored_with_options
 from .support.app import App, open_app
@@ -179,6 +180,31 @@ def test_several_workers_create_it_while_runs_go_on(app, monkeypatch):
         job.result()
     assert sorted(feed(app)) == [("asked", id) for id in "abcdefghijklmnopqrst"]
     assert assert_index_agrees(app)["count", "waiting"] == 20
+
+
+@BOTH
+def test_a_thread_that_moves_on_while_it_is_being_indexed_lists_its_new_question(app, monkeypatch):
+    builder = chain(first=ask("legal"), second=ask("budget"))
+    app.start(builder)
+    stored_rows = Index.stored_rows
+
+    def answer():
+        with App(app.kind, app.address, False, app.durability) as other:
+            other.compile(builder).answer("legal", "ok")
+
+    def after_an_answer(*args):
+        monkeypatch.undo()
+        app.background(answer).result()
+        return stored_rows(*args)
+
+    monkeypatch.setattr(Index, "stored_rows", after_an_answer)
+    create_index(app)
+    assert [question.value for question in app.questions()] == ["budget"]
+    assert [(event.kind, event.question) for event in app.events()][-2:] == [
+        ("answered", "legal"),
+        ("asked", "budget"),
+    ]
+    assert_index_agrees(app)
 
 
 @BOTH

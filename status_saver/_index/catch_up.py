@@ -187,25 +187,28 @@ class _Batch:
         followed = [] if is_deleted else self._followed[id]
         serde = self._inner.serde
         feed = ThreadFeed(id, followed, functools.partial(load_question, serde))
-        state = thread_status(head).state
-        listed = yield from read_questions(self._inner, head)
-        asked_at = {question.id: sortable(question.asked_at) for question in listed}
         if any(row.kind is None for row in rows):
             known = [row.checkpoint_id for row in rows] + [q.checkpoint_id for q in followed]
             since = min(filter(None, [*known, head.checkpoint["id"]]))
             covered, stored = yield from self._index.stored_rows(id, since)
+            if not done_ids.issuperset(covered):
+                # These log rows go too, and a run may have written them since `head` was loaded.
+                head = (yield from io.get(self._inner, head_config(id))) or head
+            asked_at = yield from self._times_of_questions(head)
             began = sortable(parse_time(self._index.created_at))
             found = log_rows.fold_stored_rows(feed, stored, serde, asked_at, began)
             events = [(rows[0].id, event) for event in found]
             self._may_be_recorded.update(event.identity for event in found)
             done_ids.update(covered)
         else:
+            asked_at = yield from self._times_of_questions(head)
             rows = yield from self._with_missed_checkpoints(id, rows)
             events, waiting = log_rows.fold_log(feed, rows, serde)
             self._may_be_recorded.update(e.identity for _, e in events if e.kind == "answered")
             done_ids -= {row.id for row in waiting}
 
         head_id = head.checkpoint["id"]
+        state = thread_status(head).state
         self._log_ids += done_ids
         self._thread_ids.append(id)
         self._deleted += [id] if is_deleted else []
@@ -213,6 +216,11 @@ class _Batch:
         self._questions += [(id, question_id, head_id, at) for question_id, at in asked_at.items()]
         self._new_followed += [(id, *log_rows.dump_followed(q)) for q in feed.followed.values()]
         self._events[id] = events
+
+    def _times_of_questions(self, head: CheckpointTuple) -> io.Op[dict[str, str]]:
+        """When each question that the thread lists was asked, by its id."""
+        listed = yield from read_questions(self._inner, head)
+        return {question.id: sortable(question.asked_at) for question in listed}
 
     def _with_missed_checkpoints(self, id: str, rows: Sequence[LogRow]) -> io.Op[list[LogRow]]:
         """A write's trigger misses a checkpoint that is logged first but commits later."""
