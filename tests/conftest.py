@@ -143,6 +143,7 @@ def mongodb():
 
 @pytest.fixture(scope="session")
 def mariadb():
+    pytest.importorskip("langgraph.checkpoint.mysql")  # which the matrix does not install
     with required(servers.mariadb()) as uri:
         yield uri
 

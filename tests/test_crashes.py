@@ -131,7 +131,7 @@ def test_an_edit_or_a_cancel_is_made_whole_or_not_at_all(app, change):
         (question,) = g.resume("Ada", thread, update={"log": ["note"]})["__interrupt__"]
         survived = Child(app, change_and_die, change, thread, moment).result()
         if app.status(thread).state == "done":
-            assert g.state(thread).values == {"log": ["note"]}
+            assert g.state(thread).values == {"log": ["note", "b"]}  # "b" had finished
             outcomes.append(True)
         else:
             assert app.status(thread).interrupts == (question,)

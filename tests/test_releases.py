@@ -73,6 +73,7 @@ def run_on_edited_copy(folder, pattern, new, program=PROGRAM):
     ("pattern", "new", "named"),
     [
         (r"\b_first\b", "_begin", "_first"),
+        (r"\bafter_tick\b", "end_step", "after_tick"),
         (r"\b(is_replaying|skip_done_tasks)\b", "reruns", "is_replaying"),
         (r"\bmatch_cached_writes\b", "match_cache", "match_cached_writes"),
         (r"\bget_null_resume\b", "take_answer", "get_null_resume"),
@@ -104,7 +105,7 @@ def test_an_unseen_release_that_behaves_runs_even_under_a_tracer(tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "new", "broken"),
     [
-        (r"\bafter_tick\b", "end_step", "runs update_state cancel"),
+        (r"loop\.after_tick\(\)", "type(loop).after_tick(loop)", "runs update_state cancel"),
         (r'"__copy__"', '"__clone__"', "update_state cancel"),
         (
             r"@dataclass\(init=False, slots=True\)\nclass Interrupt.*",
