@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 COLOURS = {"memory": "#0072b2", "sqlite": "#e69f00", "postgres": "#009e73"}
 WORKS = (
     *("50-step run", "get_state", "1,000 Sends", "pause and resume"),
-    *("answer 1 of 1,000", "protected: 1 of 1,000"),
+    *("answer 1 of 1,000", "skipping: 1 of 1,000"),
 )
 
 

@@ -17,7 +17,7 @@ from tests.support.savers import aopen_saver, open_saver
 from .fill import fill
 from .load import AT_ONCE, approvals_at_once
 from .measure import Side, address, compare, is_wanted
-from .works import ALL, new_thread, node
+from .works import new_thread, node
 
 APPROVALS, DAY = 100_000, 86_400
 # DBOS gathers its notifications for a moment, which a lone approval has to wait out.
@@ -82,7 +82,7 @@ async def approval(call, postgres, settings, seconds):
     """Ask, read the question, answer and finish."""
     with address("pool", postgres) as place, launched(postgres, **settings):
         async with call.saver("pool", place) as inner:
-            saver = StatusSaver(inner, **dict.fromkeys(ALL, True))
+            saver = StatusSaver(inner)
             graph = chain(gate=node(call, ask("pay"))).compile(checkpointer=saver)
 
             async def ours():

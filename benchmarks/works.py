@@ -158,7 +158,7 @@ class Work(NamedTuple):
     pairs: int = 6  # the least to time
 
 
-PROTECT = ("protect_pauses",)
+SKIPPING = ("protect_pauses",)  # passed as True, so that an answer runs no other waiting task
 FINE = 200  # pairs, where the cost is a few percent and a short run would show mostly noise
 WORKS = {
     "50-step run": Work(plain_run, pairs=FINE),
@@ -169,7 +169,7 @@ WORKS = {
     "pause and resume": Work(pause_and_resume, stores=(*STORES, "pool")),
     "500 in a loop": Work(asks_in_a_loop, stores=("memory",), pairs=2),
     "answer 1 of 1,000": Work(answer_one),
-    "protected: 1 of 100": Work(partial(answer_one, count=100), PROTECT),
-    "protected: 1 of 1,000": Work(answer_one, PROTECT),
-    "protected: all of 200": Work(answer_all, PROTECT, pairs=1),
+    "skipping: 1 of 100": Work(partial(answer_one, count=100), SKIPPING),
+    "skipping: 1 of 1,000": Work(answer_one, SKIPPING),
+    "skipping: all of 200": Work(answer_all, SKIPPING, pairs=1),
 }
