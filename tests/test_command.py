@@ -23,7 +23,7 @@ from status_saver._cli.stores import open_saver
 from .support import servers
 from .support.app import App
 from .support.command import run
-from .support.graphs import STRIPS, TYPED_ANSWERS, ask, chain, config, fails, fan_out, say
+from .support.graphs import TYPED_ANSWERS, ask, chain, config, fails, fan_out, say
 from .support.savers import AES_KEY
 
 COMMAND = [sys.executable, "-m", "status_saver"]
@@ -94,7 +94,7 @@ def test_show_gives_a_line_that_resumes_the_thread(app):
     names = {"Command": Command, "answer": "yes", "db": "new"}
     for thread, builder, log in (
         ("waiting", chain(gate=ask("Pay 10?")), ["Pay 10?=yes"]),
-        ("failed", fan_out(lambda arg: {"log": [arg["db"]]}), ["new" if STRIPS else "first"]),
+        ("failed", fan_out(lambda arg: {"log": [arg["db"]]}), ["new"]),
     ):
         line = run("show", app.address, thread).stdout.splitlines()[-1]
         assert eval(line, {**names, "graph": app.compile(builder).graph})["log"] == log
@@ -195,13 +195,12 @@ def test_show_as_json_has_tasks_errors_and_lost_inputs(app):
     (task,) = json.loads(run("show", "failed", "--json", STATUS_SAVER_DB=app.address).stdout)[
         "tasks"
     ]
-    lost = ["db"] if STRIPS else []
     assert task == {
         "id": task["id"],
         "name": "work",
         "state": "failed",
         "error": "Boom()",
-        "lost": lost,
+        "lost": ["db"],
     }
 
 

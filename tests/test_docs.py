@@ -17,8 +17,6 @@ from .support.graphs import STRIPS, TYPED_ANSWERS, fails
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("*/*.md"))]
 
-pytestmark = pytest.mark.skipif(not STRIPS, reason="the docs show a LangGraph that strips Sends")
-
 
 def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
@@ -77,6 +75,7 @@ def test_links_lead_somewhere(page):
             assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+@pytest.mark.skipif(not STRIPS, reason="the demo shows a LangGraph that strips Sends")
 def test_the_demo_shows_refusal_and_then_recovery():
     output = run(ROOT / "examples/demo.py")
     assert re.findall(r"wrapped: (.*)", output) == [

@@ -12,8 +12,6 @@ from status_saver import MissingInputError
 
 from .support.graphs import STRIPS, Boom, WithDb, ask, chain, fails, fails_last, fan, fan_out
 
-pytestmark = pytest.mark.skipif(not STRIPS, reason="this LangGraph stores a Send whole")
-
 
 class Work:
     """A node that keeps what it was sent, and first fails or asks."""
@@ -37,6 +35,11 @@ def stopped(app, how, **options):
     (g.fail if how == "failure" else g.invoke)({"log": []})
     work.seen.clear()
     return g, work, Command(resume="yes") if how == "question" else None
+
+
+def stores_sends_whole(app):
+    """Whether LangGraph does, so that only `scrub` makes a Send lose anything."""
+    return app.durability == "exit" or not STRIPS
 
 
 STOPS = pytest.mark.parametrize("how", ["failure", "question", "breakpoint"])
@@ -132,7 +135,7 @@ def test_a_task_that_pops_the_key_has_still_lost_it(app):
 def test_a_send_that_waits_beside_a_paused_sibling(app):
     work = Work(failures=1)
     builder = fan_out(work).add_node("gate", ask("pay")).add_edge(START, "gate")
-    g = app.start(builder, scrub=app.durability == "exit")  # else LangGraph stores it whole
+    g = app.start(builder, scrub=stores_sends_whole(app))
     g.refused(MissingInputError, Command(resume="yes"))
     app.compile(builder, allow_missing={"db"}).fail(Command(resume="yes"))
     g.refused(MissingInputError, None)
@@ -153,7 +156,7 @@ def test_the_loss_follows_a_fork(app, fork):
 
 
 def test_a_send_from_a_command_is_marked_too(app):
-    g, work, _ = stopped(app, "question", scrub=app.durability == "exit")
+    g, work, _ = stopped(app, "question", scrub=stores_sends_whole(app))
     g.invoke(Command(goto=Send("work", {"item": 2, "db": "fresh"})))
     assert work.seen == [{"item": 2, "db": "fresh"}]
     g.refused(MissingInputError, Command(resume="yes"))

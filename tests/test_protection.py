@@ -7,7 +7,7 @@ from langgraph.types import Command, Send, interrupt
 
 from status_saver import AmbiguousResumeError, StaleResumeError, ThreadWaitingError
 
-from .support.graphs import STRIPS, Boom, ask, chain, fails_last, fan, fan_out, say
+from .support.graphs import Boom, ask, chain, fails_last, fan, fan_out, say
 from .test_corrections import number
 from .test_turns import Gate, waiting
 
@@ -104,7 +104,6 @@ def test_a_sibling_that_failed_without_a_question_runs_again(app, nested):
     assert g.resume("yes")["log"] == ["pay=yes", "b"]
 
 
-@pytest.mark.skipif(not STRIPS, reason="this LangGraph stores a Send whole")
 def test_only_the_task_that_wakes_has_its_input_restored(app):
     made = []
     builder = fan_out(lambda arg: {"log": [interrupt(arg["item"]), arg["db"]]}, items=(1, 2))

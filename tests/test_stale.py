@@ -15,7 +15,6 @@ from status_saver import (
 
 from .support.graphs import (
     RELEASE,
-    STRIPS,
     UNKNOWN_ID,
     State,
     WithDb,
@@ -304,7 +303,6 @@ def test_the_search_for_an_id_is_bounded_where_that_cannot_change_the_outcome(ap
     assert 0 < len(reads) <= 9
 
 
-@pytest.mark.skipif(not STRIPS, reason="this LangGraph stores a Send whole")
 @pytest.mark.parametrize("side", ["invoke"])
 def test_a_refusal_leaves_no_thread_for_the_garbage_collector(app):
     g = app.start(fan_out(ask("pay")))

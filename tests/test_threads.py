@@ -11,7 +11,7 @@ from langgraph.types import Command, interrupt
 
 from status_saver import StatusSaver
 
-from .support.graphs import STRIPS, Boom, ask, chain, config, fails, fan, fan_out, say
+from .support.graphs import Boom, ask, chain, config, fails, fan, fan_out, say
 from .support.savers import Forwarding
 
 WRITTEN = pytest.mark.parametrize("bare", [False, True], ids=["wrapped", "bare"])
@@ -101,7 +101,6 @@ def test_an_entrypoint_goes_through_each_state(app):
     assert summary(app.status()) == ("waiting", ("order",), ["pay"])
 
 
-@pytest.mark.skipif(not STRIPS, reason="this LangGraph stores a Send whole")
 def test_lost_inputs_are_shown(app):
     app.start(fan_out(ask("pay")))
     assert [(t.name, t.lost) for t in app.status().tasks.values()] == [("work", ("db",))]

@@ -46,7 +46,7 @@ def paying(paid, question="Pay {}?", after=lambda amount: None):
         after(amount)
         return f"{amount}={answer}"
 
-    return ToolNode([pay])
+    return ToolNode([pay], handle_tool_errors=False)  # on 1.0.0, the default catches all errors
 
 
 def answer_in_turn(app, g, *answers):

@@ -17,6 +17,7 @@ from langchain_core.tools import BaseTool
 
 Node = Runnable[Any, Any]
 
+_CLASS_NAMES = ("ToolNode", "_ToolNode")  # the agents of LangChain before 1.0.3 have the second
 _METHODS = ("_func", "_afunc", "_parse_input", "_run_one", "_arun_one")
 
 
@@ -108,4 +109,4 @@ def _is_binding(kind: type) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_tool_node(kind: type) -> bool:
     """By name, because importing `langgraph.prebuilt` is slow, and fails on some 1.0 installs."""
-    return any(base.__name__ == "ToolNode" for base in kind.__mro__)
+    return any(base.__name__ in _CLASS_NAMES for base in kind.__mro__)

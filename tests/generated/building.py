@@ -133,7 +133,7 @@ def tool_graph(node, world):
         return {"log": [message.content for message in state["messages"][1:]]}
 
     builder = StateGraph(Chat, input_schema=Input, output_schema=Output)
-    builder.add_sequence([model, ("tools", ToolNode([pay])), report])
+    builder.add_sequence([model, ("tools", ToolNode([pay], handle_tool_errors=False)), report])
     return builder.add_edge(START, "model").compile()
 
 
