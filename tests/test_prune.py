@@ -212,7 +212,9 @@ def size(app):
         if app.kind in ("sqlite", "encrypted")
         else ["checkpoint_writes", "checkpoint_blobs"]
     )
-    return sum(len(repr(app.sql(f"SELECT * FROM {table}"))) for table in ["checkpoints", *tables])
+    rows = [row for table in ["checkpoints", *tables] for row in app.sql(f"SELECT * FROM {table}")]
+    cells = [cell for row in rows for cell in row]
+    return sum(len(cell if isinstance(cell, bytes) else repr(cell)) for cell in cells)
 
 
 @pytest.mark.parametrize("side", ["invoke"])

@@ -119,6 +119,7 @@ class GraphRun:
             elif not self.run.start(apply_and_check):
                 self._run_nothing()
                 return
+            loop.count_deltas_once()
             if self._has_moved_on and loop.took_input:
                 self._abandon_loaded_step()
             else:
@@ -155,7 +156,6 @@ class GraphRun:
         if not (self._has_moved_on or self._pinned):
             loop.keep_finished_tasks()
         loop.pass_breakpoint()
-        loop.count_deltas_once()
         answered_ids = self.run.admitted.answered_ids
         skips_waiting = self.run.options.skips_waiting_tasks
         may_skip = skips_waiting or self._loaded_step.correctable
