@@ -71,6 +71,14 @@ def test_a_question_that_is_reassigned_twice_moves_between_inboxes(app, has_delt
     assert g.answer("board: pay?", "yes")["log"] == ["a", "yes"]
 
 
+@pytest.mark.parametrize("store", ["inside"])
+def test_a_reassigned_question_has_a_history_through_someone_elses_wrapper(app):
+    g = started(app, chain(review=review), {"amount": "sales"})
+    for team in ("legal", "board"):
+        g.invoke(Command(update={"amount": team}))
+    assert g.history()[0].next == ("review",)
+
+
 @pytest.mark.parametrize("then", ["asks", "fails", "skips", "subgraph"])
 def test_new_keys_take_effect_when_the_run_makes_no_checkpoint(app, then):
     blip = fails()

@@ -126,8 +126,11 @@ def callers_keys_without_reducer() -> list[str]:
 
 
 def _nearest_langgraph_frame(frame: FrameType | None) -> FrameType | None:
-    """It need not be the direct caller, because someone else's saver may wrap ours."""
-    while frame is not None and not _is_langgraph(frame):
+    """It need not be the direct caller, because someone else's saver may wrap ours.
+
+    `aget_state_history` reads in a comprehension, which has its own frame before Python 3.12.
+    """
+    while frame is not None and (not _is_langgraph(frame) or frame.f_code.co_name == "<listcomp>"):
         frame = frame.f_back
     return frame
 
