@@ -8,10 +8,10 @@ import types
 import pytest
 from langgraph.types import Command, interrupt
 
-from status_saver import StaleResumeError, ThreadBusyError
+from status_saver import StaleResumeError, ThreadBusyError, ThreadWaitingError
 
 from .support.app import T
-from .support.graphs import STRICT_MSGPACK, State, ask, chain, delta_state, say
+from .support.graphs import RELEASE, STRICT_MSGPACK, State, ask, chain, delta_state, say
 from .test_turns import Gate, slow
 
 PROTECTED = pytest.mark.parametrize("protect_pauses", [False, True])
@@ -47,6 +47,11 @@ def test_an_edit_as_a_node_continues_a_cancelled_thread(app, protect_pauses):
 
 def test_a_note_in_a_delta_channel_leaves_the_thread_cancelled(app):
     g, _ = cancelled(app, delta_state())
+    if RELEASE < (1, 2, 9):  # its update_state stores no snapshot
+        with pytest.raises(ThreadWaitingError, match="DeltaChannel"):
+            g.update({"log": ["fraud"]})
+        assert (app.status().reason, g.log) == ("cancelled", ["quote"])
+        return
     g.update({"log": ["fraud"]})
     assert (app.status().reason, g.log) == ("cancelled", ["quote", "fraud"])
 
