@@ -51,6 +51,29 @@ for feature in ("runs", "update_state", "cancel"):
         assert feature == "runs" or "self-test" in str(error)
         print(feature)
 """
+TOOL_CALLS = """
+from langchain_core.messages import AIMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command, Send, interrupt
+from status_saver import StatusSaver
+
+def pay(amount: int) -> str:
+    "Pay."
+    interrupt(amount)
+    print("paid", amount)
+    return "paid"
+
+calls = [{"type": "tool_call", "name": "pay", "args": {"amount": n}, "id": str(n)} for n in (1, 2)]
+builder = StateGraph(MessagesState).add_node("tools", ToolNode([pay], handle_tool_errors=False))
+builder.set_conditional_entry_point(lambda state: ROUTE)
+graph = builder.compile(checkpointer=StatusSaver(InMemorySaver()))
+config = {"configurable": {"thread_id": "t"}}
+graph.invoke({"messages": [AIMessage("", tool_calls=calls)]}, config)
+while questions := graph.get_state(config).interrupts:
+    graph.invoke(Command(resume={questions[0].id: "yes"}), config)
+"""
 FIXED_ID = r"""\g<0>
     def __setattr__(self, name, value):
         if not hasattr(self, name):
@@ -119,6 +142,25 @@ def test_an_unseen_release_that_behaves_runs_even_under_a_tracer(tmp_path):
 def test_a_failed_self_test_stops_only_the_features_that_it_affects(tmp_path, pattern, new, broken):
     result = run_on_edited_copy(tmp_path, pattern, new, FEATURES)
     assert result.stdout.split() == broken.split(), result.stderr
+
+
+def run_with_changed_tool_node(folder, route):
+    program = TOOL_CALLS.replace("ROUTE", route)
+    return run_on_edited_copy(folder, r"\b_run_one\b", "_run_call", program)
+
+
+@pytest.mark.slow
+def test_a_changed_tool_node_refuses_the_resume_that_would_repeat_a_call(tmp_path):
+    result = run_with_changed_tool_node(tmp_path, '"tools"')
+    assert result.stdout == ""
+    assert "a ToolNode whose finished calls would run again" in result.stderr
+    assert "one Send for each tool call" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_changed_tool_node_pays_once_with_one_send_for_each_call(tmp_path):
+    result = run_with_changed_tool_node(tmp_path, '[Send("tools", [call]) for call in calls]')
+    assert (result.stdout, result.returncode) == ("paid 1\npaid 2\n", 0), result.stderr
 
 
 @pytest.mark.parametrize("feature", get_args(Feature))
