@@ -101,6 +101,7 @@ def test_a_later_command_replaces_what_an_earlier_one_set(app):
 
 
 def before_each_put(app, action):
+    """Call this before `compile`, which clones the saver under strict msgpack."""
     put, aput = app.inner.put, app.inner.aput
 
     async def slow_aput(config, checkpoint, *rest):
@@ -141,8 +142,8 @@ def test_after_an_answer_no_node_runs_ahead_of_a_checkpoint_that_cannot_be_store
             raise Boom
 
     nodes = {name: lambda state, name=name: ran.append(name) for name in ("pay", "ship")}
-    g = app.start(chain(gate=ask("pay"), **nodes))
     before_each_put(app, outage)
+    g = app.start(chain(gate=ask("pay"), **nodes))
     g.fail(Command(resume="yes"))
     assert ran == []
     is_down.clear()
