@@ -1,11 +1,15 @@
 """The parallel calls of a plain `ToolNode`: each runs once, and gets its own answers."""
 
+import importlib.util
+import inspect
 import itertools
+import sys
 import time
 from typing import Annotated, Any
 
 import pytest
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import Runnable
 from langgraph.channels import UntrackedValue
 from langgraph.func import task
 from langgraph.graph import MessagesState
@@ -176,3 +180,28 @@ def test_a_tool_on_a_thread_keeps_its_result_when_another_node_fails(app, amount
     asked = g.invoke(calls(*amounts))["__interrupt__"]
     g.fail(Command(resume={question.id: "yes" for question in asked}))
     assert (results(g.invoke(None))[0], len(paid)) == ("10=yes", len(amounts))
+
+
+def test_an_unrelated_class_named_tool_node_is_an_ordinary_node(app):
+    class ToolNode(Runnable):
+        def invoke(self, state, config=None):
+            ids = [call["id"] for call in state["messages"][-1].tool_calls]
+            answer = interrupt("Run them all?")
+            return {"messages": [ToolMessage(answer, tool_call_id=id) for id in ids]}
+
+    g = app.compile(chain(MessagesState, tools=ToolNode()))
+    g.invoke(calls(10, 20))
+    assert results(answer_in_turn(app, g, "yes")) == ["yes", "yes"]
+
+
+def test_a_copy_of_tool_node_in_the_app_runs_each_call_once(app, monkeypatch):
+    spec = importlib.util.spec_from_file_location("vendored", inspect.getfile(ToolNode))
+    vendored = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "vendored", vendored)
+    spec.loader.exec_module(vendored)
+    tools = list(paying(paid := []).tools_by_name.values())
+
+    g = app.compile(chain(MessagesState, tools=vendored.ToolNode(tools, handle_tool_errors=False)))
+    g.invoke(calls(10, 20))
+    answer_in_turn(app, g, "a", "b")
+    assert paid == [(10, "a"), (20, "b")]

@@ -18,6 +18,7 @@ from langchain_core.tools import BaseTool
 Node = Runnable[Any, Any]
 
 _CLASS_NAMES = ("ToolNode", "_ToolNode")  # the agents of LangChain before 1.0.3 have the second
+_PACKAGES = ("langgraph.", "langchain.")
 _METHODS = ("_func", "_afunc", "_parse_input", "_run_one", "_arun_one")
 
 
@@ -50,7 +51,7 @@ def tool_names(tool_node: Node) -> list[str]:
     return sorted(getattr(tool_node, "tools_by_name", ()))
 
 
-def can_take_over(tool_node: Node) -> bool:
+def can_take_over(tool_node: Node | type) -> bool:
     return all(hasattr(tool_node, name) for name in _METHODS)
 
 
@@ -108,5 +109,9 @@ def _is_binding(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_tool_node(kind: type) -> bool:
-    """By name, because importing `langgraph.prebuilt` is slow, and fails on some 1.0 installs."""
-    return any(base.__name__ in _CLASS_NAMES for base in kind.__mro__)
+    """By name, because importing `langgraph.prebuilt` is slow, and fails on some 1.0 installs.
+
+    An app's own class of that name counts only if it is a copy of LangGraph's.
+    """
+    named = (base for base in kind.__mro__ if base.__name__ in _CLASS_NAMES)
+    return any(base.__module__.startswith(_PACKAGES) or can_take_over(base) for base in named)
