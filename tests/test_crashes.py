@@ -6,7 +6,8 @@ import os
 import signal
 
 import pytest
-from langgraph.types import interrupt
+from langgraph.func import task
+from langgraph.types import Command, interrupt
 
 from status_saver import StatusSaver
 
@@ -141,3 +142,39 @@ def test_an_edit_or_a_cancel_is_made_whole_or_not_at_all(app, change):
         if survived is not None:
             break
     assert outcomes == sorted(outcomes) and set(outcomes) == {False, True}
+
+
+def priced(app, price):
+    @task
+    def pay():
+        return f"{price}={interrupt(price)}"
+
+    return app.compile(chain(caller=lambda state: {"log": [pay().result()]}))
+
+
+def reprice_and_die(app, thread, input, moment):
+    die_at(app, moment)
+    return priced(app, 9000).invoke(input, thread)
+
+
+@pytest.mark.parametrize("side", ["invoke"])
+@pytest.mark.parametrize("is_answered", [True, False])
+@pytest.mark.slow
+def test_a_worker_dies_while_a_task_replaces_its_question(app, is_answered):
+    g = priced(app, 9000)
+    for moment in itertools.count():
+        thread = config(f"t{moment}")
+        (old,) = priced(app, 10).invoke({"log": []}, thread)["__interrupt__"]
+        stale_answer = Command(resume={old.id: "for 10"})
+        input = stale_answer if is_answered else None
+        survived = Child(app, reprice_and_die, thread, input, moment).result()
+
+        shown = [question.value for question in app.status(thread).interrupts]
+        if is_answered:  # otherwise both may be listed, as the manual's limits say
+            assert shown in ([], [10], [9000])
+        if shown != [9000]:
+            g.invoke(stale_answer if 10 in shown else None, thread)
+        (new,) = app.status(thread).interrupts
+        assert g.resume({new.id: "for 9000"}, thread)["log"] == ["9000=for 9000"]
+        if survived is not None:
+            break

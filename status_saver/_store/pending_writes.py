@@ -10,7 +10,8 @@ the state of a task is read by these rules:
 1. A task is finished if and only if it has output. RESUME alone never means finished.
 2. INTERRUPT holds what the task asked last. That question is open until one of these happens:
    the task finishes; an error handler takes the task over; another task that lists the question
-   finishes (a `@task` and its caller both list it); or an active answer is on record.
+   finishes (a `@task` and its caller both list it); an active answer is on record; or an answer
+   found the question changed, and the new question is stored.
 3. A task with an ERROR has failed, unless it has finished. When a failed task asks again, we store
    None over its error, so None beside an INTERRUPT is no failure. None alone is a failure, because
    some serializers load every exception as None.
@@ -304,9 +305,21 @@ class PendingWrites:
         for task in filter(self.will_not_rerun, self.asked):
             closed.update(filter(is_question_id, map(id_of, self.asked[task])))
         for answer in self.answers.values():
-            if answer.state == "unused" or self._closes_its_question(answer):
+            is_dropped = answer.state == "unused" or self._question_was_replaced(answer)
+            if is_dropped or self._closes_its_question(answer):
                 closed.add(answer.id)
         return closed
+
+    def _question_was_replaced(self, answer: Answer) -> bool:
+        """Whether the answer found its question changed, and the new question is stored.
+
+        A `@task` and its caller each store "Pay 9000?" in the place of "Pay 10?". If the worker
+        dies between the two writes, one task still lists "Pay 10?", which nothing asks any more.
+        """
+        if answer.state != "held":
+            return False
+        stored = (self.asked[id] for id in (answer.task, answer.root_task) if id in self.asked)
+        return any(answer.id not in set(map(id_of, questions)) for questions in stored)
 
     def _closes_its_question(self, answer: Answer) -> bool:
         # Unwrapped before 1.2.20, a task's next question has the same id, and must count as open.

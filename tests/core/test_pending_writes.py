@@ -51,12 +51,19 @@ HANDLER, DEFAULT_HANDLER = handler_ids(HEAD, 1, "t", T, ns="")
         ([asks(T, A), (T, GIVEN, ["yes"]), answered(A)], False, (A,)),
         ([asks(T, A), (T, GIVEN, ["yes"]), answered(A, slot=1)], False, ()),
         ([asks(T, A), (U, GIVEN, ["yes"]), answered(A, asker=U)], False, ()),
+        ([asks(T, A), asks(U, A), answered(A, asker=U, state="held")], False, (A,)),
+        ([asks(T, A), asks(U, B), answered(A, asker=U, state="held")], False, ()),
     ],
 )
 def test_status_from_rows_in_either_order(rows, finished, pending):
     for ordered in (rows, rows[::-1]):
         status = read_task_statuses(ordered)[T]
         assert (status.finished, status.pending_interrupts) == (finished, pending)
+
+
+def test_a_replaced_question_is_closed_when_only_the_callers_write_was_stored():
+    step = PendingWrites([asks(T, B), asks(U, A), answered(A, asker=U, state="held")])
+    assert list(step.open) == [B.id]
 
 
 def test_a_status_has_all_that_the_rows_show():
