@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support import servers
 
-from . import costs, index, load, peer, ratios, retention, rough, search, soak
+from . import costs, index, load, peer, pooled, ratios, retention, rough, search, soak
 
 PARTS = {
     "ratios": ratios.run,
@@ -24,6 +24,7 @@ PARTS = {
     "purge": retention.purge,
     "soak": soak.run,
     "rough": rough.run,
+    "pooled": pooled.run,
     "million": index.million,
 }
 OPTIONAL = {"million"}

@@ -45,6 +45,9 @@ def address(store, postgres):
     if store in ("postgres", "pool"):
         with servers.schema(postgres) as conninfo:
             yield conninfo
+    elif store.startswith("pgbouncer"):
+        with servers.schema(postgres) as conninfo, servers.pgbouncer(conninfo) as pooled:
+            yield pooled
     else:
         with tempfile.TemporaryDirectory() as folder:
             yield f"{folder}/runs.db"

@@ -166,7 +166,9 @@ WORKS = {
     "get_state": Work(get_state),
     "history": Work(history),
     "1,000 Sends": Work(sends),
-    "pause and resume": Work(pause_and_resume, stores=(*STORES, "pool")),
+    "pause and resume": Work(
+        pause_and_resume, stores=(*STORES, "pool", "pgbouncer", "pgbouncer pool")
+    ),
     "500 in a loop": Work(asks_in_a_loop, stores=("memory",), pairs=2),
     "answer 1 of 1,000": Work(answer_one),
     "skipping: 1 of 100": Work(partial(answer_one, count=100), SKIPPING),

@@ -27,6 +27,7 @@ Reason = Literal[
     "busy",
     "isolation_level",
     "no_lock",
+    "taken_over",
     "not_allowed",
 ]
 
@@ -146,12 +147,23 @@ class ThreadBusyError(ResumeError):
 class NoLockError(ResumeError):
     reason: Reason = "no_lock"
 
-    def __init__(self, thread_id: str, saver: str) -> None:
+    def __init__(self, thread_id: str, cause: str, remedy: str = "") -> None:
+        remedy = remedy or "Pass lock=PostgresLock(uri), or a lock of your own."
         super().__init__(
             thread_id,
-            f"cannot be resumed safely: {saver} has no lock and overwrites stored writes, so two "
-            f"workers could both take one answer. Pass lock=PostgresLock(uri) or a lock of your "
-            f"own. If one process alone uses the store, pass lock=None.",
+            f"was left as it is, because two workers could change it at once: {cause}. {remedy} "
+            f"If one process alone uses the store, pass lock=None.",
+        )
+
+
+class TakenOverError(ResumeError):
+    reason: Reason = "taken_over"
+
+    def __init__(self, thread_id: str, cause: str) -> None:
+        super().__init__(
+            thread_id,
+            f"was taken over by a later call, because {cause}. This run has stopped, and stores "
+            f"nothing more. Read the thread's state before you send anything again.",
         )
 
 

@@ -11,14 +11,17 @@ Every read of the inner saver passes through `repaired`, so no other module know
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, PendingWrite
 from langgraph.types import Interrupt
 
 from ._names import CONF, ERROR, INTERRUPT
+
+_T = TypeVar("_T")
 
 SEARCH_LIMIT = 10_000
 """The number of checkpoints at which the Redis saver silently cuts a listing off."""
@@ -65,6 +68,22 @@ def may_ignore_case(saver: BaseCheckpointSaver[Any]) -> bool:
     return any(
         base.__module__.startswith("langgraph.checkpoint.mysql") for base in type(saver).__mro__
     )
+
+
+def with_consistent_reads(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
+    """The saver itself, or a copy of a DynamoDB saver, whose reads by default lag behind writes."""
+    repo = vars(saver).get("repo")
+    if repo is None or getattr(repo, "consistent_read", True):
+        return saver
+    storage = _copy_with(repo.storage, consistent_read=True)
+    repo = _copy_with(repo, consistent_read=True, storage=storage)
+    return _copy_with(saver, repo=repo, storage=storage)
+
+
+def _copy_with(original: _T, **attributes: object) -> _T:
+    clone = copy.copy(original)
+    vars(clone).update(attributes)
+    return clone
 
 
 def repaired(saved: CheckpointTuple) -> CheckpointTuple:

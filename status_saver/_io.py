@@ -23,7 +23,7 @@ from typing import Any, TypeVar, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
-from ._habits import repaired
+from ._habits import repaired, with_consistent_reads
 
 T = TypeVar("T")
 Saver = BaseCheckpointSaver[Any]  # its versions are of the user's type
@@ -80,6 +80,7 @@ def sleep(seconds: float) -> Op[None]:
 
 
 def get(saver: Saver, config: RunnableConfig) -> Op[CheckpointTuple | None]:
+    saver = with_consistent_reads(saver)
     saved = yield from call(saver.get_tuple, saver.aget_tuple, config)
     return saved and repaired(saved)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import functools
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -35,12 +36,12 @@ from typing_extensions import Unpack
 from . import _io as io
 from . import _selftest
 from ._edit.update_state import plan_edit
-from ._habits import repaired
+from ._habits import repaired, with_consistent_reads
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
 from ._local_writes import note_write
-from ._locks.base import Lock
+from ._locks.base import EDIT, Lock
 from ._locks.choose import locks_for
 from ._locks.waiting import with_thread_lock
 from ._mirror import mirror, unmirrored
@@ -54,6 +55,7 @@ from ._options import (
     ThreadLock,
     check_saver,
 )
+from ._reads.without_claims import awithout_claims, without_claims
 from ._retention_api import RetentionMethods
 from ._run.graph import GraphRun
 from ._run.run import Run
@@ -180,7 +182,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         if reader.edit and reader.edit.is_plain:
             return io.run(self._read_for_edit(reader.edit, config))
         self._check_authorize_applies(reader, config)
-        return _as_shown_to(reader, self.inner.get_tuple(config), config)
+        return _as_shown_to(reader, self._inner_for(reader).get_tuple(config), config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if self._unsupported and caller.may_be_run(config):
@@ -193,7 +195,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         if reader.edit and reader.edit.is_plain:
             return await io.arun(self._read_for_edit(reader.edit, config))
         self._check_authorize_applies(reader, config)
-        return _as_shown_to(reader, await self.inner.aget_tuple(config), config)
+        return _as_shown_to(reader, await self._inner_for(reader).aget_tuple(config), config)
 
     def list(
         self,
@@ -205,7 +207,10 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     ) -> Iterator[CheckpointTuple]:
         reader = caller.reader()
         self._attach_if_subgraph(reader.loop)  # a replayed subgraph finds its checkpoint this way
-        checkpoints = self.inner.list(config, filter=filter, before=before, limit=limit)
+        listing = functools.partial(self.inner.list, config, filter=filter, before=before)
+        checkpoints = (
+            listing(limit=limit) if _has_one_ns(config) else without_claims(listing, limit)
+        )
         if not reader.for_state:
             return checkpoints
         plain_keys = caller.callers_keys_without_reducer()
@@ -219,15 +224,21 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        # Not a generator. The caller gets the inner saver's own, so closing it frees that saver.
         reader = caller.reader()
         self._attach_if_subgraph(reader.loop)
-        checkpoints = self.inner.alist(config, filter=filter, before=before, limit=limit)
+        listing = functools.partial(self.inner.alist, config, filter=filter, before=before)
+        checkpoints = (
+            listing(limit=limit) if _has_one_ns(config) else awithout_claims(listing, limit)
+        )
         if not reader.for_state:
             return checkpoints
         plain_keys = caller.callers_keys_without_reducer()
         # `aget_state_history` always reads to the end.
         return (_as_history(saved, plain_keys) async for saved in checkpoints)
+
+    def _inner_for(self, reader: caller.Reader) -> BaseCheckpointSaver[Any]:
+        """A run also reads earlier checkpoints, to rebuild a `DeltaChannel`."""
+        return self.inner if reader.for_state else with_consistent_reads(self.inner)
 
     def _check_authorize_applies(self, reader: caller.Reader, config: RunnableConfig) -> None:
         if reader.unknown and self._options.authorize and caller.is_of_top_level_run(config):
@@ -280,7 +291,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         timeout = self._options.lock_timeout
         return (
             yield from with_thread_lock(
-                self._locks, config, timeout, under_lock, callers_lease=calling_lock().lease
+                self._locks, config, EDIT, timeout, under_lock, callers_lease=calling_lock().lease
             )
         )
 
@@ -426,6 +437,10 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
     vars(saver).update(state)
     saver._set_up(state["inner"], state["_options"])
     return saver
+
+
+def _has_one_ns(config: RunnableConfig | None) -> bool:
+    return config is not None and config.get(CONF, {}).get("checkpoint_ns") is not None
 
 
 def _as_shown_to(

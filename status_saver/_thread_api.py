@@ -17,6 +17,7 @@ from ._edit.rename import Renaming, rename_node
 from ._index.create import create_index, drop_index
 from ._index.events import Event
 from ._langgraph.graphs import node_facts
+from ._locks.base import CANCEL, EDIT
 from ._locks.choose import Locks
 from ._locks.waiting import with_thread_lock
 from ._options import Options, checked_ids
@@ -279,7 +280,7 @@ class ThreadMethods:
         config = head_config(thread)
         self._check_supported("runs", "cancel")
         work = functools.partial(cancel, self.inner, thread, ids)
-        return with_thread_lock(self._locks, config, self._options.lock_timeout, work)
+        return with_thread_lock(self._locks, config, CANCEL, self._options.lock_timeout, work)
 
     def _rename_node(
         self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, renaming: Renaming
@@ -294,4 +295,4 @@ class ThreadMethods:
         # Under strict msgpack, only the graph's own copy of the saver may load the app's classes.
         inner = getattr(graph.checkpointer, "inner", self.inner)
         work = functools.partial(rename_node, inner, config, node_facts(graph.nodes), renaming)
-        return with_thread_lock(self._locks, config, self._options.lock_timeout, work)
+        return with_thread_lock(self._locks, config, EDIT, self._options.lock_timeout, work)

@@ -12,7 +12,7 @@ from .support.servers import required
 pytest.register_assert_rewrite("tests.support.listings")
 
 MAIN_STORES = "memory,sqlite,postgres"
-MORE_STORES = "pool,pipeline,encrypted,inside,outside,habits,mongodb,mariadb"
+MORE_STORES = "pool,pgbouncer,pipeline,encrypted,inside,outside,habits,mongodb,mariadb"
 
 
 def pytest_addoption(parser):
@@ -136,6 +136,12 @@ def pgbouncer(postgres_schema):
 
 
 @pytest.fixture(scope="session")
+def statement_mode(postgres_schema):
+    with required(servers.pgbouncer(postgres_schema, "statement")) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
 def mongodb():
     with required(servers.mongodb()) as uri:
         yield uri
@@ -165,6 +171,9 @@ def address(request, store, tmp_path):
     """Where an empty store of the kind `store` is."""
     if store in ("postgres", "pool", "pipeline"):
         return request.getfixturevalue("postgres")
+    if store.startswith("pgbouncer"):
+        request.getfixturevalue("postgres")
+        return request.getfixturevalue("pgbouncer")
     if store in ("mongodb", "mariadb"):
         uri = request.getfixturevalue(store)
         with open_saver(store, uri) as saver:

@@ -2,19 +2,28 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
+import sqlite3
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END
 from langgraph.types import Command, interrupt
 
 from status_saver import ResumeError, StatusSaver, ThreadBusyError, get_answer
 from status_saver import _io as io
+from status_saver._locks import claim_lock
+from status_saver._locks.base import PRUNE, Need
+from status_saver._locks.waiting import with_thread_lock
 
 from .support import servers
-from .support.app import Graph, T, open_app
+from .support.app import App, Graph, T, open_app
 from .support.graphs import Boom, ask, chain, config, fails, fan
 from .support.habits import RedisLikeSaver
 from .support.payments import until
@@ -25,14 +34,14 @@ pytestmark = [pytest.mark.processes, pytest.mark.parametrize("durability", ["asy
 ROUNDS = 10
 
 
-@pytest.fixture(params=["pgbouncer", "mongodb", "mariadb", "valkey"])
+@pytest.fixture(params=["statement mode", "mongodb", "mariadb", "valkey"])
 def unlocked(request, side, durability):
     if request.param == "valkey":
         pytest.importorskip("langgraph_checkpoint_aws")
-    elif request.param != "pgbouncer":
+    elif request.param != "statement mode":
         pytest.importorskip(f"langgraph.checkpoint.{request.param.replace('mariadb', 'mysql')}")
-    kind = "pool" if request.param == "pgbouncer" else request.param
-    address = request.getfixturevalue(request.param)
+    kind = "pool" if request.param == "statement mode" else request.param
+    address = request.getfixturevalue(request.param.replace(" ", "_"))
     with open_app(kind, address, side == "ainvoke", durability) as app:
         for name in ("t", *map(str, range(ROUNDS))):
             app.call(app.inner, "delete_thread", name)
@@ -111,32 +120,227 @@ def stand(app, folder, where, id):
     standing(app, folder, where).invoke(Command(resume={id: "yes"}), durability="sync")
 
 
-@pytest.mark.parametrize("where", ["gate", "pay"])
-@pytest.mark.parametrize("dies", [False, True])
-@pytest.mark.slow
-def test_a_run_elsewhere_is_not_taken_for_a_crash_unless_the_caller_says_so(
-    unlocked, tmp_path, where, dies
-):
-    g = standing(unlocked, tmp_path, where, lock_timeout=0.1)
+@pytest.fixture
+def quick(monkeypatch):
+    """A claim counts as silent after three seconds, in which a live one beats twice."""
+    monkeypatch.setattr(claim_lock, "SILENCE_LIMIT", 3)
+
+
+@contextlib.contextmanager
+def at_work_elsewhere(app, folder, where="pay"):
+    """Another process has taken an answer, and stands in the node `where`."""
+    g = standing(app, folder, where, lock_timeout=0.1)
     (question,) = g.invoke({})["__interrupt__"]
-    worker = Child(unlocked, stand, tmp_path, where, question.id)
-    until((tmp_path / "reached").exists)
-    if dies:
-        os.kill(worker.process.pid, signal.SIGKILL)
-    assert g.refused(ResumeError, Command(resume={question.id: "yes"})).reason == "repeat"
-    g.refused(ThreadBusyError, Command(resume={question.id: "no"}), match="invoke.None")
-    with pytest.raises(ThreadBusyError):
-        unlocked.call(g.graph.checkpointer, "cancel", "t")
-    with pytest.raises(ThreadBusyError):
-        g.update({"amount": 1})
-    if dies:
-        g.invoke(None)
-    (tmp_path / "leave").touch()
+    worker = Child(app, stand, folder, where, question.id)
+    until((folder / "reached").exists)
+    try:
+        yield g, question.id, worker
+    finally:
+        (folder / "leave").touch()
+
+
+def ledger_of(folder):
+    return sorted((folder / "ledger").read_text().split())
+
+
+@pytest.mark.parametrize("where", ["gate", "pay"])
+@pytest.mark.slow
+def test_no_call_takes_over_from_a_live_run(unlocked, tmp_path, quick, where):
+    with at_work_elsewhere(unlocked, tmp_path, where) as (g, id, worker):
+        assert g.refused(ResumeError, Command(resume={id: "yes"})).reason == "repeat"
+        standing(unlocked, tmp_path, where, lock_timeout=4).refused(ThreadBusyError, None)
+        for method in ("cancel", "delete_thread"):
+            with pytest.raises(ThreadBusyError):
+                unlocked.call(g.graph.checkpointer, method, "t")
     worker.result()
-    assert sorted((tmp_path / "ledger").read_text().split()) == sorted(
-        ["gate", "pay"] + [where] * dies
-    )
-    assert (unlocked.status().state, g.log) == ("done", ["yes"])
+    assert (ledger_of(tmp_path), unlocked.status().state) == (["gate", "pay"], "done")
+
+
+@pytest.mark.slow
+def test_only_the_callers_word_takes_approved_work_from_a_dead_run(unlocked, tmp_path, quick):
+    with at_work_elsewhere(unlocked, tmp_path) as (g, id, worker):
+        worker.process.kill()
+        assert g.refused(ResumeError, Command(resume={id: "yes"})).reason == "repeat"
+        g.refused(ThreadBusyError, Command(update={"amount": 1}), match="invoke.None")
+        assert g.invoke(None)["log"] == ["yes"]
+    assert ledger_of(tmp_path) == ["gate", "pay", "pay"]
+
+
+def chat(app, during=lambda: None, **options):
+    return app.compile(chain(think=lambda state: during()), **options)
+
+
+def send_and_stand(app, reached, seconds):
+    return chat(app, lambda: [reached.set(), time.sleep(seconds)][1]).invoke({"log": ["first"]})
+
+
+def block_the_event_loop(app, reached):
+    async def think(state):
+        reached.set()
+        time.sleep(5)
+
+    return app.compile(chain(think=think)).invoke({"log": ["first"]})
+
+
+def die_while_pruning(app):
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+        yield
+
+    saver = StatusSaver(app.inner)
+    work = with_thread_lock(saver._locks, T, PRUNE, 0, lambda lock: die())
+    app.wait(io.arun(work)) if app.is_async else io.run(work)
+
+
+@pytest.mark.parametrize("store", ["claims"])
+class TestOnAnySaver:
+    @pytest.mark.parametrize("earlier", [[], ["hello"]], ids=["new thread", "second turn"])
+    def test_two_messages_from_two_workers_both_count(self, app, earlier):
+        if earlier:
+            chat(app).invoke({"log": earlier})
+        list(app.iterate(app.inner, "list", T))  # which makes the tables
+        worker = Child(app, send_and_stand, reached := CONTEXT.Event(), 0.7)
+        assert reached.wait(30)
+        assert chat(app).invoke({"log": ["second"]})["log"] == [*earlier, "first", "second"]
+        assert worker.result()["log"] == [*earlier, "first"]
+
+    @pytest.mark.slow
+    def test_a_dead_run_without_approved_work_does_not_block_the_next_message(self, app, quick):
+        chat(app).invoke({"log": []})
+        worker = Child(app, send_and_stand, reached := CONTEXT.Event(), 60)
+        assert reached.wait(30)
+        worker.process.kill()
+        assert chat(app, lock_timeout=0).invoke({"log": ["second"]})["log"][-1] == "second"
+
+    @pytest.mark.slow
+    def test_a_killed_prune_does_not_block_an_answer(self, app, quick):
+        g = app.start(chain(n=ask("a")))
+        assert Child(app, die_while_pruning).result() is None
+        assert g.answer("a", "yes")["log"] == ["a=yes"]
+
+    @pytest.mark.slow
+    def test_a_frozen_worker_that_wakes_after_a_takeover_writes_no_more(self, app, tmp_path, quick):
+        with at_work_elsewhere(app, tmp_path, "gate") as (g, _, worker):
+            time.sleep(0.3)  # between two heartbeats, when it does not have SQLite's write lock
+            os.kill(worker.process.pid, signal.SIGSTOP)
+            g.invoke(None)
+            before = app.stored()
+            os.kill(worker.process.pid, signal.SIGCONT)
+        assert (worker.result().reason, app.stored()) == ("taken_over", before)
+        assert ledger_of(tmp_path) == ["gate", "gate", "pay"]
+
+    def test_a_deletion_leaves_no_row_and_a_mistyped_id_makes_none(self, app):
+        g = app.start(chain(n=ask("a")))
+        app.call(g.graph.checkpointer, "delete_thread", "t")
+        g.refused(ResumeError, Command(resume="yes"))
+        app.call(g.graph.checkpointer, "delete_thread", "t")
+        with contextlib.closing(sqlite3.connect(app.address)) as conn:
+            tables = ("checkpoints", "writes")
+            assert [conn.execute(f"SELECT * FROM {table}").fetchall() for table in tables] == [
+                [],
+                [],
+            ]
+
+    def test_purge_leaves_a_thread_whose_new_input_is_not_stored_yet(self, app):
+        chat(app).invoke({"log": ["hello"]})
+        with App(app.kind, app.address, app.is_async, "exit") as exiting:
+            worker = Child(exiting, send_and_stand, reached := CONTEXT.Event(), 2.5)
+        assert reached.wait(30)
+        arguments = {"older_than": timedelta(0), "keep_events": False}
+        assert app.call(StatusSaver(app.inner), "purge", **arguments) == 0
+        assert worker.result()["log"] == ["hello", "first"]
+        assert app.call(StatusSaver(app.inner), "purge", **arguments) == 1
+        assert list(app.iterate(app.inner, "list", None)) == []
+
+
+@pytest.mark.parametrize("store", ["mongodb"])
+@pytest.mark.parametrize("side", ["ainvoke"])
+@pytest.mark.slow
+def test_a_node_that_blocks_its_event_loop_is_not_taken_for_dead(app, quick):
+    worker = Child(app, block_the_event_loop, reached := CONTEXT.Event())
+    assert reached.wait(30)
+    assert chat(app).invoke({"log": ["second"]})["log"] == ["first", "second"]
+    assert worker.result() == {"log": ["first"]}
+
+
+def test_prune_removes_old_claims(statement_mode, side, durability):
+    with open_app("pool", statement_mode, side == "ainvoke", durability) as app:
+        saver = StatusSaver(app.inner)
+        app.call(saver, "delete_thread", "t")
+        for turn in range(30):
+            chat(app).invoke({"log": [turn]})
+        app.call(saver, "prune", ["t"])
+        left = list(app.iterate(app.inner, "list", T))
+        assert (len(left), sum(len(saved.pending_writes) for saved in left)) == (2, 14)
+        assert chat(app).invoke({"log": [30]})["log"] == list(range(31))
+        assert app.call(saver, "purge", older_than=timedelta(0), keep_events=False) >= 1
+        assert list(app.iterate(app.inner, "list", T)) == []
+
+
+@pytest.mark.parametrize("store", ["outside"])
+@pytest.mark.parametrize("limit", [None, 1, 4, 100])
+def test_a_listing_shows_no_claims(app, limit):
+    for turn in range(20):
+        chat(app).invoke({"log": [turn]})
+    listed = list(app.iterate(StatusSaver(app.inner), "list", T, limit=limit))
+    assert listed == list(app.iterate(app.inner, "list", config(checkpoint_ns=""), limit=limit))
+
+
+@pytest.mark.parametrize("store", ["memory"])
+def test_a_saver_that_buffers_writes_takes_input_and_refuses_a_resume_at_once(app):
+    buffered = []
+
+    class Buffering(Forwarding):
+        def put_writes(self, *args):
+            buffered.append(args)
+
+        async def aput_writes(self, *args):
+            buffered.append(args)
+
+    builder = chain(n=ask("a"))
+    saver = StatusSaver(Buffering(app.inner), lock_timeout=math.inf)
+    g = Graph(app, builder.compile(checkpointer=saver))
+    g.invoke({})
+    for args in buffered:
+        app.inner.put_writes(*args)
+    error = g.refused(ResumeError, Command(resume="yes"), match="buffers writes.*lock=None")
+    assert error.reason == "no_lock"
+    g = Graph(app, builder.compile(checkpointer=StatusSaver(saver, lock=None)))
+    assert g.resume("yes")["log"] == ["a=yes"]
+
+
+def test_a_sync_run_reads_only_on_its_callers_thread(durability):
+    readers = set()
+
+    class ConnectionForEachThread(Forwarding):
+        def get_tuple(self, config):
+            readers.add(threading.current_thread())
+            return super().get_tuple(config)
+
+    saver = StatusSaver(ConnectionForEachThread(InMemorySaver()))
+    graph = chain(n=ask("a"), slow=lambda state: time.sleep(1.2)).compile(checkpointer=saver)
+    graph.invoke({}, T)
+    assert graph.invoke(Command(resume="yes"), T)["log"] == ["a=yes"]
+    saver.delete_thread("t")
+    assert readers == {threading.current_thread()}
+
+
+def test_a_saver_that_ignores_namespaces_is_not_overwritten(durability):
+    class OneNamespace(Forwarding):
+        def get_tuple(self, config):
+            return super().get_tuple(at_top_level(config))
+
+        def put(self, config, *args):
+            return super().put(at_top_level(config), *args)
+
+    def at_top_level(config):
+        return {"configurable": {**config["configurable"], "checkpoint_ns": ""}}
+
+    graph = chain(n=lambda state: None).compile(StatusSaver(OneNamespace(InMemorySaver())))
+    graph.invoke({"log": [1]}, T)
+    assert graph.invoke({"log": [2]}, T)["log"] == [1, 2]
+    with pytest.raises(ResumeError, match="ignores checkpoint_ns"):
+        graph.invoke(None, T)
 
 
 @pytest.mark.parametrize("store", ["inside"])
@@ -164,11 +368,10 @@ class TestInOneProcess:
         for chunk in g.stream(Command(resume="A")):
             assert g.resume({chunk["__interrupt__"][0].id: "B"})["log"] == ["a=A", "b=B"]
 
-    def test_the_step_of_a_dead_claim_can_be_given_up(self, app, g):
+    def test_the_step_of_a_dead_claim_can_be_given_up(self, app, g, monkeypatch):
+        monkeypatch.setattr(claim_lock, "SILENCE_LIMIT", 0.2)
         g.invoke({})
-        dead = g.graph.checkpointer._locks
-        taken = io.run(dead.lease(T, is_async=False, resumes=True)).lock.acquire()
-        assert taken.result()
+        assert io.run(g.graph.checkpointer._locks.lease(T, Need())).lock.acquire()
         g.update(None, END)
         assert g.invoke({"log": ["new"]})["__interrupt__"][0].value == "a"
         with contextlib.suppress(Boom):
@@ -221,15 +424,14 @@ def test_on_redis_set_nx_picks_one_of_many_claims(durability):
         saver.put_writes = lambda *args: time.sleep(0.02) or put_writes(*args)
         wrapped = StatusSaver(saver)
         chain(n=ask("a")).compile(checkpointer=wrapped).invoke({}, T)
-        locks = [
-            io.run(wrapped._locks.lease(T, is_async=False, resumes=True)).lock for _ in range(8)
-        ]
-        for round in (1, 2):
-            attempts = [lock.acquire() for lock in locks]
-            (winner,) = [lock for lock, won in zip(locks, attempts, strict=True) if won.result()]
+        locks = [io.run(wrapped._locks.lease(T, Need())).lock for _ in range(8)]
+        for _ in range(2):
+            with ThreadPoolExecutor(8) as pool:
+                attempts = list(pool.map(lambda lock: lock.acquire(), locks))
+            (winner,) = [lock for lock, won in zip(locks, attempts, strict=True) if won]
             winner.release().result()
             locks.remove(winner)
-            assert len(client.keys()) == round
+            assert client.keys() == []
 
 
 @pytest.mark.parametrize("store", ["mariadb"])

@@ -17,7 +17,7 @@ from .support.savers import spy
 
 pytestmark = [
     pytest.mark.processes,
-    pytest.mark.parametrize("store", ["sqlite", "postgres"]),
+    pytest.mark.parametrize("store", ["sqlite", "postgres", "pgbouncer"]),
     pytest.mark.parametrize("durability", ["sync"]),
 ]
 

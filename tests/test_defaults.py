@@ -241,19 +241,6 @@ class TestNewInputAndEdits:
             time.sleep(0.05)
         assert (second.exception().reason, g.waiting, g.log) == ("new_input", ["pay"], ["first"])
 
-    @pytest.mark.parametrize("durability", ["sync"])
-    def test_if_that_run_asks_too_late_an_answer_goes_only_to_the_listed_question(self, app):
-        gate = Gate()
-        builder = chain(slow=lambda s: gate() if s["amount"] == 10 else None, pay=pay)
-        g = app.compile(builder, lock_timeout=0.05)
-        with gate.holding(app, g.invoke, {"amount": 10}) as first:
-            second = g.invoke({"amount": 9000})
-        ids = {q.value: q.id for run in (first.result(), second) for q in run["__interrupt__"]}
-        (listed,) = g.waiting
-        (other,) = ids.keys() - {listed}
-        g.refused(StaleResumeError, Command(resume={ids[other]: "yes"}))
-        assert g.resume({ids[listed]: "yes"})["log"] == [f"{listed}=yes"]
-
     def test_new_input_waits_in_full_behind_approved_work(self, app):
         gate = Gate()
         g = app.start(chain(gate=ask("pay"), slow=gate), lock_timeout=0.1)

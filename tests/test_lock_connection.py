@@ -241,7 +241,8 @@ def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypat
     monkeypatch.setattr("status_saver._locks.waiting.LOCK_REPLY_TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         lock = PostgresLock(with_options(postgres, port=deaf.getsockname()[1], connect_timeout=99))
-        g = paused(pooled(postgres), lock=lock, lock_timeout=0.1)
+        paused(app := pooled(postgres))
+        g = paying(app, lock=lock, lock_timeout=0.1)
         g.refused(ThreadBusyError, None)
 
 
@@ -249,7 +250,8 @@ def test_the_wait_ends_though_the_lock_never_replies(pooled, postgres, monkeypat
 def test_runs_go_on_and_the_app_is_told_if_no_more_connections_can_be_had(pooled, postgres, role):
     sql(postgres, f"ALTER ROLE {role} CONNECTION LIMIT 2")
     app = pooled(with_options(postgres, user=role, password="first"))
-    g = paused(app, lock_timeout=0, protect_answers=False)
+    with pytest.warns(RuntimeWarning, match="not kept apart"):
+        g = paused(app, lock_timeout=0, protect_answers=False)
     with contextlib.closing(PostgresLock(postgres)) as other:
         assert other.acquire("t")
         with pytest.raises(ThreadBusyError):
@@ -278,7 +280,8 @@ def test_a_user_may_vouch_for_a_pooler_in_session_mode(pooled, postgres, mode):
     app, seen = pooled(postgres), []
     with servers.required(servers.pgbouncer(postgres, mode)) as uri:
         lock = PostgresLock(uri, session_mode=True)
-        g = paused(app, lambda: seen.append(other_worker(app, lock=lock)), lock=lock)
+        paused(app)
+        g = paying(app, lambda: seen.append(other_worker(app, lock=lock)), lock=lock)
         if mode == "session":
             assert (g.resume("yes"), seen) == (PAID, ["busy"])
         else:
@@ -330,7 +333,8 @@ def test_a_subclass_that_gets_its_connections_elsewhere_still_locks(pooled, post
 def test_under_protect_answers_no_resume_runs_without_its_lock(pooled, postgres, role):
     sql(postgres, f"ALTER ROLE {role} CONNECTION LIMIT 2")
     app = pooled(with_options(postgres, user=role, password="first"))
-    paused(app)
+    with pytest.warns(RuntimeWarning, match="not kept apart"):
+        paused(app)
     g = paying(app, protect_answers=True)
     for _ in range(2):  # the second time, the failure to connect is remembered
         g.refused(psycopg.OperationalError, Command(resume="yes"), match="too many connections")

@@ -25,7 +25,7 @@ from status_saver._locks.sqlite import FileLock
 
 from .support import servers
 from .support.app import App, Graph, T, open_app
-from .support.graphs import ask, chain, fan, say
+from .support.graphs import chain, say
 from .support.payments import (
     PAID,
     arm,
@@ -42,8 +42,8 @@ from .support.processes import CONTEXT, Child
 from .support.savers import Forwarding
 
 pytestmark = [pytest.mark.processes]
-SHARED = pytest.mark.parametrize("store", ["sqlite", "postgres", "pool"])
-ONE_CONNECTION = pytest.mark.parametrize("store", ["postgres", "pipeline"])
+SHARED = pytest.mark.parametrize("store", ["sqlite", "postgres", "pool", "pgbouncer"])
+ONE_CONNECTION = pytest.mark.parametrize("store", ["postgres", "pipeline", "pgbouncer"])
 
 
 @pytest.fixture
@@ -280,46 +280,23 @@ def test_a_backup_that_reads_the_lock_file_lets_nobody_in(app, tmp_path):
     assert (paused(app, back_up).resume("yes"), seen) == (PAID, ["busy"])
 
 
-def stand(app, reached, leave):
-    paying(app, lambda: [reached.set(), leave.wait(30)]).resume("yes")
-
-
-@SHARED
-@pytest.mark.parametrize("holder", ["this process", "another"])
-def test_new_input_starts_at_once_and_takes_the_lock_when_it_is_free(app, holder):
-    paused(app)
-    reached, leave, seen = CONTEXT.Event(), CONTEXT.Event(), []
-    start = Child if holder == "another" else lambda app, f, *args: app.background(f, app, *args)
-    first = start(app, stand, reached, leave)
-    assert reached.wait(30)
-
-    def work(state):
-        leave.set()
-        first.result()
-        time.sleep(0.5)  # no write has been made since
-        seen.append(other_worker(app))
-
-    app.start(fan(work=work, n=ask("pay")), protect_pauses=False, protect_answers=False)
-    assert seen == ["busy"]
-    assert go_on(app, {}) != "busy"
-
-
 @pytest.mark.parametrize("store", ["memory"])
-def test_a_lock_that_fails_stops_a_resume_and_not_new_input(app, caplog):
+def test_a_lock_that_fails_stops_every_run(app):
     class Broken:
         def acquire(self, thread_id):
             raise ConnectionError("no route")
 
         release = acquire
 
-    g = paused(app, lock=Broken())
-    assert "Could not ask for the lock" in caplog.text
+    paused(app)
+    g = paying(app, lock=Broken(), protect_pauses=False)
     g.refused(ConnectionError, None)
+    g.refused(ConnectionError, {"log": []})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a lock without taking it")
 def test_a_file_lock_is_released_while_another_thread_keeps_the_file_open(tmp_path):
-    first, second = (FileLock(str(tmp_path / "runs.db"), thread, None) for thread in "ab")
+    first, second = (FileLock(str(tmp_path / "runs.db"), thread) for thread in "ab")
     assert first.acquire() and second.acquire()
     first.release()
     assert (io.run(first.is_held()), io.run(second.is_held())) == (False, True)

@@ -182,7 +182,7 @@ def test_a_stream_left_in_mid_run_holds_the_lock_until_it_is_closed(app):
     assert g.invoke(None)["log"] == ["a", "b", "c"]
 
 
-def test_only_resumes_of_the_same_thread_wait(app):
+def test_only_runs_of_the_same_thread_wait(app):
     gate = Gate()
     g = app.start(fan(a=slow(gate, "legal"), b=ask("budget")), lock_timeout=0.05)
     budget, other = g.id_of("budget"), config("other")
@@ -192,8 +192,6 @@ def test_only_resumes_of_the_same_thread_wait(app):
         assert (error.thread_id, error.timeout) == ("t", 0.05)
         g.invoke({"log": []}, other)
         assert "__interrupt__" in g.invoke(None, other)
-        g.update({"amount": 2}, "b")
-        assert "__interrupt__" in g.invoke({"log": []})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from status_saver import PostgresLock, ResumeError, ThreadBusyError
 from status_saver._locks.base import lock_key as key
@@ -15,7 +15,9 @@ from .support.graphs import Boom, ask, chain, config, fan, say
 from .support.processes import CONTEXT, Child, note
 
 pytestmark = pytest.mark.processes
-SHARED = pytest.mark.parametrize("store", ["sqlite", "postgres", "pool"])
+SHARED = pytest.mark.parametrize(
+    "store", ["sqlite", "postgres", "pool", "pgbouncer", "pgbouncer pool"]
+)
 ONE_DURABILITY = pytest.mark.parametrize("durability", ["async"])
 WORKERS = 8
 
@@ -114,13 +116,25 @@ def test_one_empty_lock_file_serves_every_thread(app):
 
 @pytest.mark.parametrize("store", ["sqlite"])
 @ONE_DURABILITY
-def test_a_lock_file_that_cannot_be_made_is_warned_of(app):
+def test_where_no_lock_file_can_be_made_claims_keep_workers_apart(app, tmp_path):
     os.mkdir(f"{app.address}-locks")
-    with pytest.warns(RuntimeWarning, match="not kept apart"):
-        assert app.start(chain(n=ask("pay"))).resume("ok")["log"] == ["pay=ok"]
+    ledger = tmp_path / "ledger"
+    app.start(paying(ledger, ["pay"]))
+    results = together(app, ledger, ["pay"], ["yes"] * WORKERS, CONTEXT.Semaphore(0))
+    assert (results.count({"log": ["pay"]}), ledger.read_text()) == (1, "yes\n")
 
 
-@pytest.mark.parametrize("store", ["postgres", "pool"])
+@pytest.mark.parametrize("store", ["sqlite"])
+@ONE_DURABILITY
+def test_a_lock_file_that_only_others_can_open_refuses_a_resume(app, tmp_path):
+    (tmp_path / "theirs").touch()
+    os.symlink(tmp_path / "theirs", f"{app.address}-locks")  # which even root cannot open for it
+    g = app.start(chain(n=ask("pay")))
+    error = g.refused(ResumeError, Command(resume="ok"), match="runs.db-locks.*writable")
+    assert error.reason == "no_lock"
+
+
+@pytest.mark.parametrize("store", ["postgres", "pool", "pgbouncer pool"])
 def test_a_run_whose_connection_is_cut_fails_and_can_be_resumed(app):
     import psycopg
 
@@ -143,7 +157,7 @@ def test_a_run_whose_connection_is_cut_fails_and_can_be_resumed(app):
     with pytest.raises(psycopg.OperationalError):
         g.resume("yes")
     assert cuts == [(True,)]
-    if app.kind == "pool":  # its own connections are sound, so only the lost lock stopped it
+    if app.kind.endswith("pool"):  # its own connections are sound, so only the lost lock stopped it
         assert later == []
         assert g.invoke(None)["log"] == ["yes"]
     else:
@@ -163,9 +177,7 @@ def test_behind_a_pooler_a_direct_lock_keeps_workers_apart(
     assert (results.count({"log": ["pay"]}), ledger.read_text()) == (1, "yes\n")
 
 
-def test_a_postgres_lock_refuses_a_pooler_and_a_bad_uri(pgbouncer):
-    with pytest.raises(ValueError, match="reached a pooler"):
-        PostgresLock(pgbouncer).acquire("t")
+def test_a_postgres_lock_refuses_a_bad_uri():
     with pytest.raises(ValueError, match="no valid") as caught:
         PostgresLock("postgresql+psycopg://me:secret@db/app")
     assert "secret" not in str(caught.value)

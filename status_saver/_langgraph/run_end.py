@@ -61,8 +61,13 @@ class RunExitHook:
             raise
         await self._lock.arelease()
 
+    @property
+    def has_unfinished_work(self) -> bool:
+        """Whether an async run has a write or a task under way."""
+        return bool(self._unfinished_work())
+
     def _unfinished_work(self) -> list[asyncio.Future[object]]:
-        return [task for tasks in self._executor_tasks for task in tasks if not task.done()]
+        return [task for tasks in self._executor_tasks for task in list(tasks) if not task.done()]
 
     def _exit(self, *exc_info: object) -> object:
         self.is_exiting = True

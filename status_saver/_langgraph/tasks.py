@@ -123,6 +123,9 @@ class RunningTask:
     def add_output(self, write: tuple[str, Any]) -> None:
         self._task.writes.append(write)
 
+    def before_each_attempt(self, callback: Callable[[], io.Op[None]]) -> None:
+        before_each_attempt(self._task, callback)
+
     def before_each_retry(self, callback: Callable[[], io.Op[None]]) -> None:
         attempts = itertools.count()
 

@@ -7,7 +7,8 @@ last write. The lock has two layers:
 1. A table inside the process (`lease.py`). It is asked first, because a Postgres session or a file
    descriptor would grant the same lock twice to its own process.
 2. A `Lock` that other processes see: a Postgres advisory lock, a byte of a file beside a SQLite
-   database, or the user's own lock. Each of these ends when its process dies.
+   database, or the user's own lock. Each of these ends when its process dies. A store with none of
+   them gets claims.
 
 For example, two workers get the same click for thread "order-7" on Postgres:
 
@@ -22,9 +23,10 @@ done, and then read the thread as A left it.
 
 base        what a lock is; the locks for a store in memory and for the user's own
 choose      which lock a saver's runs take
-lease       one run's claim on a thread
+lease       one run's hold on a thread
 waiting     the wait loop, and work other than runs that needs the lock
 worker      the background thread on which a lock's I/O is done
+claim_lock  rows in the store that stand in for a lock, where there is none
 sqlite      the file lock
 postgres    advisory locks
 """

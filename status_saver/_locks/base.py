@@ -6,13 +6,52 @@ import hashlib
 import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .. import _io as io
 from .._options import ThreadLock
 from .worker import Worker
 
 Verdict = Literal["try again", "wait", "go without"]
+
+
+class Need(NamedTuple):
+    """What a call will do under the lock."""
+
+    relies_on_read: bool = True
+    """The call acts on what it reads. It is refused on a saver that can hold no claim, and in a
+    transaction that would hide other workers' writes."""
+    is_required: bool = True
+    """If False, the call goes on when the lock is free but its connection cannot be opened."""
+    may_start_thread: bool = False
+    deletes_thread: bool = False
+    ends_dead_run: bool = False
+    """The call is the caller's word that a silent run is over. See `claim_lock.py`."""
+    only_looks: bool = False
+    """The call stores nothing, not even a claim."""
+
+
+NEW_INPUT = Need(relies_on_read=False, is_required=False, may_start_thread=True)
+EDIT = Need(is_required=False)
+CANCEL = Need(is_required=False, ends_dead_run=True)
+DELETE = Need(relies_on_read=False, is_required=False, deletes_thread=True, ends_dead_run=True)
+PRUNE = Need()
+PURGE = Need(deletes_thread=True)
+DRY_RUN = Need(relies_on_read=False, only_looks=True)
+
+
+class CannotLockError(Exception):
+    """From `acquire`: this kind of lock does not work here, so claims must stand in."""
+
+    def __init__(self, cause: str, remedy: str = "", *, others_can: bool = False) -> None:
+        """`others_can`: other workers may have the lock, and those would not see a claim."""
+        super().__init__(cause)
+        self.remedy = remedy
+        self.others_can = others_can
+
+
+class NoConnectionError(Exception):
+    """From `acquire`: a pooler has no connection to spare just now. The message is the advice."""
 
 
 class Lock:
@@ -25,6 +64,8 @@ class Lock:
     shared = False  # other processes see the lock
     advice = ""  # ends the message of a `ThreadBusyError`
     can_be_lost = False  # the lock can end during a run, so `check` and `confirm` matter
+    needs_keep_alive = False
+    holder_may_be_dead = False  # more attempts will show that, so the wait must not time out yet
 
     def __init__(self, store: Hashable) -> None:
         self.store = store  # identifies the database; equal thread ids in different stores differ
@@ -45,6 +86,9 @@ class Lock:
 
     def release(self) -> Future[None] | None:
         return None
+
+    def keep_alive(self) -> None:
+        """Called twice a second on a background thread, if the lock `needs_keep_alive`."""
 
     def check(self) -> None:
         """Raise if the lock is known to be lost. This makes no query."""

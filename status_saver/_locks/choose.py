@@ -10,13 +10,14 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 
 from .. import _io as io
+from .._errors import NoLockError
 from .._habits import may_ignore_case
 from .._names import CONF
 from .._options import ThreadLock
 from .._sql.database import Database
 from .._sql.dialects import POSTGRES, SQLITE
 from .._sql.saver_tables import sqlite_path
-from .base import Lock, MemoryLock, UsersLock, WithoutLock
+from .base import CannotLockError, Lock, MemoryLock, Need, UsersLock, WithoutLock
 from .claim_lock import ClaimLock, ClaimStore
 from .lease import LockLease, is_held_here
 from .postgres.by_uri import PostgresLock
@@ -53,40 +54,29 @@ class Locks:
         self._sqlite = database if database and database.dialect is SQLITE else None
         self._sqlite_path: str | None = None  # empty for a database in memory
 
-    def lease(
-        self,
-        config: RunnableConfig,
-        *,
-        is_async: bool,
-        resumes: bool,
-        takes_over_after: float | None = None,
-    ) -> io.Op[LockLease]:
-        """A lease on the config's thread, which has yet to be taken.
-
-        Args:
-            resumes: The work depends on what it reads under the lock. Such work makes a claim where
-                there is no lock, and is refused in a transaction that would hide others' writes.
-            takes_over_after: See `ClaimLock`.
-        """
+    def lease(self, config: RunnableConfig, need: Need) -> io.Op[LockLease]:
+        """A lease on the config's thread, which has yet to be taken."""
+        is_async = yield from io.is_async()
         thread_id = str(config[CONF]["thread_id"])
         keys = {key: value for key, value in config[CONF].items() if key != "checkpoint_id"}
         head: RunnableConfig = {CONF: {**keys, "thread_id": thread_id, "checkpoint_ns": ""}}
-
-        def without_lock(store: Hashable) -> Lock:
-            if not resumes:
-                return Lock(store)
-            return ClaimLock(
-                store, self._claims, head, is_async=is_async, takes_over_after=takes_over_after
-            )
-
-        if (
-            self._goes_by_stored_id
-            and resumes
-            and (saved := (yield from io.get(self._saver, head)))
-        ):
+        if self._goes_by_stored_id and (saved := (yield from io.get(self._saver, head))):
             thread_id = saved.config[CONF]["thread_id"]
-        lock = yield from self._lock(thread_id, without_lock, is_async=is_async, resumes=resumes)
-        return LockLease(lock, thread_id, self, is_async=is_async)
+
+        def claim(store: Hashable) -> Lock:
+            if need.only_looks:
+                return Lock(store)
+            return ClaimLock(store, self._claims, head, need, is_async=is_async)
+
+        def stand_in(error: CannotLockError) -> Lock:
+            if self._chosen is not ...:
+                raise ValueError(f"PostgresLock cannot lock, because {error}.") from None
+            if error.others_can and need.relies_on_read:
+                raise NoLockError(thread_id, str(error), error.remedy) from error
+            return claim(lock.store)
+
+        lock = yield from self._lock(thread_id, need, claim, is_async=is_async)
+        return LockLease(lock, thread_id, self, need, stand_in, is_async=is_async)
 
     def is_held(self, thread_id: str) -> io.Op[bool | None]:
         """Whether a run has the thread, without taking the lock. None if we cannot see that."""
@@ -110,19 +100,15 @@ class Locks:
         return ours is not None and theirs is not None and ours != theirs
 
     def _lock(
-        self, thread_id: str, without_lock: WithoutLock, *, is_async: bool, resumes: bool
+        self, thread_id: str, need: Need, without_lock: WithoutLock, *, is_async: bool
     ) -> io.Op[Lock]:
         if self._postgres:
             from .postgres import probe  # which imports psycopg
 
             self._postgres.check_side(is_async=is_async)
             if self._chosen is ...:
-                return (
-                    yield from probe.lock_for(
-                        self._postgres, thread_id, without_lock, resumes=resumes
-                    )
-                )
-            yield from probe.check_transaction(self._postgres, thread_id, resumes=resumes)
+                return (yield from probe.lock_for(self._postgres, thread_id, need, without_lock))
+            yield from probe.check_transaction(self._postgres, thread_id, need)
         return (yield from self._other_lock(thread_id, without_lock, is_async=is_async))
 
     def _other_lock(
@@ -138,7 +124,7 @@ class Locks:
             return UsersLock(chosen, thread_id, is_async=is_async)
         store = yield from self._local_store()
         if isinstance(store, str):
-            return FileLock(store, thread_id, lambda: without_lock(store))
+            return FileLock(store, thread_id)
         if store:
             return MemoryLock(store)
         return MemoryLock(ANY_STORE) if self._sqlite else without_lock(ANY_STORE)

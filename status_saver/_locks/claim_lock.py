@@ -1,184 +1,310 @@
 """A lock that is kept in the store itself, for a store that has no other. See `_store/claims.py`.
 
-Unlike a real lock, a claim outlives a killed worker, and nothing shows whether its worker is alive.
-So a claim that has not ended keeps everybody out, except for `invoke(None)`: the caller's
-explicit word that the run has died.
+Unlike a real lock, a claim outlives a killed worker. So its holder writes a heartbeat, and a worker
+that waits looks at whether the heartbeat advances. No two machines' clocks are compared.
+
+    The heartbeat                   The thread               Who takes the claim over
+    advances                        any                      nobody
+    has stood still for 6 seconds   has no approved work     any call
+    has stood still for 6 seconds   has approved work left   `invoke(None)`, `cancel` or a deletion
+
+The last row is for a worker that is only frozen, in the middle of a payment. A second click must
+not pay again, so it takes the caller's explicit word that the run is over. If the frozen worker
+wakes, it finds its claim gone, and writes no more.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
+import logging
 import math
 import time
 import uuid
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
-from .._errors import NoLockError
+from .._errors import NoLockError, TakenOverError
 from .._habits import keeps_first_write, redis_client
 from .._names import CONF
+from .._reads.through_saver import find_unfinished_answer
 from .._store import claims
-from .._store.next_tasks import input_came_between, was_resumed_since_input
-from .._store.pending_writes import PendingWrites
-from .._store.thread_status import may_be_at_work
-from .base import Lock
+from .._store.claims import Batch, Claim
+from .base import Lock, Need
 from .worker import Worker, wait
 
-_REDIS_KEY_SECONDS = 60  # the key matters only until the claim's own write has been stored
+logger = logging.getLogger("status_saver")
+
+# All in seconds.
+BEAT_INTERVAL = 0.75
+SILENCE_LIMIT = 6.0  # a claim whose heartbeat stands still for this long may be taken over
+_LAG_PAUSES = (0.02, 0.05, 0.2)  # between reads that do not show a claim that was just written
+_REDIS_KEY_LIFE = 30  # in case a worker dies while it has the key
+
+_OVERWRITES = "overwrites stored writes"
+_HIDES_WRITES = "does not show a write once it is made, perhaps because it buffers writes"
+_HAS_ONE_NAMESPACE = "ignores checkpoint_ns"
 
 
 class ClaimStore:
-    """A saver, and what is known about how it treats a second write to one index."""
+    """A saver, and what is known about whether it can hold claims."""
 
     def __init__(self, saver: io.Saver) -> None:
         self.saver = saver
         self.redis = redis_client(saver)
-        self.can_claim = self.redis is not None or keeps_first_write(saver)  # False until probed
+        is_known = self.redis is not None or keeps_first_write(saver)
+        self.holds_claims: bool | None = is_known or None  # None until a claim has shown it
+
+
+class _Watch(NamedTuple):
+    """Another worker's claim, as it was last seen."""
+
+    claim: Claim
+    since: float
+    is_first_sight: bool
 
 
 class ClaimLock(Lock):
     advice = (
-        " No lock shows whether that run is alive. If it has died, continue with "
-        "graph.invoke(None, config), or give its step up with "
-        "update_state(config, None, as_node=END)."
+        " If that run's worker has died, continue with graph.invoke(None, config), or give its "
+        "work up with saver.cancel(thread). Neither takes the thread from a live run."
     )
+    can_be_lost = True
+    needs_keep_alive = True
 
     def __init__(
         self,
         store: Hashable,
         claim_store: ClaimStore,
         head: RunnableConfig,
+        need: Need,
         *,
         is_async: bool,
-        takes_over_after: float | None,
     ) -> None:
-        """`takes_over_after`: seconds after which the claim that is there now counts as dead."""
         super().__init__(store)
         self._claims = claim_store
         self._saver = claim_store.saver
         self._head = head
-        self._token = uuid.uuid4().hex
-        self._claimed: list[RunnableConfig] = []  # the checkpoints on which we may have won
-        self._takes_over_at = (
-            None if takes_over_after is None else time.monotonic() + takes_over_after
-        )
-        self._has_looked = False
-        self._token_on_arrival: str | None = None
+        self._thread_id = str(head[CONF]["thread_id"])
+        self._need = need
         self._event_loop = asyncio.get_running_loop() if is_async else None
         self._worker = Worker()
-        self._last_job: Future[Any] | None = None
+        self._attempt: Future[bool] | None = None  # in an async run
+        self._watch: _Watch | None = None
+        self._protected_token = ""  # of a silent claim that this call may not take over
 
-    def acquire(self) -> Future[bool]:
-        return self._submit(self._acquire())
+        self._token = uuid.uuid4().hex
+        self._number: int | None = None  # set while our claim has won, or may have
+        self._is_held = False
+        self._beat: Future[None] | None = None
+        self._beats = 0
+        self._last_beat_at = 0.0  # when the last write began that has reached the store
+        self._was_silent = False
+        self._is_lost = False
 
-    def release(self) -> Future[None]:
-        return self._submit(self._release(self._last_job))
+    # Taking the claim
 
-    def _submit(self, job: io.Op[io.T]) -> Future[io.T]:
-        if self._event_loop:
-            future = asyncio.run_coroutine_threadsafe(io.arun(job), self._event_loop)
-        else:
-            future = self._worker.submit(lambda: io.run(job))
-        self._last_job = future
-        return future
+    def acquire(self) -> bool | Future[bool]:
+        if self._event_loop is None:
+            return io.run(self._acquire())  # here, as a saver may have a connection for each thread
+        self._attempt = self._in_background(self._acquire())
+        return self._attempt
 
     def _acquire(self) -> io.Op[bool]:
-        saved = yield from io.get(self._saver, self._head)
-        if saved is None:
+        if self._claims.holds_claims is False and not self._need.relies_on_read:
             return True
-        if self._is_ours(saved):  # the last attempt's read was behind its write
-            return True
-        is_taken = yield from self._is_taken(saved)
-        self._has_looked = True
-        if is_taken:
+        page = yield from self._newest_page()
+        if page and not claims.is_page(page):
+            return self._cannot_claim(_HAS_ONE_NAMESPACE)
+        if not (page or self._need.may_start_thread or (yield from self._latest_checkpoint())):
+            return True  # a mistyped thread id must leave nothing behind
+        last = claims.newest_claim(page)
+        if last and last.token == self._token:  # the last attempt's read was behind its write
+            return self._won()
+        if last and not last.has_ended and not (yield from self._may_take_over(last)):
             return False
+        self.holder_may_be_dead = False
+        if self._claims.redis is not None:
+            return (yield from self._claim_on_redis(last))
+        return (yield from self._claim_after(page))
 
-        where: RunnableConfig = {CONF: {**self._head[CONF], **saved.config[CONF]}}
-        if not (self._claims.can_claim or (yield from self._probe(where))):
+    def _may_take_over(self, claim: Claim) -> io.Op[bool]:
+        now = time.monotonic()
+        if self._watch is None or self._watch.claim != claim:
+            self._watch = _Watch(claim, now, is_first_sight=self._watch is None)
+        is_silent = now >= self._watch.since + SILENCE_LIMIT
+        self.holder_may_be_dead = self._watch.is_first_sight and not is_silent
+        if not is_silent or claim.token == self._protected_token:
             return False
-        last = claims.newest_claim(saved.pending_writes)
-        yield from self._claim(where, last.number + 1 if last else 1)
-        # Reading the latest checkpoint also shows whether the thread has moved on meanwhile.
-        saved = yield from io.get(self._saver, self._head)
-        return saved is None or self._is_ours(saved)
-
-    def _is_ours(self, saved: CheckpointTuple) -> bool:
-        claim = claims.newest_claim(saved.pending_writes)
-        return claim is not None and claim.token == self._token
-
-    def _is_taken(self, latest: CheckpointTuple) -> io.Op[bool]:
-        claim = claims.newest_claim(latest.pending_writes)
-        step = PendingWrites(latest.pending_writes)
-        if claim is None and not may_be_at_work(latest, step):
+        latest = None if self._need.ends_dead_run else (yield from self._latest_checkpoint())
+        if latest and (yield from find_unfinished_answer(self._saver, self._head, latest)):
+            self._protected_token = claim.token
             return False
-        claim = claim or (yield from self._claim_behind(latest))
-        if claim is None:
-            # A shallow saver has lost the claim of a resume that may still be at work.
-            is_at_stake = not step.open and was_resumed_since_input(latest.checkpoint)
-            return is_at_stake and self._takes_over_at is None
-        if not self._has_looked:
-            self._token_on_arrival = claim.token
-        is_overdue = self._takes_over_at is not None and time.monotonic() >= self._takes_over_at
-        return not (claim.has_ended or (is_overdue and claim.token == self._token_on_arrival))
+        return True
 
-    def _claim_behind(self, saved: CheckpointTuple) -> io.Op[claims.Claim | None]:
-        """A run's claim stays on the checkpoint that the run began from."""
-        while saved.parent_config:
-            keys = {**self._head[CONF], **saved.parent_config[CONF]}
-            parent = yield from io.get(self._saver, {CONF: keys})
-            is_gone = parent is None or parent.checkpoint["id"] != keys["checkpoint_id"]
-            if parent is None or is_gone or input_came_between(parent, saved):
-                break
-            if claim := claims.newest_claim(parent.pending_writes):
+    def _claim_after(self, page: CheckpointTuple | None) -> io.Op[bool]:
+        number = claims.next_number(page)
+        is_trial = not self._claims.holds_claims
+        self._last_beat_at = time.monotonic()
+        if not claims.has_room_for(page, number):
+            args = (claims.page_config(self._head), claims.new_page(number), claims.PAGE_METADATA)
+            yield from _twice(lambda: io.call(self._saver.put, self._saver.aput, *args, {}))
+        self._number = number
+        yield from _twice(lambda: self._write(claims.dump_claim(number, self._token)))
+        if is_trial:
+            yield from self._write(claims.dump_second_claim(number, self._token))
+
+        winner = yield from self._read_back(number)
+        if winner is None:
+            return is_trial and self._cannot_claim(_HIDES_WRITES)
+        if winner.was_overwritten:
+            return self._cannot_claim(_OVERWRITES)
+        if winner.token != self._token:
+            self._number = None
+            return False
+        return self._won()
+
+    def _read_back(self, number: int) -> io.Op[Claim | None]:
+        """The newest claim, once the store shows one with at least this number."""
+        for pause in (*_LAG_PAUSES, 0):
+            claim = claims.newest_claim((yield from self._newest_page()))
+            if claim and claim.number >= number:
                 return claim
-            saved = parent
+            yield from io.sleep(pause)
         return None
 
-    def _probe(self, where: RunnableConfig) -> io.Op[bool]:
-        for batch in claims.dump_probe(self._token):
-            yield from io.put_writes(self._saver, where, *batch, "")
-        saved = yield from io.get(self._saver, where)
-        keeps_first = claims.kept_first_probe(saved.pending_writes if saved else (), self._token)
-        if keeps_first is False:
-            raise NoLockError(str(self._head[CONF]["thread_id"]), type(self._saver).__name__)
-        self._claims.can_claim = bool(keeps_first)
-        return self._claims.can_claim
-
-    def _claim(self, where: RunnableConfig, number: int) -> io.Op[None]:
-        if self._claims.redis is not None and not (yield from self._wins_on_redis(where, number)):
-            return
-        if where not in self._claimed:
-            self._claimed.append(where)
-        batch = claims.dump_claim(number, self._token)
+    def _claim_on_redis(self, last: Claim | None) -> io.Op[bool]:
+        """The Redis saver overwrites a write, so a `SET NX` key lets one worker claim at a time."""
+        redis = self._claims.redis
+        key = f"status_saver:claim:{self._thread_id}"
+        if not (yield from _on_redis(lambda: redis.set(key, 1, nx=True, ex=_REDIS_KEY_LIFE))):
+            return False
         try:
-            yield from io.put_writes(self._saver, where, *batch, "")
-        except Exception:
-            # MongoDB raises if two workers insert one row at once. A real failure comes again.
-            yield from io.put_writes(self._saver, where, *batch, "")
+            page = yield from self._newest_page()
+            return claims.newest_claim(page) == last and (yield from self._claim_after(page))
+        finally:
+            yield from _on_redis(lambda: redis.delete(key))
 
-    def _wins_on_redis(self, where: RunnableConfig, number: int) -> io.Op[bool]:
-        """Its saver overwrites a write, so only the winner of `SET NX` may make one."""
-        key = (
-            f"status_saver:claim:{where[CONF]['checkpoint_id']}:{number}:{where[CONF]['thread_id']}"
-        )
+    def _won(self) -> bool:
+        self._claims.holds_claims = True
+        self._is_held = True
+        return True
 
-        def set_if_new() -> Any:
-            return self._claims.redis.set(key, self._token, nx=True, ex=_REDIS_KEY_SECONDS)
+    def _cannot_claim(self, habit: str) -> bool:
+        """New input goes on, as it would unwrapped. The runs of this process still take turns."""
+        self._claims.holds_claims = False
+        if self._need.relies_on_read:
+            cause = f"{type(self._saver).__name__} has no lock, and {habit}"
+            raise NoLockError(self._thread_id, cause)
+        return True
 
-        async def aset_if_new() -> Any:
-            result = set_if_new()
-            return await result if inspect.isawaitable(result) else result
+    # Keeping the claim
 
-        return bool((yield from io.call(set_if_new, aset_if_new)))
+    def keep_alive(self) -> None:
+        if not self._is_held or time.monotonic() < self._last_beat_at + BEAT_INTERVAL:
+            return
+        if self._beat is None or self._beat.done():
+            self._beat = self._worker.submit(self._beat_now)
 
-    def _release(self, attempt: Future[Any] | None) -> io.Op[None]:
-        if attempt and not attempt.done():
-            yield from wait(attempt, math.inf)
-        for where in self._claimed:
-            yield from io.put_writes(self._saver, where, *claims.dump_end(self._token), "")
+    def _beat_now(self) -> None:
+        """On the worker's thread."""
+        try:
+            if self._event_loop is None:
+                return io.run(self._write_beat())
+            beat = self._in_background(self._write_beat())
+            while not (beat.done() or self._event_loop.is_closed()):
+                io.run(wait(beat, BEAT_INTERVAL))
+                if not beat.done():  # a node blocks the event loop, so try the saver's sync side
+                    with contextlib.suppress(NotImplementedError):
+                        io.run(self._write_beat())
+            beat.result(0)
+        except Exception as error:
+            logger.warning("Thread %r: a heartbeat was not stored: %r", self._thread_id, error)
+
+    def _write_beat(self) -> io.Op[None]:
+        began = time.monotonic()
+        if self._is_held and (yield from self._still_exists()):
+            self._beats += 1
+            yield from self._write(claims.dump_beat(self._token, self._beats))
+            self._was_silent |= self._is_overdue()
+            self._last_beat_at = began
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._last_beat_at + SILENCE_LIMIT / 2
+
+    def check(self) -> None:
+        if self._is_lost:
+            raise TakenOverError(self._thread_id, "its worker had given no sign of life")
+
+    def confirm(self) -> io.Op[None]:
+        if self._is_held and (self._was_silent or self._is_overdue()):
+            if (yield from self._is_newest()):
+                self._was_silent = False
+            else:
+                self._is_lost = True
+                self._is_held = False
+                self._number = None
+        self.check()
+
+    # Ending the claim
+
+    def release(self) -> Future[None] | None:
+        self._is_held = False
+        if self._event_loop is None and self._need.deletes_thread:
+            return io.run(self._release())  # which reads
+        return self._in_background(self._release())
+
+    def _release(self) -> io.Op[None]:
+        if self._attempt and not self._attempt.done():
+            yield from wait(self._attempt, math.inf)
+        self._is_held = False
+        if self._number is not None and (yield from self._still_exists()):
+            yield from self._write(claims.dump_end(self._token))
+
+    def _still_exists(self) -> io.Op[bool]:
+        """A thread's claims go with the thread, and no later write may bring a row back."""
+        return not self._need.deletes_thread or (yield from self._is_newest())
+
+    # The store
+
+    def _is_newest(self) -> io.Op[bool]:
+        claim = claims.newest_claim((yield from self._newest_page()))
+        return claim is not None and claim.token == self._token
+
+    def _newest_page(self) -> io.Op[CheckpointTuple | None]:
+        return io.get(self._saver, claims.page_config(self._head))
+
+    def _latest_checkpoint(self) -> io.Op[CheckpointTuple | None]:
+        return io.get(self._saver, self._head)
+
+    def _write(self, batch: Batch) -> io.Op[None]:
+        return io.put_writes(self._saver, claims.page_config(self._head, self._number), *batch, "")
+
+    def _in_background(self, job: io.Op[io.T]) -> Future[io.T]:
+        if self._event_loop:
+            return asyncio.run_coroutine_threadsafe(io.arun(job), self._event_loop)
+        return self._worker.submit(lambda: io.run(job))
+
+
+def _twice(write: Callable[[], io.Op[object]]) -> io.Op[None]:
+    """MongoDB raises if two workers insert one row at once. A real failure comes again."""
+    try:
+        yield from write()
+    except Exception:
+        yield from write()
+
+
+def _on_redis(command: Callable[[], Any]) -> io.Op[object]:
+    """An async run may have a saver with a sync client."""
+
+    async def acommand() -> object:
+        result = command()
+        return await result if inspect.isawaitable(result) else result
+
+    return io.call(command, acommand)

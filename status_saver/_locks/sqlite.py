@@ -8,11 +8,9 @@ import os
 import struct
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 
 from .. import _io as io
-from .base import Lock, lock_key, warn
+from .base import CannotLockError, Lock, lock_key
 
 _FLOCK = "hhqqi4x"  # Linux's `struct flock`: type, whence, start, length and pid
 # Linux's own numbers, because some builds of Python, such as conda-forge's 3.12.3, lack the names.
@@ -51,10 +49,7 @@ _mutex = threading.RLock()
 class FileLock(Lock):
     shared = True
 
-    def __init__(self, database: str, thread_id: str, otherwise: Callable[[], Lock]) -> None:
-        """`otherwise` makes the lock to use if the lock file cannot be written."""
-        self._otherwise = otherwise
-        self._stand_in: Lock | None = None
+    def __init__(self, database: str, thread_id: str) -> None:
         self._database = database
         self._path = f"{database}-locks"
         self._offset = lock_key(thread_id)
@@ -72,35 +67,35 @@ class FileLock(Lock):
         except OSError as error:
             return False if isinstance(error, FileNotFoundError) else None
 
-    def acquire(self) -> bool | Future[bool]:
+    def acquire(self) -> bool:
         with _mutex:
             try:
                 descriptor, held = _open.get(self._path) or self._open()
                 held.add(self)
                 _set(descriptor, self._offset, locked=True)
             except OSError as error:
-                is_taken = self._path in _open and error.errno in (errno.EACCES, errno.EAGAIN)
+                is_open = self._path in _open
                 self._close_if_unused()
-                if is_taken:
+                if is_open and error.errno in (errno.EACCES, errno.EAGAIN):
                     return False
-                self.shared = False
-                cause = f"StatusSaver cannot lock {self._path} ({error.strerror})"
-                warn(cause, "Make that file writable, or pass lock=.")
-                self._stand_in = self._stand_in or self._otherwise()
-                self.advice = self._stand_in.advice
-                return self._stand_in.acquire()
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise  # which says nothing about the lock file
+                raise CannotLockError(
+                    f"the file {self._path} cannot be locked ({error.strerror})",
+                    "Make that file writable for every worker.",
+                    others_can=not is_open and os.path.isfile(self._path),
+                ) from error
             except BaseException:
                 self.release()
                 raise
             return True
 
-    def release(self) -> Future[None] | None:
+    def release(self) -> None:
         with _mutex:
             descriptor, held = _open.get(self._path) or (-1, set())
             if self in held:
                 _set(descriptor, self._offset, locked=False)
                 self._close_if_unused()
-        return self._stand_in.release() if self._stand_in else None
 
     def _open(self) -> tuple[int, set[Lock]]:
         descriptor = os.open(

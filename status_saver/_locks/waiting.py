@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from .. import _io as io
 from .._errors import ThreadBusyError
 from .._names import CONF
-from .base import Lock
+from .base import DELETE, Lock, Need
 from .choose import Locks
 from .lease import LOCK_REPLY_TIMEOUT, LockLease
 
@@ -22,8 +23,7 @@ Advice = Literal["try", "not yet", "stop waiting"]
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.05
-_GROUP_SECONDS = 0.05  # far less than new input waits for a lock, before it starts without
-_QUICK_REPLY_TIMEOUT = 1.0  # for work that can do without the lock
+_GROUP_SECONDS = 0.05  # about as long as `purge` may keep a run of one of its threads waiting
 
 
 def pauses() -> Iterator[float]:
@@ -38,21 +38,22 @@ def wait_for_lock(
     lease: LockLease,
     timeout: float,
     before_retry: Callable[[float], io.Op[Advice]] | None = None,
-    *,
-    began: float | None = None,
 ) -> io.Op[None]:
     """Poll until the lease is taken, or raise `ThreadBusyError` after `timeout` seconds.
 
-    `before_retry` is called with the seconds elapsed, before every attempt but the first. The
-    seconds count from `began`, a value of `time.monotonic()`, or else from now.
+    `before_retry` is called with the seconds elapsed, before every attempt but the first.
     """
-    start = began or time.monotonic()
+    start = time.monotonic()
 
     def elapsed() -> float:
         return time.monotonic() - start
 
     def attempt() -> io.Op[bool]:
-        return lease.take_or_do_without(timeout + LOCK_REPLY_TIMEOUT - elapsed())
+        return lease.take(
+            LOCK_REPLY_TIMEOUT
+            if lease.lock.holder_may_be_dead
+            else timeout + LOCK_REPLY_TIMEOUT - elapsed()
+        )
 
     if (yield from attempt()):
         return
@@ -60,67 +61,42 @@ def wait_for_lock(
         advice = (yield from before_retry(elapsed())) if before_retry else "try"
         if advice == "stop waiting" or (advice == "try" and (yield from attempt())):
             return
-        if (time_left := timeout - elapsed()) <= 0:
+        time_left = pause if lease.lock.holder_may_be_dead else timeout - elapsed()
+        if time_left <= 0:
             raise ThreadBusyError(lease.thread_id, timeout, lease.lock.advice)
         yield from io.sleep(min(pause, time_left))
-
-
-def take_if_free_by(lease: LockLease, deadline: float) -> io.Op[bool]:
-    """Poll until `deadline`, and at least once. This never raises, even if the lock does."""
-    try:
-        for pause in pauses():
-            if (yield from lease.take(_QUICK_REPLY_TIMEOUT)):
-                return True
-            if time.monotonic() >= deadline:
-                break
-            yield from io.sleep(pause)
-    except Exception as error:
-        logger.warning("Could not ask for the lock on thread %r: %r", lease.thread_id, error)
-    return False
 
 
 def with_thread_lock(
     locks: Locks | None,
     config: RunnableConfig,
+    need: Need,
     timeout: float,
     work: Callable[[Lock], io.Op[io.T]],
     *,
     callers_lease: LockLease | None = None,
-    resumes: bool = True,
 ) -> io.Op[io.T]:
     """Do `work` under the thread's lock. `work` must `confirm` the lock before it writes.
 
     Args:
         callers_lease: The lease of the run whose node is calling. That node need not wait for it.
-        resumes: See `Locks.lease`.
     """
-
-    def with_its_lock(lease: LockLease | None) -> io.Op[io.T]:
-        return work(lease.lock if lease else Lock(None))
-
-    return with_thread_lease(
-        locks, config, timeout, with_its_lock, callers_lease=callers_lease, resumes=resumes
-    )
-
-
-def with_thread_lease(
-    locks: Locks | None,
-    config: RunnableConfig,
-    timeout: float,
-    work: Callable[[LockLease | None], io.Op[io.T]],
-    *,
-    callers_lease: LockLease | None = None,
-    resumes: bool = True,
-) -> io.Op[io.T]:
-    """As `with_thread_lock`, for `work` that may hand the lease over to a run."""
     if locks is None:
-        return (yield from work(None))
-    lease = yield from locks.lease(config, is_async=(yield from io.is_async()), resumes=resumes)
+        return (yield from work(Lock(None)))
+    lease = yield from locks.lease(config, need)
     if callers_lease and callers_lease is lease.holder():
-        return (yield from work(callers_lease))
-    try:
+        return (yield from work(callers_lease.lock))
+
+    def take_and_work() -> io.Op[io.T]:
         yield from wait_for_lock(lease, timeout)
-        result = yield from work(lease)
+        return (yield from work(lease.lock))
+
+    return (yield from then_release(lease, take_and_work()))
+
+
+def then_release(lease: LockLease, work: io.Op[io.T]) -> io.Op[io.T]:
+    try:
+        result = yield from work
     except Exception:
         yield from io.call(lease.release, lease.arelease)
         raise
@@ -132,13 +108,15 @@ def with_thread_lease(
 
 
 def with_free_locks(
-    locks: Locks | None, thread_ids: Sequence[str], work: Callable[[Collection[str]], io.Op[None]]
+    locks: Locks | None,
+    thread_ids: Sequence[str],
+    need: Need,
+    work: Callable[[Collection[str]], io.Op[None]],
 ) -> io.Op[int]:
     """Call `work` with the threads whose locks are free, in groups. Returns how many were not."""
     if locks is None:
         yield from work(thread_ids)
         return 0
-    is_async = yield from io.is_async()
     left = list(thread_ids)
     busy = 0
     while left:
@@ -147,11 +125,11 @@ def with_free_locks(
         deadline = time.monotonic() + _GROUP_SECONDS
         try:
             while left and (not leases or time.monotonic() < deadline):
-                config: RunnableConfig = {CONF: {"thread_id": left.pop()}}
-                lease = yield from locks.lease(config, is_async=is_async, resumes=False)
-                leases.append(lease)
-                if (yield from lease.take(LOCK_REPLY_TIMEOUT)):
-                    taken.add(lease.thread_id)
+                thread_id = left.pop()
+                leases.append((yield from locks.lease({CONF: {"thread_id": thread_id}}, need)))
+                with contextlib.suppress(ThreadBusyError):
+                    yield from wait_for_lock(leases[-1], 0)
+                    taken.add(thread_id)
             yield from work(taken)
         finally:
             for lease in leases:
@@ -186,7 +164,7 @@ def after_any_run(
     try:
         return (
             yield from with_thread_lock(
-                locks, config, timeout, locked_work, callers_lease=callers_lease, resumes=False
+                locks, config, DELETE, timeout, locked_work, callers_lease=callers_lease
             )
         )
     except Exception as error:

@@ -52,9 +52,9 @@ class Worker:
             threading.Thread(target=self._serve, name="status_saver locks", daemon=True).start()
         return future
 
-    def wake(self, *, at_once: bool = True) -> None:
-        """Make sure that the thread is running. With `at_once`, also call `tick` right away."""
-        if at_once or self._pid != os.getpid() or not self._running.locked():
+    def wake(self) -> None:
+        """Make sure that the thread is running."""
+        if self._pid != os.getpid() or not self._running.locked():
             self.submit(lambda: None)
 
     def _reset(self) -> None:

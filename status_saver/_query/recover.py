@@ -18,6 +18,7 @@ from langgraph.types import StateSnapshot
 
 from .. import _io as io
 from .._langgraph.graphs import fingerprint
+from .._locks.base import Need
 from .._locks.choose import Locks
 from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease
 from .._names import CONF, CONFIG_KEY_LEASE
@@ -63,7 +64,7 @@ def recover(
     try:
         if not (yield from lease.take(LOCK_REPLY_TIMEOUT)):
             return False
-        if not lease.lock.keeps_all_out:  # a lock file shows that only once it has been tried
+        if not lease.lock.keeps_all_out:  # some locks show that only once they have been tried
             raise ValueError(_NO_LOCK)
         status = yield from _status_if_stopped(inner, head)
         if not status or not (yield from _may_continue(inner, graph, head, status, kwargs)):
@@ -92,7 +93,7 @@ def _new_lease(
 ) -> io.Op[LockLease]:
     if locks is None:
         raise ValueError(_NO_LOCK)
-    lease = yield from locks.lease(head, is_async=(yield from io.is_async()), resumes=True)
+    lease = yield from locks.lease(head, Need())
     if not lease.lock.keeps_all_out:
         raise ValueError(_NO_LOCK)
     if graphs_locks and (yield from locks.is_on_another_store_than(graphs_locks)):
@@ -123,7 +124,7 @@ def _may_continue(
         again = yield from _status_if_stopped(inner, head)
         if again and again.cursor == status.cursor:
             raise ValueError(_OTHER_STORE)
-        return False  # new input, which does not wait for the lock, has just moved the thread on
+        return False  # an edit, which need not wait for the lock, has just moved the thread on
     if missing := sorted({*status.next} - {START, *graph.nodes}):
         logger.warning("Thread %r is left: this graph has no %s.", status.thread_id, missing)
         return False

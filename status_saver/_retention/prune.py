@@ -20,7 +20,7 @@ from .. import _io as io
 from .._errors import ThreadBusyError
 from .._index.retain import read_the_log
 from .._langgraph.opaque import with_opaque_objects
-from .._locks.base import Lock
+from .._locks.base import DRY_RUN, PRUNE, Lock
 from .._locks.choose import Locks
 from .._locks.waiting import with_thread_lock
 from .._names import CONF
@@ -67,7 +67,7 @@ def prune_thread(
     config = head_config(thread_id)
     work = functools.partial(_prune_locked, inner, remover, config, tally)
     try:
-        yield from with_thread_lock(locks, config, 0, work, resumes=not tally.is_dry_run)
+        yield from with_thread_lock(locks, config, DRY_RUN if tally.is_dry_run else PRUNE, 0, work)
     except ThreadBusyError:
         logger.info("Thread %r is busy, and was not pruned.", thread_id)
         tally.busy += 1

@@ -8,6 +8,7 @@ from datetime import datetime
 from .. import _io as io
 from .._index import retain
 from .._local_writes import note_write
+from .._locks.base import DRY_RUN, PURGE
 from .._locks.choose import Locks
 from .._locks.waiting import with_free_locks
 from .._names import CONF
@@ -71,7 +72,9 @@ class Purge:
             if finished and (yield from self._delete(finished)):
                 self._tally.threads += len(finished)
 
-        busy = yield from with_free_locks(self._locks, [p.thread_id for p in batch], with_locked)
+        need = DRY_RUN if self._tally.is_dry_run else PURGE
+        ids = [each.thread_id for each in batch]
+        busy = yield from with_free_locks(self._locks, ids, need, with_locked)
         self._tally.busy += busy
 
     def _finished(self, batch: list[Position]) -> io.Op[list[Position]]:
@@ -116,7 +119,7 @@ class Purge:
         return any(time is None or at is None or at < time for at in times)
 
     def _delete(self, batch: list[Position]) -> io.Op[bool]:
-        """False if new input, which need not wait for the lock, has just moved a thread on."""
+        """False if an edit, which need not wait for the lock, has just moved a thread on."""
         inner = self._inner
         ids = [each.thread_id for each in batch]
         if self._database:

@@ -174,8 +174,6 @@ class GraphRun:
     def before_tasks(self, tasks: list[PregelExecutableTask], *, new_step: bool) -> Prepare | None:
         if new_step:
             self._start_step()
-        if self.lock.releases_early and not self._loop.is_nested:
-            self.lock.tasks_added(map(RunningTask, tasks))
         stored = self._stored_step
         for task in tasks:
             if task.name in self._tool_nodes and not (task.writes or self._loop.is_call(task.id)):
@@ -188,6 +186,8 @@ class GraphRun:
         to_store = []
         if stored.asked or self.run.delivery.is_resumed_step:
             to_store = self._prepare_answers(map(RunningTask, tasks), new_step=new_step)
+        if self.lock.releases_early and not self._loop.is_nested:
+            self.lock.tasks_added(map(RunningTask, tasks))
         waits = new_step and self._has_moved_on and self.run.first.request.resumes
         return functools.partial(self._store_first, to_store, waits) if to_store or waits else None
 
@@ -244,6 +244,7 @@ class GraphRun:
         loop.before_step_ends(hand_over)
 
     def _start_step(self) -> None:
+        self.lock.check_not_stopped()
         loop = self._loop
         resumed_step_has_ended = self._has_started_a_step and not loop.is_nested
         self._has_started_a_step = True
@@ -451,6 +452,8 @@ class GraphRun:
     # The graph ends
 
     def on_end(self, how: GraphEnd) -> None:
+        if how != "failed":
+            self.lock.check_not_stopped()
         # LangGraph stores nothing for a task whose subgraph reaches a breakpoint. If the task had
         # raised on an answer that has now been corrected, the thread would still look failed.
         for task in self.run.tasks_at_breakpoints & self._unchanged_tasks:

@@ -26,8 +26,9 @@ class Shown:
         """Make this in the caller's context, as the run starts."""
         notes = dict(_by_thread.get({}))
         last = notes.pop(thread_id, None)
-        self.caller: object = last.caller if last else object()
-        """The same object for each of one caller's runs of the thread."""
+        self.run_id = object()
+        self.last_run_id: object = last and last.run_id
+        """Identifies the caller's previous run of the thread."""
         self.before: Set[str] = (last._ids or last.before) if last else frozenset()
         """What the caller has seen last. A run that shows nothing does not change that."""
         self._ids: set[str] = set()
@@ -43,3 +44,9 @@ class Shown:
     def run_failed(self) -> None:
         """The caller gets an error, and not the questions."""
         self._ids = set()
+
+
+def last_run_id(thread_id: str) -> object:
+    """Identifies the caller's last run of the thread. None if there was none."""
+    last = _by_thread.get({}).get(thread_id)
+    return last and last.run_id

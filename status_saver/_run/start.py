@@ -6,7 +6,6 @@ LangGraph's `_first`, which is a plain function even in an async run.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,9 +16,10 @@ from .. import _io as io
 from .._edit.checkpoints import replace_metadata
 from .._habits import stores_metadata
 from .._langgraph.loop import Loop
+from .._locks.base import NEW_INPUT, Need
 from .._locks.choose import ANY_STORE, Locks
 from .._locks.lease import LockLease
-from .._locks.waiting import Advice, take_if_free_by, wait_for_lock
+from .._locks.waiting import Advice, wait_for_lock
 from .._names import CONF, CONFIG_KEY_LEASE
 from .._options import Options
 from .._reads.through_saver import (
@@ -39,13 +39,8 @@ from .._store.digest import Reload
 from .._store.metadata import kept_metadata, metadata_after, user_metadata
 from .._store.paused_step import PausedStep
 from .._store.pending_writes import PendingWrites
-from .run_lock import NO_LOCK, HeldRunLock, RunLock, calling_lock
+from .run_lock import NO_LOCK, HeldRunLock, RunLock, calling_lock, wait_as_new_input
 from .shown import Shown
-
-NEW_INPUT_GRACE = 0.5
-"""Seconds that new input gives another run to end or to ask, if nothing is at stake yet."""
-TAKEOVER_GRACE = 2.0
-"""Seconds that `invoke(None)` waits for a claim to end, before it takes that run for dead."""
 
 
 class FirstRead(NamedTuple):
@@ -176,54 +171,37 @@ def _take_lock(
 ) -> io.Op[tuple[RunLock, WaitingResume | None]]:
     if handed_over := config[CONF].get(CONFIG_KEY_LEASE):
         # `recover` holds the lock already. It passes the lease in a list, which this run empties.
-        return HeldRunLock(loop, handed_over.pop()), None
+        return HeldRunLock(loop, handed_over.pop(), shown.run_id), None
     if locks is None:
         return NO_LOCK, None
 
-    takes_over_after = min(TAKEOVER_GRACE, options.lock_timeout / 2) if loop.input is None else None
-    lease = yield from locks.lease(
-        config, is_async=loop.is_async, resumes=request.resumes, takes_over_after=takes_over_after
-    )
-    lock = HeldRunLock(loop, lease)  # before taking the lease, so that any failure releases it
-    lease.reader = shown.caller if loop.streams else None
+    lease = yield from locks.lease(config, _need_of(request, options))
+    lock = HeldRunLock(loop, lease, shown.run_id)  # first, so that any failure releases the lease
     holder = lease.holder()
     if holder and calling_lock().covers(holder, loop):
         return lock, None
+    if request.resumes:
+        watcher = _ThreadWatcher(inner, config, loop, request, lease)
+        yield from wait_for_lock(lease, options.lock_timeout, watcher.before_retry)
+        return lock, watcher.waited
+
+    def may_stop_a_stream() -> io.Op[bool]:
+        """Not for input that would then be refused."""
+        latest = options.guards_new_input and (yield from io.get(inner, config_at(config, None)))
+        return not (latest and (yield from has_question_or_approved_work(inner, config, latest)))
+
+    yield from wait_as_new_input(lease, options.lock_timeout, shown.last_run_id, may_stop_a_stream)
+    return lock, None
+
+
+def _need_of(request: Request, options: Options) -> Need:
     if not request.resumes:
-        is_behind_own_stream = holder is not None and holder.reader is shown.caller
-        yield from _take_for_new_input(inner, config, options, lease, is_behind_own_stream)
-        return lock, None
-    watcher = _ThreadWatcher(inner, config, loop, request, lease)
-    lease.is_required = options.protect_answers
-    yield from wait_for_lock(lease, options.lock_timeout, watcher.before_retry)
-    return lock, watcher.waited
-
-
-def _take_for_new_input(
-    inner: io.Saver,
-    config: RunnableConfig,
-    options: Options,
-    lease: LockLease,
-    is_behind_own_stream: bool,
-) -> io.Op[None]:
-    """New input never fails for want of the lock, unless it could drop a question or approved work.
-
-    The run that has the lock may be just about to ask, as when a message is sent twice. So new
-    input gives that run a moment before it looks at the thread.
-    """
-    began = time.monotonic()
-    grace = min(NEW_INPUT_GRACE, options.lock_timeout)
-    if is_behind_own_stream or not options.guards_new_input:
-        grace = 0
-    if (yield from take_if_free_by(lease, began + grace)):
-        return
-    latest = (
-        (yield from io.get(inner, config_at(config, None))) if options.guards_new_input else None
+        return NEW_INPUT
+    return Need(
+        is_required=options.protect_answers,
+        may_start_thread=request.has_update_or_goto and not request.answers,
+        ends_dead_run=request.kind == "no answer" and not request.has_update_or_goto,
     )
-    if latest and (yield from has_question_or_approved_work(inner, config, latest)):
-        yield from wait_for_lock(lease, options.lock_timeout, began=began)
-    else:
-        lease.take_when_free()
 
 
 class _ThreadWatcher:

@@ -51,6 +51,7 @@ class WriteQueue:
     def __init__(self, loop: Loop, hooks: Hooks, lock: RunLock) -> None:
         self._loop = loop
         self._hooks = hooks
+        self._lock = lock
         self._thread_lock = lock.thread_lock
         self._is_async = loop.is_async
         # An async run finds its unfinished writes through the loop's executor instead.
@@ -89,7 +90,7 @@ class WriteQueue:
         save = self._hooks.save_checkpoint
         if self._thread_lock.can_be_lost:
             self._thread_lock.check()  # raise here, so that the next step does not start
-        if records or self._is_held_back or self._thread_lock.can_be_lost:
+        if records or self._needs_checks:
             self._checkpoint_job = self._submit_in_order(save, args, records, None)
         else:
             self._checkpoint_job = self._executor.submit(save, *args)
@@ -97,7 +98,7 @@ class WriteQueue:
 
     def add_checkpoint_change(self, change: io.Op[None]) -> None:
         """`change` stores the current checkpoint again. Later writes wait for it."""
-        if not self._discards:
+        if not (self._discards or self._lock.was_stopped):
             run = self._arun if self._is_async else self._run
             self._checkpoint_job = self._executor.submit(run, change)
 
@@ -105,7 +106,7 @@ class WriteQueue:
         """`args` are those of the saver's `put_writes`. `records` are stored first."""
         save = self._hooks.save_writes
         first = self._job_to_wait_for(writes=args[1])
-        if first or records or self._is_held_back or self._thread_lock.can_be_lost:
+        if first or records or self._needs_checks:
             return self._submit_in_order(save, args, records, first)
         return self._executor.submit(save, *args)
 
@@ -121,6 +122,11 @@ class WriteQueue:
         if job := self._checkpoint_job:
             yield from _wait_for(job)
             job.result()
+
+    @property
+    def _needs_checks(self) -> bool:
+        """False if a write can go straight to the saver."""
+        return self._is_held_back or self._thread_lock.can_be_lost or self._lock.was_stopped
 
     def _job_to_wait_for(self, writes: Writes | None) -> _Job | None:
         """The job that stores the current checkpoint, if a write has to wait for that job.
@@ -160,7 +166,7 @@ class WriteQueue:
     def _store_in_order(
         self, save: Save | None, args: SaveArgs, records: Records | None, first: _Job | None
     ) -> io.Op[None]:
-        if self._discards:
+        if self._discards or self._lock.was_stopped:
             return
         yield from _wait_for(first)
         if records:

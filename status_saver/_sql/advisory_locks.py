@@ -83,3 +83,33 @@ def try_all(keys: Iterable[int]) -> str:
 
 def unlock_all(keys: Iterable[int]) -> str:
     return "SELECT " + ", ".join(f"pg_advisory_unlock({key}::bigint)" for key in keys)
+
+
+# Locks behind a pooler, which keeps a client on one server connection only within a transaction
+
+END_TRANSACTION = "COMMIT"
+UNDO_FAILED_STATEMENT = "ROLLBACK TO status_saver"
+# The sessions that other workers keep for their locks.
+COUNT_PINNED = """
+    SELECT count(DISTINCT pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND state = 'idle in transaction' AND datname = current_database()
+"""
+
+
+def begin_transaction(server_version: int) -> str:
+    """READ COMMITTED keeps no snapshot between statements, and so does not hold back vacuum."""
+    statements = [
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+        "SET LOCAL idle_in_transaction_session_timeout = 0",
+        *(["SET LOCAL transaction_timeout = 0"] if server_version >= 170000 else []),
+        "SET LOCAL statement_timeout = '5s'",
+        "SAVEPOINT status_saver",
+    ]
+    return "; ".join(statements)
+
+
+def is_held_by_this_session(key: int) -> str:
+    return f"""
+        SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
+            AND (classid::bigint << 32 | objid::bigint) = {key}
+    """

@@ -35,6 +35,8 @@ def of_checkpoints(
     for ns, ids in ids_by_ns.items():
         is_doomed, doomed = dialect.is_one_of("checkpoint_id", ids)
         params = [thread_id, ns, *doomed]
+        tables = ("checkpoints", dialect.writes_table)
+        rows += [Rows(table, f"{in_ns} AND {is_doomed}", params) for table in tables]
         if dialect is POSTGRES:
             # Not every unused blob, because a run stores its blobs before their checkpoint.
             unused = f"""
@@ -44,8 +46,6 @@ def of_checkpoints(
                 )
             """
             rows.append(Rows("checkpoint_blobs", unused, [thread_id, ns, *params, *params]))
-        tables = (dialect.writes_table, "checkpoints")
-        rows += [Rows(table, f"{in_ns} AND {is_doomed}", params) for table in tables]
     return rows
 
 
@@ -78,11 +78,15 @@ def measure(database: Database, rows: Sequence[Rows]) -> io.Op[tuple[int, int]]:
 
 
 def delete(database: Database, rows: Sequence[Rows], also: Writes) -> io.Op[bool]:
-    """In one transaction, with the writes `also`.
-
-    If `rows` begin with checkpoints and there are none, this changes nothing and returns False.
-    """
-    statements = [(f"DELETE FROM {table} WHERE {where}", params) for table, where, params in rows]
-    guard = statements.pop(0) if rows[0].table == "checkpoints" else None
-    writes = [(sql, [tuple(params)]) for sql, params in statements]
-    return database.transaction([*writes, *also], guard)
+    """All at once, with the writes `also`. If the first of `rows` are none, nothing changes."""
+    first, *others = [(f"DELETE FROM {r.table} WHERE {r.where}", tuple(r.params)) for r in rows]
+    if database.dialect is not POSTGRES:
+        return (yield from database.transaction([*((s, [p]) for s, p in others), *also], first))
+    # One statement, because a pooler in statement mode allows no transaction.
+    parts = [f"first AS ({first[0]} RETURNING 1)"]
+    parts += [f"d{n} AS ({sql} AND EXISTS (TABLE first))" for n, (sql, _) in enumerate(others)]
+    params = [param for _, params in (first, *others) for param in params]
+    statement = f"WITH {', '.join(parts)} SELECT 1 FROM first LIMIT 1", params
+    if also:
+        return (yield from database.transaction(also, statement))
+    return bool((yield from database.rows(statement)))

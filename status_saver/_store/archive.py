@@ -26,7 +26,7 @@ from langgraph.types import Send
 
 from .._habits import repaired
 from .._names import CONF, CONTROL, JOIN_PREFIX, NULL_TASK_ID, RESUME, TASKS, as_uuid
-from .claims import is_claim
+from .claims import empty_checkpoint, is_claim
 from .marks import CANCELLED
 from .next_tasks import schedules_tasks
 from .records import MARK, LaterFormatError, Write, is_record, short_hash
@@ -60,15 +60,7 @@ def archive_config(thread: RunnableConfig) -> RunnableConfig:
 
 
 def archive_checkpoint() -> Checkpoint:
-    return {
-        "v": 4,
-        "id": _ARCHIVE_ID,
-        "ts": "1970-01-01T00:00:00+00:00",
-        "channel_values": {},
-        "channel_versions": {},
-        "versions_seen": {},
-        "updated_channels": None,
-    }
+    return empty_checkpoint(_ARCHIVE_ID)
 
 
 def dump_stub(

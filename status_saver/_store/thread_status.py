@@ -106,15 +106,6 @@ def may_have_stopped(saved: CheckpointTuple, step: PendingWrites) -> bool:
     return not (step.open and every_task_ended)
 
 
-def may_be_at_work(saved: CheckpointTuple, step: PendingWrites) -> bool:
-    """Whether the store would look like this in the middle of a run."""
-    tasks = tasks_by_id(saved, step)
-    if not tasks or step.at_breakpoint or saved.metadata.get("source") in EDIT_SOURCES:
-        return False
-    unfinished = [task for task in tasks if not step.finished(task)]
-    return not (unfinished and all(step.waiting(task) or step.failed(task) for task in unfinished))
-
-
 def _state(step: PendingWrites, tasks: dict[str, ScheduledTask]) -> ThreadState:
     if step.open_among(tasks):
         return "waiting"

@@ -25,13 +25,15 @@ from langgraph.types import Command, Interrupt
 from .. import _io as io
 from .._edit.cancel import cancel
 from .._errors import NotAllowedError
-from .._locks.base import Lock
+from .._locks.base import Lock, Need
 from .._locks.lease import LockLease
-from .._locks.waiting import with_thread_lease
+from .._locks.waiting import then_release
 from .._names import CONF, CONFIG_KEY_LEASE
 from .._reads.ancestors import Ancestors
 from .._reads.through_saver import find_unfinished_answer, head_config
 from .._resume.unfinished import only_model_call_is_left
+from .._run.run_lock import wait_as_new_input
+from .._run.shown import last_run_id
 from .._saver import StatusSaver
 from .._store.digest import same
 from .._store.metadata import user_metadata
@@ -121,11 +123,22 @@ class _Sending:
         self._rejections_left = _MOST_REJECTIONS
 
     def send(self) -> io.Op[Any]:
-        locks, timeout = self._saver._locks, self._saver._options.lock_timeout
         for _ in range(_MOST_MOVES):
-            if sent := (yield from with_thread_lease(locks, self._head, timeout, self._move)):
+            if sent := (yield from self._move_under_lock()):
                 return sent.result
         raise RuntimeError("The thread does not come to rest, and the message was not sent.")
+
+    def _move_under_lock(self) -> io.Op[_Sent | None]:
+        if self._saver._locks is None:
+            return (yield from self._move(None))
+        lease = yield from self._saver._locks.lease(self._head, Need(may_start_thread=True))
+
+        def take_and_move() -> io.Op[_Sent | None]:
+            timeout = self._saver._options.lock_timeout
+            yield from wait_as_new_input(lease, timeout, last_run_id(lease.thread_id))
+            return (yield from self._move(lease))
+
+        return (yield from then_release(lease, take_and_move()))
 
     def _move(self, lease: LockLease | None) -> io.Op[_Sent | None]:
         inner = self._saver.inner

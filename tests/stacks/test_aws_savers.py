@@ -27,3 +27,19 @@ def test_recover_needs_a_lock_that_all_workers_see(app):
         app.compile(builder).recover(config())
     g = app.compile(builder, lock=OwnLock())
     assert (g.recover(config()), g.log) == (True, ["a", "b"])
+
+
+def test_a_run_reads_dynamodb_consistently_and_leaves_the_saver_as_it_is(app):
+    if app.kind != "dynamodb":
+        pytest.skip("Valkey's reads do not lag")
+    reads = []
+    for operation in ("GetItem", "Query"):
+        app.inner.client.meta.events.register(
+            f"provide-client-params.dynamodb.{operation}",
+            lambda params, **_: reads.append(params.get("ConsistentRead")),
+        )
+    app.start(chain(team=chain(gate=ask("pay")).compile())).resume("yes")
+    assert set(reads) == {True}
+    reads.clear()
+    app.inner.get_tuple(config())
+    assert set(reads) == {False}

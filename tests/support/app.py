@@ -153,7 +153,7 @@ class App:
 
     def sql(self, statement):
         """Run a statement on a connection of its own, and return any rows."""
-        if self.kind in ("sqlite", "encrypted"):
+        if self.kind in ("sqlite", "encrypted", "claims"):
             with contextlib.closing(sqlite3.connect(self.address, isolation_level=None)) as conn:
                 return conn.execute(statement).fetchall()
         import psycopg
@@ -165,16 +165,9 @@ class App:
     def stored(self, thread=T):
         """Everything that the store holds for a thread, except for what stands in for a lock."""
 
-        def rows(saved):
-            kept = (
-                row
-                for row in saved.pending_writes
-                if "__status_saver__:claim" not in repr(row[2])[:40]
-            )
-            return sorted(kept, key=lambda row: row[:2])
-
         return [
-            (s.checkpoint, s.metadata, rows(s)) for s in self.iterate(self.inner, "list", thread)
+            (saved.checkpoint, saved.metadata, sorted(saved.pending_writes, key=lambda w: w[:2]))
+            for saved in self.iterate(StatusSaver(self.inner), "list", thread)
         ]
 
 

@@ -20,13 +20,17 @@ class ErrorsAsDicts(JsonPlusSerializer):
 
 
 class Client:
-    """The one command that is sent to the saver's client. `test_claims.py` uses a real one."""
+    """The commands that are sent to the saver's client. `test_claims.py` uses a real one."""
 
     def __init__(self):
         self.keys = {}
 
     def set(self, key, value, nx, ex):
-        return self.keys.setdefault(key, value) == value
+        own = [value]
+        return self.keys.setdefault(key, own) is own
+
+    def delete(self, key):
+        del self.keys[key]
 
 
 class RedisLikeSaver(BaseCheckpointSaver):

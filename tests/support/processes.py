@@ -16,6 +16,7 @@ CONTEXT.set_forkserver_preload(
         "tests.test_claims",
         "tests.test_crashes",
         "tests.test_feed_crashes",
+        "tests.test_pooler",
         "tests.test_prune",
         "tests.test_recover",
         "tests.test_workers",

@@ -38,7 +38,16 @@ def open_saver(kind, address=None, pool_size=2, **pool_options):
 
         with PostgresSaver.from_conn_string(address, pipeline=kind == "pipeline") as saver:
             yield saver
-    elif kind == "pool":
+    elif kind == "claims":
+        with open_saver("sqlite", address) as saver:
+            yield Forwarding(saver)
+    elif kind == "pgbouncer":
+        from langgraph.checkpoint.postgres import PostgresSaver
+        from psycopg import Connection
+
+        with Connection.connect(address, **POOL) as conn:
+            yield PostgresSaver(conn)
+    elif kind in ("pool", "pgbouncer pool"):
         from langgraph.checkpoint.postgres import PostgresSaver
         from psycopg_pool import ConnectionPool
 
@@ -80,7 +89,16 @@ async def aopen_saver(kind, address=None, pool_size=2, **pool_options):
 
         async with AsyncPostgresSaver.from_conn_string(address, pipeline=kind == "pipeline") as s:
             yield s
-    elif kind == "pool":
+    elif kind == "claims":
+        async with aopen_saver("sqlite", address) as saver:
+            yield Forwarding(saver)
+    elif kind == "pgbouncer":
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+        from psycopg import AsyncConnection
+
+        async with await AsyncConnection.connect(address, **POOL) as conn:
+            yield AsyncPostgresSaver(conn)
+    elif kind in ("pool", "pgbouncer pool"):
         from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
         from psycopg_pool import AsyncConnectionPool
 

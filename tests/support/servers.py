@@ -176,7 +176,7 @@ def schema(uri):
 
 
 @contextlib.contextmanager
-def pgbouncer(conninfo, mode="transaction"):
+def pgbouncer(conninfo, mode="transaction", size=20):
     """The conninfo of a pooler in front of `conninfo`."""
     import psycopg
 
@@ -193,7 +193,7 @@ def pgbouncer(conninfo, mode="transaction"):
         Path(folder, "pgbouncer.ini").write_text(
             f"[databases]\napp = {target} connect_query='SET search_path TO {path}'\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            f"auth_type = any\npool_mode = {mode}\n"
+            f"auth_type = any\npool_mode = {mode}\ndefault_pool_size = {size}\n"
             f"server_reset_query = SELECT pg_advisory_unlock_all()\n"  # and keep the search_path
         )
         uri = f"postgresql://test@127.0.0.1:{port}/app"

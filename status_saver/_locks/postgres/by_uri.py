@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ..base import CannotLockError, NoConnectionError
+
 if TYPE_CHECKING:
     from .lock_connection import ConnectionLock
     from .raw_connection import Connection, RawConnection
@@ -19,8 +21,8 @@ class PostgresLock:
 
     Args:
         uri: The URI of the primary server, or a function that returns one for each new connection.
-        session_mode: Confirms that a pooler or proxy at `uri` keeps each client on one server
-            connection. Without this, poolers and proxies are refused.
+        session_mode: Says that a pooler or proxy at `uri` keeps each client on one server
+            connection, so that the locks need no open transaction.
     """
 
     def __init__(self, uri: str | Callable[[], str], *, session_mode: bool = False) -> None:
@@ -47,6 +49,10 @@ class PostgresLock:
         try:
             if won := lock.acquire().result():
                 self._held[thread_id] = lock
+        except CannotLockError as error:
+            raise ValueError(f"PostgresLock cannot lock, because {error}.") from None
+        except NoConnectionError:
+            return False
         except BaseException:
             lock.release()
             raise
@@ -71,16 +77,14 @@ class PostgresLock:
         return ConnectionLock(id(self), self._lock_connection, thread_id, self._open)
 
     def _open(self) -> RawConnection:
+        from .behind_pooler import PooledConnection
         from .raw_connection import RawConnection, keep_apart
 
         raw = RawConnection(self._connect())
         with contextlib.ExitStack() as unless_fit:
             unless_fit.callback(raw.close)
             if not (raw.is_direct or self._session_mode):
-                raise ValueError(
-                    "PostgresLock reached a pooler or proxy. Give it the URI of the server itself, "
-                    "or pass session_mode=True if each client keeps its server connection."
-                )
+                return PooledConnection(self._connect)
             if raw.is_standby:
                 raise ValueError("PostgresLock reached a standby, whose locks keep nobody out.")
             if not keep_apart(raw, self._connect):

@@ -22,7 +22,7 @@ import psycopg
 
 from ... import _io as io
 from ..._sql import advisory_locks as sql
-from ..base import Lock, lock_key
+from ..base import CannotLockError, Lock, NoConnectionError, lock_key
 from ..worker import Worker, wait
 from .raw_connection import RawConnection
 
@@ -41,6 +41,7 @@ class LockConnection:
         self.worker = Worker(self._tick)
         self.arriving: deque[ConnectionLock] = deque()  # their jobs to acquire are in the queue
         self.leaving: deque[ConnectionLock] = deque()  # and to release
+        self.works: bool | None = None  # whether it can hold locks; None until that has shown
         self._is_over = is_over
         self._raw: RawConnection | None = None
         self._failure = ""
@@ -64,6 +65,8 @@ class LockConnection:
                 time.sleep(pause)
             try:
                 return self._try(self._connected(lock), lock)
+            except (CannotLockError, NoConnectionError):
+                raise
             except Exception as error:
                 failure = error
             if not isinstance(failure, psycopg.Error) or time.monotonic() > began + _GIVE_UP:
@@ -87,13 +90,13 @@ class LockConnection:
             self._raw.close()
 
     def ping(self, raw: RawConnection) -> None:
-        with contextlib.suppress(psycopg.Error):  # a lost connection closes itself
+        with contextlib.suppress(psycopg.Error, NoConnectionError):  # a lost one closes itself
             if raw.is_open:
                 raw.query(sql.PING)
 
     def is_held_by_anyone(self, lock: ConnectionLock) -> bool | None:
         """On the worker's thread. Whether any session holds the lock. None if we cannot ask."""
-        with contextlib.suppress(psycopg.Error, ValueError):
+        with contextlib.suppress(psycopg.Error, ValueError, CannotLockError, NoConnectionError):
             raw = self._connected(lock)
             return str(lock.key_on(raw)) in raw.query(sql.HELD_KEYS)[0].split()
         return None
@@ -111,9 +114,12 @@ class LockConnection:
         self.close()  # after a failover, the old connection's locks keep nobody out
         try:
             new.set_up(old)
-        except BaseException:
+        except BaseException as error:
             new.close()
+            if isinstance(error, CannotLockError):
+                self.works = False
             raise
+        self.works = True
         self._raw = new
         return new
 
@@ -206,7 +212,7 @@ def _take_some(queue: deque[ConnectionLock]) -> Iterator[ConnectionLock]:
 def _unlock(raw: RawConnection, keys: list[int]) -> None:
     """If unlocking keeps failing, closing the connection unlocks."""
     for _ in _RETRIES:
-        with contextlib.suppress(psycopg.Error):
+        with contextlib.suppress(psycopg.Error, NoConnectionError):
             if raw.is_open:
                 raw.unlock(*keys)
             raw.held.difference_update(keys)

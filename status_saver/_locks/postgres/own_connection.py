@@ -15,7 +15,7 @@ from ..._errors import ResumeError
 from ..._sql import advisory_locks as sql
 from ..._sql.database import Database
 from ..._sql.dialects import Statement
-from ..base import Lock, lock_key
+from ..base import Lock, Need, lock_key
 from ..worker import Worker
 from .lock_connection import lost_lock_error
 from .raw_connection import not_for_children
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 class OwnConnection:
     """What all runs on one connection share."""
 
-    def __init__(self, address: tuple[object, ...], schema: str) -> None:
+    def __init__(self, address: tuple[object, ...], schema: str, *, is_pooled: bool) -> None:
+        self.is_pooled = is_pooled  # behind a pooler, where a session's lock would leak
         self.address = address
         self.schema = schema
         self.held: set[int | None] = set()
@@ -45,14 +46,14 @@ class OwnConnectionLock(Lock):
     shared = True
 
     def __init__(
-        self, database: Database, source: OwnConnection, thread_id: str, *, resumes: bool
+        self, database: Database, source: OwnConnection, thread_id: str, need: Need
     ) -> None:
         super().__init__((*source.address, source.schema))
         self._database = database
         self._source = source
         self._thread_id = thread_id
         self._connection = cast("Connection", database.source)
-        self._resumes = resumes
+        self._need = need
         self._event_loop = database.event_loop
         self._key: int | None = None  # set while the lock is held, or may be
         self._in_transaction = False
@@ -84,7 +85,7 @@ class OwnConnectionLock(Lock):
             not_for_children.add(self._connection)
             try:
                 ((source.schema, isolation, won),) = yield from self._database.rows(self._try)
-                if self._resumes and self._in_transaction:
+                if self._need.relies_on_read and self._in_transaction:
                     check_isolation(isolation, self._thread_id)
             except GeneratorExit:
                 raise
@@ -104,7 +105,7 @@ class OwnConnectionLock(Lock):
         return False
 
     def _try(self, connection: Connection) -> Statement:
-        self._in_transaction = in_transaction(connection)
+        self._in_transaction = in_transaction(connection) or self._source.is_pooled
         # A lock's key depends on the schema, which a `search_path` can change between runs.
         statement = sql.try_in_schema(for_transaction=self._in_transaction)
         return statement, (self._source.schema, self._key)

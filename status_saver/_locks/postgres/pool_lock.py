@@ -1,4 +1,4 @@
-"""The lock of a Postgres saver that has a pool.
+"""The lock of a Postgres saver that has a pool, or is behind a pooler.
 
 The lock is held on one extra connection (`lock_connection.py`), which is opened with the pool's own
 settings. The danger is a failover: the pool moves to a new server while the lock stays on the old
@@ -24,13 +24,9 @@ from ..._sql import advisory_locks as sql
 from ..._sql.database import Database, Query, Row
 from ..._sql.dialects import Statement
 from ..base import Verdict, lock_key, warn
+from .behind_pooler import PooledConnection
 from .lock_connection import ConnectionLock, LockConnection
-from .raw_connection import (
-    CONNECT,
-    USE_A_DIRECT_LOCK,
-    RawConnection,
-    copy_of,
-)
+from .raw_connection import CONNECT, RawConnection, copy_of
 
 if TYPE_CHECKING:
     from psycopg_pool import ConnectionPool
@@ -94,7 +90,7 @@ class PoolLock(ConnectionLock):
         """Find the pool's server and schema, which a failover or a `search_path` can change."""
         locations = self._facts.locations
         last = self._facts.last_fingerprint
-        if not (last and last[0] == self._pool_state().turnover and _is_uniform(self._pool)):
+        if not (last and last[0] == self._pool_state().turnover and self._can_tell_moves()):
             last = yield from io.call(lambda: io.run(self._fingerprint()), self._shared_fingerprint)
         self._turnover, fingerprint = last
         self._facts.last_fingerprint = None if None in fingerprint else last
@@ -103,6 +99,10 @@ class PoolLock(ConnectionLock):
         schema, self.server = locations[fingerprint]
         self.store = (self.server, schema)
         self._key = lock_key(schema, self._thread_id)
+
+    def _can_tell_moves(self) -> bool:
+        """Whether the pool's turnover shows each change of its server or schema."""
+        return _is_uniform(self._pool)
 
     def key_on(self, raw: RawConnection) -> int:
         return self._key
@@ -142,7 +142,7 @@ class PoolLock(ConnectionLock):
         logger.warning("Thread %r runs without its lock: %s", self._thread_id, error)
         warn(
             "This Postgres saver can hold no lock on a connection beside its pool",
-            USE_A_DIRECT_LOCK,
+            "Allow one more connection.",
         )
         return "go without"
 
@@ -200,6 +200,8 @@ class PoolLock(ConnectionLock):
             kwargs = self._resolved(pool.kwargs)
             options = {**(kwargs or {}), **CONNECT}
             return functools.partial(pool.connection_class.connect, conninfo or "", **options)
+        if not self._database.is_pool:
+            return copy_of(cast("Connection", pool))
         copies = []  # not psycopg's pool, so copy the settings of one of its connections
 
         def note(connection: Connection) -> Statement:
@@ -228,6 +230,21 @@ class PoolLock(ConnectionLock):
         if self._event_loop is None:
             return value()
         return asyncio.run_coroutine_threadsafe(on_loop(), self._event_loop).result(30)
+
+
+class PoolerLock(PoolLock):
+    """For a saver behind a pooler, whether the saver has a pool or one connection."""
+
+    def _can_tell_moves(self) -> bool:
+        return False  # a pooler keeps its clients' connections through a failover
+
+    def _connect(self) -> RawConnection:
+        connect = self._connect_function()
+        raw = PooledConnection(lambda: self._resolved(connect))
+        if raw.server != self.server:
+            raw.close()
+            raise psycopg.OperationalError("A new connection reaches another server.")
+        return raw
 
 
 def _treats_callers_alike(pool: object) -> bool:

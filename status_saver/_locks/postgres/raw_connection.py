@@ -27,16 +27,19 @@ CONNECT = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5
 IDLE_DEADLINE = 2.0  # seconds for a query while no lock is held, when reconnecting is harmless
 HELD_DEADLINE = 10.0  # and while a lock is held
 
-USE_A_DIRECT_LOCK = "Pass lock=PostgresLock(direct_uri)."
-
 # A forked child must drop these connections, or their locks would outlive a killed parent.
 not_for_children: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+class NoReplyError(psycopg.OperationalError):
+    pass
 
 
 class RawConnection:
     """For use by one thread only. The psycopg connection underneath may be sync or async."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, seconds: float | None = None) -> None:
+        """`seconds` is the deadline of the first query."""
         not_for_children.add(connection)
         self.held: set[int] = set()
         self.is_busy = False
@@ -46,7 +49,7 @@ class RawConnection:
         self._socket = connection.pgconn.socket
         self._closed = False
         try:
-            self.schema, self.server, standby, pid, began = self.query(sql.ABOUT_SESSION)
+            self.schema, self.server, standby, pid, began = self.query(sql.ABOUT_SESSION, seconds)
             self.is_standby = standby == "t"
             self.is_direct = int(pid) == self._pgconn.backend_pid
             self._end_session = sql.end_session(int(pid), began)
@@ -93,34 +96,37 @@ class RawConnection:
         finally:
             self.unlock(key)
 
-    def query(self, statement: str) -> list[str]:
-        """The first row, as text. After an error, the connection stays open unless it is lost."""
+    def query(self, statement: str, seconds: float | None = None) -> list[str]:
+        """The first row, as text. After an error, the connection stays open unless it is lost.
+
+        `statement` may be several, of which one returns rows. `seconds` replaces the deadline.
+        """
         self.is_busy = True
         try:
-            result = self._exchange(statement)
+            results = self._exchange(statement, seconds)
         except BaseException:
             self.close()
             raise
         finally:
             self.is_busy = False
-        if result.status != pq.ExecStatus.TUPLES_OK:
-            raise psycopg.errors.error_from_result(result)
+        if results[-1].status == pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(results[-1])
         self.last_reply = time.monotonic()
-        return [(result.get_value(0, n) or b"").decode() for n in range(result.nfields)]
+        return [(r.get_value(0, n) or b"").decode() for r in results for n in range(r.nfields)]
 
     def close(self) -> None:
         self._closed = True
         not_for_children.discard(self._connection)
         self._pgconn.finish()
 
-    def _exchange(self, statement: str) -> pq.abc.PGresult:
+    def _exchange(self, statement: str, seconds: float | None) -> list[pq.abc.PGresult]:
         pgconn = self._pgconn
         results = []
-        deadline = time.monotonic() + (HELD_DEADLINE if self.held else IDLE_DEADLINE)
+        deadline = time.monotonic() + (seconds or (HELD_DEADLINE if self.held else IDLE_DEADLINE))
 
         def wait_until(event: int) -> None:
             if not self._ready(event, max(deadline - time.monotonic(), 0)):
-                raise psycopg.OperationalError("The lock's connection gave no reply in time.")
+                raise NoReplyError("The lock's connection gave no reply in time.")
 
         pgconn.send_query(statement.encode())
         while pgconn.flush():
@@ -132,9 +138,11 @@ class RawConnection:
             if (result := pgconn.get_result()) is None:
                 break
             results.append(result)
+            if result.error_field(pq.DiagnosticField.SEVERITY) == b"FATAL":
+                raise psycopg.errors.error_from_result(result)  # the session is about to end
         if pgconn.status != pq.ConnStatus.OK:
             raise psycopg.OperationalError("The lock's connection was lost.")
-        return results[0]
+        return results
 
     def _ready(self, event: int, seconds: float) -> bool:
         with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
