@@ -23,6 +23,7 @@ Reason = Literal[
     "new_input",
     "edit",
     "unfinished",
+    "would_repeat",
     "missing_input",
     "busy",
     "isolation_level",
@@ -172,6 +173,6 @@ def error_for(thread_id: str, reason: Reason, problem: str, ids: Iterable[str]) 
     kind: type[_AnswerError] = StaleResumeError
     if reason in ("several_open", "id_required", "unclear"):
         kind = AmbiguousResumeError
-    elif reason in ("new_input", "edit", "unfinished"):
+    elif reason in ("new_input", "edit", "unfinished", "would_repeat"):
         kind = ThreadWaitingError
     return kind(thread_id, problem, ids, reason=reason)

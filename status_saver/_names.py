@@ -44,6 +44,7 @@ CONFIG_KEY_STRICT_RESUME = "__pregel_strict_resume"  # from 1.2.20
 # Our own keys. LangGraph passes them to subgraphs; the prefix keeps them out of stored metadata.
 CONFIG_KEY_RUN = "__pregel_status_saver"
 CONFIG_KEY_EDIT = "__pregel_status_saver_edit"
+CONFIG_KEY_FOR_MESSAGE = "__pregel_status_saver_for_message"
 CONFIG_KEY_LEASE = "__pregel_status_saver_lease"
 
 # A saver is not told who calls it, so `_langgraph/caller.py` looks for these on the call stack.

@@ -55,7 +55,7 @@ from ._options import (
     ThreadLock,
     check_saver,
 )
-from ._reads.without_claims import awithout_claims, without_claims
+from ._reads.listing import aas_shown, as_shown
 from ._retention_api import RetentionMethods
 from ._run.graph import GraphRun
 from ._run.run import Run
@@ -63,6 +63,7 @@ from ._run.run_lock import calling_lock
 from ._run.start import first_read
 from ._store.checkpoint_ids import id_after
 from ._store.command_writes import repeats_a_key, with_latest_values
+from ._store.marks import without_graph
 from ._store.metadata import kept_metadata
 from ._store.next_tasks import scheduled
 from ._store.put_writes import batches
@@ -208,9 +209,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         reader = caller.reader()
         self._attach_if_subgraph(reader.loop)  # a replayed subgraph finds its checkpoint this way
         listing = functools.partial(self.inner.list, config, filter=filter, before=before)
-        checkpoints = (
-            listing(limit=limit) if _has_one_ns(config) else without_claims(listing, limit)
-        )
+        checkpoints = as_shown(listing, limit)
         if not reader.for_state:
             return checkpoints
         plain_keys = caller.callers_keys_without_reducer()
@@ -227,9 +226,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         reader = caller.reader()
         self._attach_if_subgraph(reader.loop)
         listing = functools.partial(self.inner.alist, config, filter=filter, before=before)
-        checkpoints = (
-            listing(limit=limit) if _has_one_ns(config) else awithout_claims(listing, limit)
-        )
+        checkpoints = aas_shown(listing, limit)
         if not reader.for_state:
             return checkpoints
         plain_keys = caller.callers_keys_without_reducer()
@@ -439,14 +436,10 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
     return saver
 
 
-def _has_one_ns(config: RunnableConfig | None) -> bool:
-    return config is not None and config.get(CONF, {}).get("checkpoint_ns") is not None
-
-
 def _as_shown_to(
     reader: caller.Reader, saved: CheckpointTuple | None, config: RunnableConfig
 ) -> CheckpointTuple | None:
-    saved = saved and repaired(saved)
+    saved = saved and without_graph(repaired(saved))
     if reader.unknown and caller.is_hidden_run(config):
         return saved  # that run needs all of LangGraph's writes
     if not (saved and saved.pending_writes):

@@ -253,7 +253,7 @@ class ThreadMethods:
     ) -> bool:
         """Continue a thread if its worker died, and return whether the thread was continued.
 
-        A thread whose answer another graph took is left alone, unless `any_graph` is True.
+        A thread that another graph was running is left alone, unless `any_graph` is True.
         `kwargs`, such as `context`, go to `graph.invoke`.
         """
         return io.run(recover(self.inner, self._locks, graph, thread, kwargs, any_graph=any_graph))

@@ -283,7 +283,8 @@ def test_a_listing_shows_no_claims(app, limit):
     for turn in range(20):
         chat(app).invoke({"log": [turn]})
     listed = list(app.iterate(StatusSaver(app.inner), "list", T, limit=limit))
-    assert listed == list(app.iterate(app.inner, "list", config(checkpoint_ns=""), limit=limit))
+    own = app.iterate(app.inner, "list", config(checkpoint_ns=""), limit=limit)
+    assert [saved.config for saved in listed] == [saved.config for saved in own]
 
 
 @pytest.mark.parametrize("store", ["memory"])

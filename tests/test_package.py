@@ -48,10 +48,7 @@ def test_without_extras_it_runs_the_readmes_example(source, tmp_path):
     command = subprocess.run([bin / "status-saver", "threads", "x"], capture_output=True, text=True)
     (line,) = command.stderr.splitlines()
     assert command.returncode == 1 and "status-saver[cli]" in line
-    agents = subprocess.run(
-        [bin / "python", "-c", "import status_saver.agents"], capture_output=True
-    )
-    assert b"status-saver[agents]" in agents.stderr.splitlines()[-1]
+    subprocess.run([bin / "python", "-c", "import status_saver.agents"], check=True)
 
 
 def test_the_installed_command_reads_both_databases(postgres, tmp_path):

@@ -27,7 +27,7 @@ from .support.graphs import (
 )
 from .support.listings import assert_index_agrees
 
-STORES = sorted(Path(__file__).with_name("stores").glob("*.sql"))
+STORES = sorted(Path(__file__).with_name("stores").glob("*format-*.sql"))
 
 
 @pytest.mark.parametrize("bare", list(itertools.product([False, True], repeat=3)), ids=str)

@@ -201,7 +201,7 @@ def test_send_message_still_finishes_approved_calls(app):
     chat.send("pay 10")
     chat.invoke(chat.approval(), interrupt_before=["tools"])
     prune(app)
-    assert (chat.says_hello(), chat.paid) == (["sent 10"], [10])
+    assert (chat.says_hello(finish_approved=True), chat.paid) == (["sent 10"], [10])
 
 
 def size(app):

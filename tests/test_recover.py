@@ -17,6 +17,7 @@ from langgraph.types import Command
 
 from status_saver import PostgresLock, StatusSaver
 
+from .support.app import Graph
 from .support.graphs import ask, chain, config, fails, fan, say
 from .support.processes import Child, note
 from .support.savers import Forwarding, open_saver
@@ -240,7 +241,7 @@ def test_an_answer_that_a_killed_worker_had_accepted_is_carried_out(app):
 
 @pytest.mark.parametrize("side", ["ainvoke"])
 @pytest.mark.parametrize("kind", ["alone", "parallel", "entrypoint"])
-def test_a_run_whose_task_was_cancelled_is_recovered(app, kind):
+def test_a_run_whose_task_was_cancelled_is_left_to_a_person(app, kind):
     entered = []
 
     async def slow(_):
@@ -260,8 +261,8 @@ def test_a_run_whose_task_was_cancelled_is_recovered(app, kind):
     app.wait(start_and_cancel())
     while where(app)[1] == "running":
         time.sleep(0.01)
-    assert (where(app), g.recover()) == (("pending", "stopped"), True)
-    assert g.log == ["slow"]
+    assert (where(app), g.recover()) == (("pending", "stopped"), False)
+    assert g.invoke(None)["log"] == ["slow"]
 
 
 @pytest.mark.parametrize("other_store", ["memory", "sqlite", "sqlite in memory", "a copy"])
@@ -293,3 +294,28 @@ def test_after_a_deploy_recover_needs_to_be_told_that_the_graph_is_the_right_one
     deployed = app.compile(chain(gate=ask("pay"), pay=say("paid"), mail=say("mailed")))
     assert (deployed.recover(), deployed.recover(any_graph=True)) == (False, True)
     assert deployed.log == ["pay=yes", "paid", "mailed"]
+
+
+@pytest.mark.parametrize("was_approved", [False, True])
+def test_a_run_that_its_caller_stopped_is_continued_only_for_approved_work(app, was_approved):
+    g = app.compile(chain(first=ask("pay") if was_approved else say("a"), second=say("b")))
+    stream = g.stream(Command(resume="yes") if was_approved and g.invoke({}) else {"log": []})
+    next(stream)
+    stream.close()
+    assert (g.recover(), where(app)[0]) == ((True, "done") if was_approved else (False, "pending"))
+
+
+@EACH_STEP
+def test_a_thread_that_another_graph_ran_is_left_although_it_has_had_no_answer(app):
+    def named(name, node):
+        return Graph(app, chain(work=node).compile(checkpointer=app.saver(), name=name))
+
+    named("payroll", fails()).fail({"log": []})
+    saved = app.call(app.inner, "get_tuple", config())
+    app.call(app.inner, "delete_thread", "t")  # and store it again without the error, as a crash
+    versions = saved.checkpoint["channel_versions"]
+    app.call(app.inner, "put", saved.parent_config, saved.checkpoint, saved.metadata, versions)
+    assert named("leave", say("leave")).recover() is False
+    g = named("payroll", say("paid"))
+    assert (g.recover(), g.log) == (True, ["paid"])
+    assert not [key for state in g.history() for key in state.metadata if key.startswith("__")]

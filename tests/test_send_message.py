@@ -15,7 +15,6 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
 from status_saver import StaleResumeError, StatusSaver, agents, get_answer
-from status_saver.agents import ReviewMiddleware
 
 from .support.app import Graph
 from .support.graphs import Boom, chain, config
@@ -64,7 +63,7 @@ class Model(Scripted):
 
 
 class Chat(Graph):
-    def __init__(self, app, kind, review=ReviewMiddleware, interrupt_on=True, **options):
+    def __init__(self, app, kind, interrupt_on=True, **options):
         if kind == "per_call" and not HAS_PER_CALL:
             pytest.skip("this langchain has only the batched mode")
         self.kind, self.charges, self.runs, self.timeouts = kind, {}, [], []
@@ -95,7 +94,7 @@ class Chat(Graph):
             graph = builder.add_conditional_edges("brain", tools_condition).compile(saver)
         else:
             mode = {"interrupt_mode": kind} if kind == "per_call" else {}
-            middleware = [review(interrupt_on={"wire": interrupt_on}, **mode)]
+            middleware = [HumanInTheLoopMiddleware(interrupt_on={"wire": interrupt_on}, **mode)]
             middleware *= kind != "tool asks"
             graph = create_agent(self.model, [wire], middleware=middleware, checkpointer=saver)
         super().__init__(app, graph)
@@ -183,8 +182,9 @@ def test_an_approved_call_that_failed_is_finished_under_its_key(app, kind):
     chat.timeouts += [10, 10]
     chat.fail(chat.approval(), AS_ANN)
     with pytest.raises(Boom):
-        chat.send("lost")
-    assert (chat.says_hello(), list(chat.charges.values())) == (["sent 10"], [(10, "ann")])
+        chat.send("lost", finish_approved=True)
+    assert chat.says_hello(finish_approved=True) == ["sent 10"]
+    assert list(chat.charges.values()) == [(10, "ann")]
 
 
 def test_the_caller_may_close_a_failed_call_and_its_siblings_result_stays(app):
@@ -194,7 +194,7 @@ def test_the_caller_may_close_a_failed_call_and_its_siblings_result_stays(app):
     chat.while_paying = both_have_begun.wait
     chat.timeouts.append(20)
     chat.fail(chat.approval())
-    assert chat.says_hello(finish_approved=False) == ["sent 10", "closed"]
+    assert chat.says_hello() == ["sent 10", "closed"]
     assert sorted(chat.runs) == [10, 20]
 
 
@@ -291,7 +291,7 @@ def test_a_run_that_the_user_stopped_in_the_middle_of_a_tool(app, kind):
         await asyncio.wait([run])
 
     app.wait(approve_and_stop())
-    assert (chat.says_hello(), list(chat.charges.values())) == (["sent 10"], [(10, "ann")])
+    assert (chat.says_hello(), chat.runs) == (["closed"], [10])
 
 
 def test_a_tool_that_raises_on_a_rejection_is_closed(app):
@@ -307,7 +307,7 @@ def test_a_message_that_is_not_sent_leaves_the_requester_on_record(app):
     chat.timeouts += [10, 10]
     chat.fail(chat.approval(), AS_ANN)
     with pytest.raises(Boom):
-        chat.send("lost", {**config(), "metadata": {"requester": "cy"}})
+        chat.send("lost", {**config(), "metadata": {"requester": "cy"}}, finish_approved=True)
     assert app.status().metadata == {"requester": "rob"}
 
 
@@ -342,16 +342,31 @@ def test_a_call_that_nobody_reviewed_has_no_answer(app):
         chat.send("pay 5")
 
 
-@pytest.mark.parametrize("was_approved", [False, True])
-def test_it_takes_over_a_thread_from_the_plain_middleware(app, was_approved):
-    plain = Chat(app, "batched", review=HumanInTheLoopMiddleware)
-    plain.send("pay 10")
-    approval = plain.approval()
-    if was_approved:
-        plain.invoke(approval, AS_ANN, interrupt_before=["tools"])
+def test_a_message_keeps_the_threads_metadata_unless_it_passes_other_values(app):
+    app.needs_metadata()
     chat = Chat(app, "batched")
-    chat.invoke(None if was_approved else approval, AS_ANN)
-    assert chat.charges == {f"{app.answers()[0].key}-1-10": (10, "ann")}
+    chat.send("pay 10", {**config(), "metadata": {"tenant": "acme", "team": "a", "note": 1}})
+    chat.send("pay 20", {**config(), "metadata": {"team": "b", "note": None}})
+    assert app.status().metadata == {"tenant": "acme", "team": "b"}
+
+
+@EACH_KIND
+def test_a_streamed_message_yields_the_new_turn_only(app, kind):
+    chat = Chat(app, kind)
+    chat.send("pay 10")
+    arguments = (chat.graph, config(), "hello", "no")
+    chunks = app.iterate(agents, "stream_message", *arguments, stream_mode="messages")
+    assert [message.content for message, _ in chunks] == ["done"]
+    assert (chat.says_hello(), chat.paid) == (["no"], [])
+
+
+def test_a_client_that_hangs_up_frees_the_thread(app):
+    chat = Chat(app, "batched", lock_timeout=0)
+    chunks = app.iterate(agents, "stream_message", chat.graph, config(), "hi", stream_mode="values")
+    next(chunks)
+    chunks.close()
+    assert app.status().reason != "running"
+    assert chat.invoke(None)["messages"][-1].content == "done"
 
 
 @pytest.mark.parametrize("store", ["memory"])

@@ -1,5 +1,6 @@
 """The parallel calls of a plain `ToolNode`: each runs once, and gets its own answers."""
 
+import asyncio
 import importlib.util
 import inspect
 import itertools
@@ -9,14 +10,14 @@ from typing import Annotated, Any
 
 import pytest
 from langchain_core.messages import AIMessage, ToolMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.channels import UntrackedValue
 from langgraph.func import task
 from langgraph.graph import MessagesState
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, interrupt
 
-from status_saver import StaleResumeError, get_answer
+from status_saver import StaleResumeError, ThreadWaitingError, get_answer
 
 from .support.graphs import Boom, ask, chain, fails, fan
 from .support.payments import until
@@ -205,3 +206,73 @@ def test_a_copy_of_tool_node_in_the_app_runs_each_call_once(app, monkeypatch):
     g.invoke(calls(10, 20))
     answer_in_turn(app, g, "a", "b")
     assert paid == [(10, "a"), (20, "b")]
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda node: node.with_retry(
+            retry_if_exception_type=(Boom,), wait_exponential_jitter=False
+        ),
+        lambda node: node.with_fallbacks([RunnableLambda(print)], exceptions_to_handle=(KeyError,)),
+        lambda node: (lambda state: state) | node | (lambda update: update),
+    ],
+    ids=["retry", "fallbacks", "pipe"],
+)
+def test_a_tool_node_inside_another_runnable_runs_each_call_once(app, around):
+    g = app.compile(chain(MessagesState, tools=around(paying(paid := []))))
+    g.invoke(calls(10, 0, 20))
+    assert results(answer_in_turn(app, g, "a", "b")) == ["10=a", "0=free", "20=b"]
+    assert sorted(paid) == [(0, "free"), (10, "a"), (20, "b")]
+
+
+def test_with_retry_repeats_only_the_call_that_failed_and_does_not_ask_again(app):
+    blip = fails()
+    node = paying(paid := [], after=lambda amount: amount == 20 and blip())
+    retrying = node.with_retry(retry_if_exception_type=(Boom,), wait_exponential_jitter=False)
+    g = app.compile(chain(MessagesState, tools=retrying))
+    g.invoke(calls(10, 20, 30))
+    assert results(answer_in_turn(app, g, "a", "b", "c")) == ["10=a", "20=b", "30=c"]
+    assert paid == [(10, "a"), (20, "b"), (20, "b"), (30, "c")]
+
+
+def test_a_tool_node_in_a_function_is_refused_before_any_call_runs_twice(app):
+    node = paying(paid := [])
+    g = app.compile(chain(MessagesState, tools=lambda state: node.invoke(state)))
+    (question,) = g.invoke(calls(10, 20))["__interrupt__"]
+    with pytest.raises(ThreadWaitingError, match="Make the ToolNode itself the node") as caught:
+        g.resume({question.id: "a"})
+    assert (caught.value.reason, paid, g.waiting) == ("would_repeat", [], ["Pay 10?"])
+    answer_in_turn(app, app.compile(chain(MessagesState, tools=node)), "a", "b")
+    assert paid == [(10, "a"), (20, "b")]
+
+
+@pytest.mark.parametrize("amounts", [(10,), (0, 0)], ids=["one call", "the node asks"])
+def test_a_tool_node_in_a_function_works_where_no_call_would_repeat(app, amounts):
+    def pay(amount: int):
+        """Pay."""
+        paid.append(amount and interrupt("Pay?"))
+
+    node, paid = ToolNode([pay]), []
+    tools = lambda state: (amounts[0] or interrupt("All?")) and node.invoke(state)  # noqa: E731
+    g = app.compile(chain(MessagesState, tools=tools))
+    g.invoke(calls(*amounts))
+    answer_in_turn(app, g, "yes")
+    assert len(paid) == len(amounts)
+
+
+@pytest.mark.parametrize("side", ["ainvoke"])
+@pytest.mark.parametrize("durability", ["sync", "async"])
+def test_a_subgraph_that_is_gathered_beside_one_that_asks_works_once(app):
+    async def work(state):
+        await asyncio.sleep(0.2)
+        done.append(1)
+
+    async def both(state):
+        await asyncio.gather(asker.ainvoke({}), worker.ainvoke({}))
+
+    done, asker, worker = [], chain(a=ask("Pay?")).compile(), chain(work=work).compile()
+    g = app.start(chain(both=both))
+    assert done == [1]
+    g.resume("yes")
+    assert (done, app.status().state) == ([1], "done")

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import tool
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
@@ -15,7 +16,6 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.pregel import Pregel
 
 from status_saver import AnswerRequest, StatusSaver, get_answer
-from status_saver.agents import ReviewMiddleware
 
 from .bank import transfer
 from .bills import Bill
@@ -79,5 +79,5 @@ def build_agent(saver: StatusSaver) -> Pregel:
         "allowed_decisions": ["approve", "reject"],
         "description": lambda call, state, runtime: "Pay {amount} to {to}?".format(**call["args"]),
     }
-    middleware = [ReviewMiddleware(interrupt_on={"pay": review})]
+    middleware = [HumanInTheLoopMiddleware(interrupt_on={"pay": review})]
     return create_agent(ScriptedModel(), [pay], middleware=middleware, checkpointer=saver)

@@ -100,6 +100,10 @@ def _records(step: PendingWrites, new_ids: Mapping[str, str], began: str) -> Ite
         yield AskedTimes({id: step.asked_at.get(id, began) for id in ids})
     if step.reworded:
         yield Marker("reworded", step.reworded)
+    if step.one_of_many:
+        yield Marker(
+            "one_of_many", {id: moved(task) or task for id, task in step.one_of_many.items()}
+        )
     if step.breakpoint:
         yield step.breakpoint
 

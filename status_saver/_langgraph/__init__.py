@@ -4,6 +4,8 @@ caller       who is calling the saver: a starting run, `get_state` or `update_st
 loop         one running graph, as plain facts and a few actions
 hooks        turns that graph's loop into events; start reading here
 tasks        one task, and its calls of `interrupt()`
+tool_node    the calls of a `ToolNode`
+middleware   LangChain's review middleware
 attempts     the attempts of a task that has a retry policy
 background   waiting for tasks that LangGraph would leave behind
 finishing    finishing a task whose node returned just before a sibling failed

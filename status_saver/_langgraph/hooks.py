@@ -39,13 +39,21 @@ from .finishing import finish_if_returned
 from .loop import Loop
 from .skip_tasks import SkippedTasks
 
-GraphEnd = Literal["finished", "paused", "breakpoint", "out of steps", "drained", "failed"]
+GraphEnd = Literal[
+    "finished", "paused", "breakpoint", "out of steps", "drained", "failed", "stopped"
+]
+"""A graph has "stopped" if it was cancelled, or its stream was closed."""
 Writes = Sequence[tuple[str, Any]]
 Prepare = Callable[[], io.Op[None]]
 Save = Callable[..., object]
 """LangGraph's function that stores a checkpoint, or the one that stores a task's writes."""
 SaveArgs = tuple[Any, ...]
 """The arguments of a `Save`. A checkpoint's arguments differ between LangGraph releases."""
+
+
+def with_metadata(args: SaveArgs, more: Mapping[str, Any]) -> SaveArgs:
+    """A checkpoint's arguments, with keys in its metadata that the loop does not see."""
+    return *args[:-2], {**args[-2], **more}, args[-1]
 
 
 class Listener(Protocol):
@@ -94,6 +102,9 @@ class Hooks:
         self._background = BackgroundTasks()
         self._finished_late: set[str] = set()
         self._uncancellable: set[asyncio.Future[Any]] = set()  # the loop's exit waits for these
+        self._runner = loop.runner
+        # Of each async subgraph of this step: its asyncio task, its end, and its calling task's id.
+        self._subgraphs: list[tuple[asyncio.Future[Any], asyncio.Future[None], str]] = []
         self._step_tasks: Mapping[str, PregelExecutableTask] | None = None
         self._announced = 0  # how many of `_step_tasks` the listener knows
 
@@ -215,6 +226,7 @@ class Hooks:
             self._step_tasks = tasks
             self._announced = 0
             self._background.started.clear()
+            self._subgraphs.clear()
         else:
             added = added[self._announced :]
         self._announced += len(added)
@@ -314,9 +326,25 @@ class Hooks:
         if error is not None:
             message = error.args[:1] if isinstance(error, asyncio.CancelledError) else ()
             await io.arun(self._background.cancel_and_wait(*message))
+        if isinstance(error, Exception):
+            await self._wait_for_orphans()
         if self._uncancellable:
             await asyncio.wait(self._uncancellable)
         self._listener.on_end(self._how_it_ended(error))
+
+    async def _wait_for_orphans(self) -> None:
+        """Wait for the subgraphs that a task has left running as it paused or failed.
+
+        A node gathers two subgraphs, and one asks. `gather` raises at once, but the other subgraph
+        works on, and the resume would start that work a second time.
+        """
+        while orphans := [
+            (runner, has_ended)
+            for runner, has_ended, caller in self._subgraphs
+            if not (runner.done() or has_ended.done() or self._loop.has_finished(caller))
+            if runner is not asyncio.current_task() and runner is not self._runner
+        ]:
+            await asyncio.wait(orphans[0], return_when=asyncio.FIRST_COMPLETED)
 
     def _how_it_ended(self, error: BaseException | None) -> GraphEnd:
         status = self._loop.raw.status
@@ -324,6 +352,8 @@ class Hooks:
             return "out of steps"
         if status == "draining" or type(error).__name__ == "GraphDrained":  # both from 1.2
             return "drained"
+        if isinstance(error, asyncio.CancelledError | GeneratorExit):
+            return "stopped"
         if not isinstance(error, GraphInterrupt):
             return "finished" if error is None else "failed"
         if self._skipped:
@@ -338,7 +368,17 @@ class Hooks:
         """
         stack: Any = self._loop.raw.stack
         unwind = stack.__aexit__
-        stack.__aexit__ = lambda *exc_info: parent._run_to_its_end(unwind(*exc_info))
+        has_ended = asyncio.get_running_loop().create_future()
+        if self._runner:
+            parent._subgraphs.append((self._runner, has_ended, self._loop.calling_task))
+
+        async def aexit(*exc_info: object) -> object:
+            try:
+                return await unwind(*exc_info)
+            finally:
+                has_ended.set_result(None)
+
+        stack.__aexit__ = lambda *exc_info: parent._run_to_its_end(aexit(*exc_info))
 
     def _run_to_its_end(self, work: Coroutine[object, None, object]) -> Awaitable[object]:
         """If the awaiting task is cancelled, `work` goes on, and this loop's exit waits for it."""

@@ -7,6 +7,7 @@ package needs none of its attribute names.
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import inspect
 import sys
@@ -25,6 +26,7 @@ from .._store.command_writes import with_latest_values
 from .._store.paused_step import NodeFacts
 from .._store.put_writes import how_task_ended
 from . import graphs
+from .middleware import closes_dangling_calls
 from .tool_node import tool_node_in
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ class Loop:
         "is_async",
         "is_nested",
         "raw",
+        "runner",
         "stores_every_step",
         "streams",
         "updated_channels",
@@ -63,6 +66,7 @@ class Loop:
         self.raw = raw  # only this package may use it
         self.graph_name = graph_name
         self.is_async = is_async
+        self.runner = asyncio.current_task() if is_async else None
         self.is_nested = raw.is_nested
         self.has_deltas = bool(graphs.delta_keys(raw.specs))
         self.stores_every_step = raw.durability != "exit"
@@ -141,6 +145,14 @@ class Loop:
     @property
     def nodes(self) -> Collection[str]:
         return self.raw.nodes.keys()
+
+    def node(self, name: str) -> Runnable[Any, Any] | None:
+        node = self.raw.nodes.get(name)
+        return node.bound if node else None
+
+    @property
+    def closes_dangling_calls(self) -> bool:
+        return closes_dangling_calls(self.raw.nodes)
 
     def find_tool_nodes(self) -> dict[str, Runnable[Any, Any]]:
         found = ((name, tool_node_in(node.bound)) for name, node in self.raw.nodes.items())
@@ -227,6 +239,20 @@ class Loop:
     def calls_answered(self, task: str) -> int:
         """The number by which LangGraph makes the id of the task's next question."""
         return len(self.task_config(task)[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD].resume)
+
+    @property
+    def calling_task(self) -> str:
+        """For a subgraph: the id of the task that has called it."""
+        return str(self.raw.config[lg.CONF].get(lg.CONFIG_KEY_TASK_ID))
+
+    @property
+    def has_paused_task(self) -> bool:
+        return any(write[1] == lg.INTERRUPT for write in self.pending_writes)
+
+    def has_finished(self, task: str) -> bool:
+        writes = self.writes_of(task)
+        has_output = any(channel not in lg.CONTROL for channel, _ in writes)
+        return has_output and how_task_ended(list(writes)) == "finished"
 
     def is_call(self, task: str) -> bool:
         """Whether the task is a `@task`, whose caller may catch its pause or its failure."""

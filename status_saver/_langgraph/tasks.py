@@ -25,7 +25,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
-from langchain_core.runnables import RunnableConfig, RunnableLambda
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
@@ -34,7 +34,6 @@ from .. import _io as io
 from .. import _names as lg
 from .attempts import CallCounters, around_each_attempt, before_each_attempt
 from .finishing import FinishingProc
-from .tool_node import CallRunner, with_runner
 
 
 class QuestionListener(Protocol):
@@ -43,8 +42,11 @@ class QuestionListener(Protocol):
     def on_ask(self, position: int, question: Any) -> tuple[Any, ...]:
         """Returns `(answer,)`, or `()` if the task is to pause."""
 
-    def on_answer(self, position: int, answer: Any) -> None:
-        """The call has validated its answer against any `response_schema`, and returns it."""
+    def on_answer(self, position: int, answer: Any) -> bool:
+        """The call has validated its answer against any `response_schema`, and returns it.
+
+        Returns False if an earlier call of this attempt has had the same answer.
+        """
 
     def on_retry(self) -> None: ...
 
@@ -107,12 +109,19 @@ class RunningTask:
             wrapped = functools.partial(draw, name, getattr(self._scratchpad, name))
             object.__setattr__(self._scratchpad, name, wrapped)
 
-    def run_tool_calls_with(self, runner: CallRunner) -> None:
-        """For the task of a `ToolNode`. Call this before any other method that wraps the task."""
+    @property
+    def send_index(self) -> int | None:
+        kind, index, *_ = self._task.path
+        return index if kind == lg.PUSH and isinstance(index, int) else None
+
+    def replace_node(self, change: Callable[[Runnable[Any, Any]], Runnable[Any, Any]]) -> None:
+        """Call this before any method that wraps the task.
+
+        `change` gets each step of the task: its node, or the parts of a pipe, and its writers.
+        """
         holder: Any = self._task.proc if isinstance(self._task.proc, FinishingProc) else self._task
         proc = copy.copy(holder.proc)
-        node, *writers = proc.steps
-        proc.steps = [with_runner(node, runner), *writers]
+        proc.steps = list(map(change, proc.steps))
         object.__setattr__(holder, "proc", proc)
 
     def around_each_attempt(
@@ -221,8 +230,8 @@ class _ResumeList(list[Any]):
             else:  # LangGraph delivered this answer: a node has resumed its own subgraph
                 position = len(self._consumed)
                 answer = self[-1]
-            self._consumed.append(answer)
-            self._listener.on_answer(position, answer)
+            if self._listener.on_answer(position, answer):
+                self._consumed.append(answer)
             writes = [(lg.RESUME, list(self._consumed))]
         self._send(writes)
         self._sent = len(self._writes)

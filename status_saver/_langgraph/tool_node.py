@@ -1,25 +1,33 @@
 """Runs a `ToolNode`'s calls through an object of ours, on a copy of the node.
 
 A `ToolNode` reads its calls with `_parse_input`, and then runs `_run_one` for each on a thread, or
-`_arun_one` under `asyncio.gather`. The copy belongs to one task, so the app's node stays as it is.
+`_arun_one` under `asyncio.gather`. Those two pass the call through the agent's middleware, to
+`_execute_tool_sync` or `_execute_tool_async`. The copy belongs to one task, so the app's
+node stays as it is.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import sys
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from langchain_core.messages import ToolCall
-from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.runnables import Runnable, RunnableSequence, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
+
+from .._names import GRAPH_MODULE
 
 Node = Runnable[Any, Any]
 
 _CLASS_NAMES = ("ToolNode", "_ToolNode")  # the agents of LangChain before 1.0.3 have the second
 _PACKAGES = ("langgraph.", "langchain.")
 _METHODS = ("_func", "_afunc", "_parse_input", "_run_one", "_arun_one")
+_IS_OUR_COPY = "_status_saver"
 
 
 class CallRunner(Protocol):
@@ -33,13 +41,31 @@ class CallRunner(Protocol):
     ) -> Any:
         """`on_thread`: the tool is a plain function, which no cancellation can stop."""
 
+    def execute(self, request: Any, tool: Callable[[Any], Any]) -> Any:
+        """The middleware has passed a `ToolCallRequest` on. It may do so again after a failure."""
+
+    async def aexecute(self, request: Any, tool: Callable[[Any], Awaitable[Any]]) -> Any: ...
+
 
 def tool_node_in(node: object) -> Node | None:
-    """The `ToolNode` that a graph's node is, perhaps behind `with_config`."""
+    """The `ToolNode` that a graph's node is: alone, in a pipe, or with retries or fallbacks."""
     kind: type = type(node)
-    if _is_binding(kind):
-        return tool_node_in(vars(node)["bound"])
-    return node if _is_tool_node(kind) else None  # type: ignore[return-value]
+    if _is_tool_node(kind):
+        return node  # type: ignore[return-value]
+    parts = _parts_of(node)
+    found = [each for part in parts if (each := tool_node_in(part))] if parts else []
+    is_clear = len(found) == 1 or (found and isinstance(node, RunnableWithFallbacks))
+    return found[0] if is_clear else None
+
+
+def _parts_of(node: object) -> list[Node]:
+    """With `vars`, because `getattr` on a node with fallbacks evaluates type hints."""
+    values = (vars(node)[field] for field in _fields_of(type(node)))  # type: ignore[arg-type]
+    return [part for value in values for part in (value if _is_list(value) else [value])]
+
+
+def _is_list(value: object) -> bool:
+    return type(value) in (list, tuple)
 
 
 def messages_key(tool_node: Node) -> str:
@@ -69,9 +95,28 @@ def count_calls(tool_node: Node, input: Any) -> int:
 
 
 def with_runner(node: Any, runner: CallRunner) -> Node:
-    """A copy of a node for which `tool_node_in` finds a `ToolNode`."""
-    if isinstance(node, RunnableBinding):
-        return node.model_copy(update={"bound": with_runner(node.bound, runner)})
+    """A copy of the node, if `tool_node_in` finds a `ToolNode` in it. Otherwise the node itself."""
+    if tool_node_in(node) is None:
+        return cast(Node, node)
+    if not _is_tool_node(type(node)):  # type: ignore[arg-type]
+
+        def changed(value: Any) -> Any:
+            if _is_list(value):
+                return list(map(changed, value))
+            return with_runner(value, runner)
+
+        fields = _fields_of(type(node))  # type: ignore[arg-type]
+        wrapper: Node = node.model_copy(update={name: changed(vars(node)[name]) for name in fields})
+        return wrapper
+
+    def execute(request: Any, *args: Any) -> Any:
+        return runner.execute(request, lambda each: node._execute_tool_sync(each, *args))
+
+    def aexecute(request: Any, *args: Any) -> Awaitable[Any]:
+        return runner.aexecute(request, lambda each: node._execute_tool_async(each, *args))
+
+    inner = copy.copy(node)
+    vars(inner).update(_execute_tool_sync=execute, _execute_tool_async=aexecute)
     clone = copy.copy(node)
 
     def parse_input(*args: Any) -> Any:
@@ -80,17 +125,41 @@ def with_runner(node: Any, runner: CallRunner) -> Node:
         return calls, input_type
 
     def run_one(call: ToolCall, *args: Any) -> Any:
-        return runner.run(call, functools.partial(node._run_one, call, *args))
+        return runner.run(call, functools.partial(inner._run_one, call, *args))
 
     def arun_one(call: ToolCall, *args: Any) -> Awaitable[Any]:
         on_thread = _runs_on_thread(node.tools_by_name.get(call["name"]))
         return runner.arun(
-            call, functools.partial(node._arun_one, call, *args), on_thread=on_thread
+            call, functools.partial(inner._arun_one, call, *args), on_thread=on_thread
         )
 
     vars(clone).update(func=clone._func, afunc=clone._afunc, _parse_input=parse_input)
-    vars(clone).update(_run_one=run_one, _arun_one=arun_one)
+    vars(clone).update(_run_one=run_one, _arun_one=arun_one, **{_IS_OUR_COPY: True})
     return clone  # type: ignore[no-any-return]
+
+
+def passes_calls_on(tool_node: Node) -> bool:
+    """Whether `CallRunner.execute` will be called."""
+    return hasattr(tool_node, "_execute_tool_sync") and hasattr(tool_node, "_execute_tool_async")
+
+
+def paused_in_one_of_many_calls() -> bool:
+    """Whether the task that is just ending paused in one of several calls of a foreign `ToolNode`.
+
+    A node's own function may call a `ToolNode`, which we can then neither find nor copy. But the
+    traceback of the pause goes through that `ToolNode`. LangGraph's `commit` has the exception.
+    """
+    commits = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code.co_name == "commit")
+    pause = next((frame.f_locals.get("exception") for frame in commits), None)
+    for frame, _ in traceback.walk_tb(getattr(pause, "__traceback__", None)):
+        if frame.f_globals.get("__name__") == GRAPH_MODULE:
+            break  # a subgraph, which answers for its own tasks
+        if frame.f_code.co_name in ("_func", "_afunc"):
+            node = frame.f_locals.get("self")
+            is_foreign = _is_tool_node(type(node)) and _IS_OUR_COPY not in vars(node)  # type: ignore[arg-type]
+            if is_foreign and len(frame.f_locals.get("tool_calls", ())) > 1:
+                return True
+    return False
 
 
 def _runs_on_thread(tool: BaseTool | None) -> bool:
@@ -103,8 +172,13 @@ def _runs_on_thread(tool: BaseTool | None) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_binding(kind: type) -> bool:
-    return issubclass(kind, RunnableBinding)
+def _fields_of(kind: type) -> tuple[str, ...]:
+    """The fields in which a kind of `Runnable` keeps the ones that it wraps."""
+    if issubclass(kind, RunnableBindingBase):
+        return ("bound",)
+    if issubclass(kind, RunnableWithFallbacks):
+        return ("runnable", "fallbacks")
+    return ("first", "middle", "last") if issubclass(kind, RunnableSequence) else ()
 
 
 @functools.lru_cache(maxsize=256)

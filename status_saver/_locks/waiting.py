@@ -12,7 +12,7 @@ from langchain_core.runnables import RunnableConfig
 
 from .. import _io as io
 from .._errors import ThreadBusyError
-from .._names import CONF
+from .._names import CONF, CONFIG_KEY_LEASE
 from .base import DELETE, Lock, Need
 from .choose import Locks
 from .lease import LOCK_REPLY_TIMEOUT, LockLease
@@ -86,17 +86,9 @@ def with_thread_lock(
     lease = yield from locks.lease(config, need)
     if callers_lease and callers_lease is lease.holder():
         return (yield from work(callers_lease.lock))
-
-    def take_and_work() -> io.Op[io.T]:
-        yield from wait_for_lock(lease, timeout)
-        return (yield from work(lease.lock))
-
-    return (yield from then_release(lease, take_and_work()))
-
-
-def then_release(lease: LockLease, work: io.Op[io.T]) -> io.Op[io.T]:
     try:
-        result = yield from work
+        yield from wait_for_lock(lease, timeout)
+        result = yield from work(lease.lock)
     except Exception:
         yield from io.call(lease.release, lease.arelease)
         raise
@@ -105,6 +97,29 @@ def then_release(lease: LockLease, work: io.Op[io.T]) -> io.Op[io.T]:
         return result
     finally:
         lease.end()  # after Ctrl-C or a cancellation, when we must not wait for the release
+
+
+class Handover:
+    """A lease that is taken before a run starts, and that the run takes over from its config."""
+
+    def __init__(self, lease: LockLease | None) -> None:
+        self._lease = lease
+
+    @property
+    def lock(self) -> Lock:
+        return self._lease.lock if self._lease else Lock(None)
+
+    def config(self, config: RunnableConfig) -> RunnableConfig:
+        return {**config, "configurable": {**config[CONF], CONFIG_KEY_LEASE: self}}
+
+    def take(self) -> LockLease | None:
+        """For the run, which will release the lease after its last write."""
+        lease, self._lease = self._lease, None
+        return lease
+
+    def release_unless_taken(self) -> io.Op[None]:
+        if lease := self.take():
+            yield from io.call(lease.release, lease.arelease)
 
 
 def with_free_locks(

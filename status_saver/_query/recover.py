@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
@@ -21,9 +21,13 @@ from .._langgraph.graphs import fingerprint
 from .._locks.base import Need
 from .._locks.choose import Locks
 from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease
-from .._names import CONF, CONFIG_KEY_LEASE
+from .._locks.waiting import Handover
+from .._names import CONF
 from .._reads.through_saver import find_unfinished_answer, head_config, read_existing
+from .._resume.reviews import newest
+from .._resume.unfinished import only_model_call_is_left
 from .._store.cursor import Position
+from .._store.marks import GRAPH
 from .._store.next_tasks import may_have_run_last
 from .._store.pending_writes import PendingWrites
 from .._store.thread_status import ThreadStatus, thread_status
@@ -34,7 +38,7 @@ Graph = Pregel[Any, Any, Any, Any]
 
 _OTHER_STORE = "recover was given a graph whose checkpointer is on another store."
 _ANOTHER_GRAPH = (
-    "Thread %r is left: a graph with another name, other nodes or other tools took its answer. If "
+    "Thread %r is left: a graph with another name, other nodes or other tools was running it. If "
     "this is a later version of that graph, pass any_graph=True."
 )
 _NO_LOCK = (
@@ -60,7 +64,7 @@ def recover(
     if not (yield from _status_if_stopped(inner, head)):
         return False  # checked before taking the lock, so that a sweep does not hold up live runs
 
-    handover = [lease]  # the run takes the lease out of this list, and then releases it itself
+    held = Handover(lease)
     try:
         if not (yield from lease.take(LOCK_REPLY_TIMEOUT)):
             return False
@@ -69,23 +73,23 @@ def recover(
         status = yield from _status_if_stopped(inner, head)
         if not status or not (yield from _may_continue(inner, graph, head, status, kwargs)):
             return False
-        if not any_graph and (yield from _another_graph_took_the_answer(inner, graph, head)):
+        saved = yield from read_existing(inner, head)
+        answered = yield from find_unfinished_answer(inner, head, saved)
+        if (yield from _was_stopped_on_purpose(graph, head, saved, answered)):
+            return False
+        if not any_graph and _was_run_by_another(graph, saved, answered):
             logger.warning(_ANOTHER_GRAPH, status.thread_id)
             return False
         given: RunnableConfig = thread if isinstance(thread, Mapping) else {}
-        config: RunnableConfig = {
-            **given,
-            "configurable": {**head[CONF], CONFIG_KEY_LEASE: handover},
-            "metadata": {**status.metadata, **(given.get("metadata") or {})},
-        }
+        metadata = {**status.metadata, **(given.get("metadata") or {})}
+        config = held.config({**given, **head, "metadata": metadata})
         yield from io.call(
             lambda: graph.invoke(None, config, **kwargs),
             lambda: graph.ainvoke(None, config, **kwargs),
         )
         return True
     finally:
-        if handover:
-            yield from io.call(lease.release, lease.arelease)
+        yield from held.release_unless_taken()
 
 
 def _new_lease(
@@ -131,18 +135,26 @@ def _may_continue(
     return not (yield from _is_at_breakpoint(inner, graph, state, kwargs))
 
 
-def _another_graph_took_the_answer(
-    inner: io.Saver, graph: Graph, head: RunnableConfig
+def _was_stopped_on_purpose(
+    graph: Graph, head: RunnableConfig, saved: CheckpointTuple, answered: CheckpointTuple | None
 ) -> io.Op[bool]:
-    answered = yield from find_unfinished_answer(
-        inner, head, (yield from read_existing(inner, head))
-    )
-    answers = PendingWrites(answered.pending_writes if answered else None).answers.values()
-    newest = max(answers, key=lambda answer: answer.resume_no, default=None)
-    return newest is not None and newest.graph not in (
-        None,
-        fingerprint(graph.get_name(), graph.nodes),
-    )
+    """A server that shuts down cancels its runs too, so approved work is finished all the same."""
+    if not PendingWrites(saved.pending_writes).was_stopped:
+        return False
+    if answered is None:
+        return True
+    values = (yield from io.call(graph.get_state, graph.aget_state, head)).values
+    messages = values.get("messages") if isinstance(values, Mapping) else None
+    return only_model_call_is_left(saved, answered.checkpoint, messages)
+
+
+def _was_run_by_another(
+    graph: Graph, saved: CheckpointTuple, answered: CheckpointTuple | None
+) -> bool:
+    """An answer counts first, because a later version of the graph may have taken it."""
+    answer = newest(PendingWrites(answered.pending_writes if answered else None).answers.values())
+    ran_it = (answer and answer.graph) or saved.metadata.get(GRAPH)
+    return ran_it not in (None, fingerprint(graph.get_name(), graph.nodes))
 
 
 def _is_at_breakpoint(

@@ -2,6 +2,6 @@
 
 through_saver  one checkpoint at a time, with the saver's own methods
 in_bulk        many checkpoints in one query, on Postgres
-without_claims a listing for the app, without the pages that hold claims
+listing        a listing for the app, without what we add to the store
 without_state  a long thread's questions and answers alone, on SQLite and Postgres
 """

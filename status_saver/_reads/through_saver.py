@@ -11,12 +11,13 @@ from .. import _io as io
 from .._habits import SEARCH_LIMIT, listing_limit, lists_everything
 from .._names import CONF, INTERRUPT, RESUME
 from .._resume.history import History
-from .._resume.unfinished import has_unfinished_answer
+from .._resume.unfinished import has_unfinished_answer, may_follow_a_review
 from .._sql.database import Database
 from .._store.listed import Question, questions_of
 from .._store.next_tasks import input_came_between
 from .._store.paused_step import NodeFacts, PausedStep
 from .._store.pending_writes import PendingWrites
+from .._store.records import Answer
 from .ancestors import Ancestors
 from .without_state import read_links, read_special_writes
 
@@ -125,6 +126,18 @@ def find_unfinished_answer(
             return None
         saved = parent
     return saved if found else None
+
+
+def read_last_review(
+    inner: io.Saver, config: RunnableConfig, saved: CheckpointTuple
+) -> io.Op[list[Answer]]:
+    """An agent's answers in the steps between its model's last call and the step of `saved`."""
+    ancestors = Ancestors(inner, config)
+    found: list[Answer] = []
+    while may_follow_a_review(saved) and (parent := (yield from ancestors.parent_of(saved))):
+        found += PendingWrites(parent.pending_writes).answers.values()
+        saved = parent
+    return found
 
 
 def has_question_or_approved_work(

@@ -50,6 +50,7 @@ class ResumeContext:
         sender: Sender = UNKNOWN_SENDER,
         is_running: bool = False,
         drops_approved_work: bool = False,
+        closes_calls: bool = False,
         conflicts: EditConflicts = NO_CONFLICTS,
     ) -> None:
         """
@@ -57,6 +58,8 @@ class ResumeContext:
             is_running: A live run has the same answers, so this request did not wait for the lock.
             drops_approved_work: The request is new input, and the thread has work left from an
                 answer. See `unfinished.py`.
+            closes_calls: The request is a message to an agent that tells its model which calls the
+                message has cut off, and no approved call's result would be lost.
         """
         self.request = request
         self.thread = thread
@@ -65,6 +68,7 @@ class ResumeContext:
         self.sender = sender
         self.is_running = is_running
         self.drops_approved_work = drops_approved_work
+        self.closes_calls = closes_calls
         self.conflicts = conflicts
         self.matches: dict[str, Match] = {
             id: thread.match_without_id(answer) if id == NO_ID else thread.match(id, answer)
@@ -216,3 +220,4 @@ class RunFindings(NamedTuple):
     waiting_node_is_gone: bool = False
     answer_is_ambiguous: bool = False
     answer_was_never_consumed: bool = False
+    calls_would_repeat: bool = False

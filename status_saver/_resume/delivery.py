@@ -125,6 +125,33 @@ class Delivery:
         """Whether the task at `ancestry` could receive an answer, or settle one."""
         return ancestry[0] in self._under or _ANY_TASK in self._under
 
+    def records(self) -> list[Answer]:
+        """The latest state of every answer of the step."""
+        with self._mutex:
+            tracked = {id: answer.record for id, answer in self._by_id.items()}
+        return list({**self._step.answer_to, **tracked}.values())
+
+    def records_for(self, task: Task) -> list[Answer]:
+        """The answers that a task has had or may get, whatever their state. Newest first."""
+        records = (
+            record
+            for record in self.records()
+            if record.task == task.id
+            or (
+                record.task is None
+                and record.any_id
+                and record.root_task in (None, task.ancestry[0])
+            )
+        )
+        return sorted(records, key=lambda record: -record.resume_no)
+
+    def note_message(self, records: Iterable[Answer], message_id: str | None) -> None:
+        """These answers are about the tool calls of this message."""
+        with self._mutex:
+            for answer in filter(None, (self._by_id.get(record.id) for record in records)):
+                if answer.record.message != message_id:
+                    answer.change(message=message_id)
+
     def has_answers_under(self, task: str) -> bool:
         return any(answer.record.task for answer in self._under.get(task, ()))
 
@@ -275,6 +302,8 @@ class Delivery:
                 if task.id in self._start_order:
                     return None  # the task has ended, and a coroutine or thread has outlived it
                 answers = self._answers_without_checkpoints(task)
+            if reply := answers.ask_again(position, question, tool_call):
+                return reply
             reply = answers.ask(position, question, tool_call)
             if reply and reply.tracked and reply.tracked.record.state == "held":
                 reply.tracked.release(max(position, task.stored_answer_count))

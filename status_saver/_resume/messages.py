@@ -193,6 +193,14 @@ UNFINISHED = Refuse(
     f"input drop such work, pass protect_answers=False.",
 )
 
+CALLS_WOULD_REPEAT = Refuse(
+    "would_repeat",
+    "has a node whose function calls a ToolNode with several tool calls. Each resume would run all "
+    "of those calls again, even the ones that have finished. Make the ToolNode itself the node, "
+    "under the same name, or a step of a pipe: prepare | tool_node. If the calls are safe to "
+    "repeat, pass protect_answers=False.",
+)
+
 
 def not_cancelled(reason: Reason) -> Refuse:
     return Refuse(reason, "was not cancelled, because one of those questions is not open.")

@@ -113,6 +113,9 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("The request is `Command(resume=None)` and nothing else",
              lambda c: c.request.kind == "empty command",
              refuse.NO_ANSWER),
+        Rule("A message goes to a deep agent, which closes the calls that wait or were stopped",
+             lambda c: c.closes_calls,
+             RUN),
         Rule("Unless `protect_answers=False`: new input would drop work that is left from an "
              "answer, and the next rule has no open question to report",
              lambda c: c.options.protect_answers and c.drops_approved_work
@@ -306,6 +309,9 @@ RUN_TABLE: tuple[Rule[RunFindings], ...] = (
          " question's key is not None",
          lambda found: found.answer_was_never_consumed,
          refuse.NEVER_CONSUMED),
+    Rule("Unless `protect_answers=False`: a node's function paused in one of a ToolNode's calls",
+         lambda found: found.calls_would_repeat,
+         refuse.CALLS_WOULD_REPEAT),
 )
 # fmt: on
 

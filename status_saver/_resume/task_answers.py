@@ -89,6 +89,23 @@ class TaskAnswers:
     def start_attempt(self) -> None:
         self.calls: dict[int, Reply] = {}  # what each call of this attempt has got, by position
         self.unused = list(self.replies)
+        self.repeats: dict[int, Reply] = {}  # what a retried tool call has got again, by position
+        self._repeatable: list[Reply] = []
+
+    def retry(self, tool_call: str) -> None:
+        """A tool call starts over within the task's attempt, and may ask its questions again."""
+        others = [reply for reply in self._repeatable if not self._is_of(reply, tool_call)]
+        self._repeatable = others + [r for r in self.calls.values() if self._is_of(r, tool_call)]
+
+    def ask_again(self, position: int, question: Any, tool_call: str | None) -> Reply | None:
+        for index, reply in enumerate(self._repeatable):
+            if self._fits(reply, position, question, tool_call):
+                self.repeats[position] = self._repeatable.pop(index)
+                return reply
+        return None
+
+    def _is_of(self, reply: Reply, tool_call: str) -> bool:
+        return reply.shown is not None and self.askers.get(reply.shown.id) == tool_call
 
     def ask(self, position: int, question: Any, tool_call: str | None = None) -> Reply | None:
         for index, reply in enumerate(self.unused):
@@ -109,8 +126,7 @@ class TaskAnswers:
         return asker in (None, tool_call) and self._matcher.matches(shown, question)
 
     def replies_of(self, tool_call: str) -> list[Reply]:
-        own = (r for r in self.replies if r.shown and self.askers.get(r.shown.id) == tool_call)
-        return [reply for reply in own if not _is_held(reply)]
+        return [r for r in self.replies if self._is_of(r, tool_call) and not _is_held(r)]
 
     def add(self, position: int, reply: Reply, tool_call: str | None = None) -> None:
         """The call at `position` has got an answer that the task did not have when it started."""

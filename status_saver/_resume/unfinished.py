@@ -17,7 +17,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
-from .._store.next_tasks import scheduled, shows_triggers, tasks_by_id
+from .._store.next_tasks import scheduled, shows_triggers, tasks_by_id, was_resumed_since_input
 from .._store.pending_writes import PendingWrites
 
 
@@ -75,6 +75,22 @@ def only_model_call_is_left(latest: CheckpointTuple, answered: Checkpoint, messa
     ran_last = _ran_last(answered)
     pending = (task.name for task in scheduled(latest.checkpoint, step.command_writes))
     return all(calls_the_model(name) or name in ran_last for name in pending)
+
+
+def may_follow_a_review(saved: CheckpointTuple) -> bool:
+    """Whether a middleware has just run after an agent's model, and the tools are still to come."""
+    checkpoint = saved.checkpoint
+    if not was_resumed_since_input(checkpoint):
+        return False
+    next_nodes = [task.name for task in scheduled(checkpoint, ())]
+    if not next_nodes or any(map(calls_the_model, next_nodes)):
+        return False
+    return any(node.endswith(".after_model") for node in _ran_last(checkpoint))
+
+
+def would_lose_a_result(step: PendingWrites) -> bool:
+    """Whether the step has had an answer, and has output that no checkpoint holds yet."""
+    return _took_an_answer(step) and any(map(step.finished, step.output))
 
 
 def calls_the_model(node: str) -> bool:

@@ -8,7 +8,7 @@ afterwards, because a Command's `goto` changes which tasks will run.
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .. import _io as io
@@ -31,7 +31,7 @@ from .._resume.messages import Refuse
 from .._resume.request import Reviewer
 from .._resume.rules import decide
 from .._resume.thread_facts import ThreadFacts
-from .._resume.unfinished import only_model_call_is_left
+from .._resume.unfinished import only_model_call_is_left, would_lose_a_result
 from .._store.digest import Reload, digest
 from .._store.metadata import user_metadata
 from .._store.next_tasks import tasks_by_id
@@ -145,8 +145,16 @@ class Admission:
             sender=self._first.sender,
             is_running=waited is not None and waited.is_repeat,
             drops_approved_work=self._drops_approved_work(),
+            closes_calls=self._closes_calls(),
             conflicts=conflicts,
         )
+
+    def _closes_calls(self) -> bool:
+        input = self._loop.input
+        is_message = isinstance(input, Mapping) and bool(input.get("messages"))
+        if not (is_message and self._loop.closes_dangling_calls):
+            return False
+        return not would_lose_a_result(self._first.history.step)
 
     def _drops_approved_work(self) -> bool:
         head = self._first.history.head

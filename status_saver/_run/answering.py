@@ -21,7 +21,7 @@ from .._resume.delivery import Delivery
 from .._resume.task_answers import Reply, Task, TaskAnswers
 from .._store.answer_log import AnswerRecord, as_record
 from .._store.keys import key_without_record, keyed_answers
-from .tool_calls import current_call
+from .reviews import TaskReview
 
 
 class _LastAnswer(NamedTuple):
@@ -31,27 +31,36 @@ class _LastAnswer(NamedTuple):
     """Makes the record, given the thread id. Most nodes never ask for it."""
 
 
+current_call: ContextVar[str | None] = ContextVar("call", default=None)
+"""The key of the tool call that is running. See `tool_calls.py`."""
 _last_answer: ContextVar[_LastAnswer | None] = ContextVar("last_answer", default=None)
 
 
 class TaskListener:
     """Receives one task's calls of `interrupt()`. See `_langgraph/tasks.py`."""
 
-    def __init__(self, delivery: Delivery, task: Task, answers: TaskAnswers) -> None:
+    def __init__(
+        self, delivery: Delivery, task: Task, answers: TaskAnswers, review: TaskReview | None
+    ) -> None:
+        self._review = review
         self._delivery = delivery
         self._task = task
         self._answers = answers
 
     def on_ask(self, position: int, question: Any) -> tuple[Any, ...]:
+        if self._review:
+            self._review.on_ask(question)
         reply = self._delivery.ask(self._task, position, question, current_call.get())
         return (reply.value,) if reply else ()
 
-    def on_answer(self, position: int, answer: Any) -> None:
-        reply = self._answers.calls.get(position)
+    def on_answer(self, position: int, answer: Any) -> bool:
+        repeat = self._answers.repeats.get(position)
+        reply = repeat or self._answers.calls.get(position)
         if reply is None:  # LangGraph delivered the answer: a node has resumed its own subgraph
             reply = Reply(answer, position)
             self._answers.add(position, reply)
         answer_is_returned(self._delivery, self._task, position, reply)
+        return repeat is None
 
     def on_retry(self) -> None:
         self._answers.start_attempt()
@@ -65,9 +74,8 @@ def answer_is_returned(delivery: Delivery, task: Task, position: int, reply: Rep
 
 
 @contextlib.contextmanager
-def acting_on(record: AnswerRecord | None) -> Iterator[None]:
-    """In this block, `get_answer()` returns a record from an earlier step."""
-    ns = get_config()[CONF]["checkpoint_ns"]
+def acting_on(ns: str, record: AnswerRecord | None) -> Iterator[None]:
+    """In this block, `get_answer()` gives the task at `ns` a record from an earlier step."""
     token = _last_answer.set(_LastAnswer(ns, lambda thread_id: record) if record else None)
     try:
         yield
@@ -77,6 +85,8 @@ def acting_on(record: AnswerRecord | None) -> Iterator[None]:
 
 def get_answer() -> AnswerRecord:
     """The record of the answer that `interrupt()` has just returned in this node, `@task` or tool.
+
+    In a tool behind `HumanInTheLoopMiddleware`, it is the record of the call's review.
 
     Pass the record's `key` to a payment API as the idempotency key. The key stays the same when the
     node runs again after a retry, a crash, an edit or a correction.
@@ -105,7 +115,7 @@ def get_answer() -> AnswerRecord:
         raise LookupError(
             "get_answer() found no answer, because interrupt() has not returned one in this node, "
             "@task or tool. Call it right after interrupt(), and pass the key on to whatever "
-            "needs it. Behind HumanInTheLoopMiddleware, use status_saver.agents.ReviewMiddleware."
+            "needs it. In an agent's tool, only a call that a person has reviewed has an answer."
         )
     return last.record(keys[CONFIG_KEY_RUN].run.thread_id)
 

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
+from langchain_core.messages import ToolCall
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.types import Command, Interrupt, PregelExecutableTask
@@ -16,17 +17,18 @@ from langgraph.types import Command, Interrupt, PregelExecutableTask
 from .. import _io as io
 from .. import _names as lg
 from .._errors import ResumeError
-from .._langgraph import tool_node
-from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes
+from .._langgraph import middleware, tool_node
+from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes, with_metadata
 from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
 from .._langgraph.versions import unsupported
 from .._options import Options
+from .._resume import reviews
 from .._resume.context import RunFindings
 from .._resume.skipping import tasks_to_skip
 from .._resume.task_answers import Task
 from .._resume.tracked_answer import TaskAncestry, TrackedAnswer
-from .._store.marks import load_handoff
+from .._store.marks import GRAPH, load_handoff
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import (
     NO_WRITES_YET,
@@ -36,12 +38,13 @@ from .._store.pending_writes import (
     id_of,
 )
 from .._store.put_writes import TaskEnd, amend, how_task_ended
-from .._store.records import ToolProgress, record_write
+from .._store.records import Marker, ToolProgress, record_write
 from .._untracked.restore import UntrackedValues
 from .answering import TaskListener, answer_is_returned
 from .asked_times import AskedTimesRecorder
 from .handoffs import Handoffs
 from .retries import Retries
+from .reviews import Reviewed, Reviews, TaskReview
 from .run import Run
 from .tool_calls import ToolCalls
 from .write_queue import Records, WriteQueue
@@ -78,6 +81,7 @@ class GraphRun:
         self._tasks: dict[str, Task] = {}  # the tasks of the current step that concern an answer
         self._tool_nodes = loop.find_tool_nodes()
         self._tool_calls: dict[str, ToolCalls] = {}  # by task id, for the current step
+        self._reviews: Reviews | None = None  # set in a resume of an agent
         self._failed_tasks: set[str] = set()
         self._has_started_a_step = False
 
@@ -156,6 +160,10 @@ class GraphRun:
         if not (self._has_moved_on or self._pinned):
             loop.keep_finished_tasks()
         loop.pass_breakpoint()
+        if self._tool_nodes and self.run.first.request.resumes:
+            root_task = self._ancestry[0] if self._ancestry else None
+            message = reviews.last_from_model(loop.read("messages"))
+            self._reviews = Reviews(self.run.thread_id, self.run.answers_so_far, root_task, message)
         answered_ids = self.run.admitted.answered_ids
         skips_waiting = self.run.options.skips_waiting_tasks
         may_skip = skips_waiting or self._loaded_step.correctable
@@ -178,14 +186,16 @@ class GraphRun:
         for task in tasks:
             if task.name in self._tool_nodes and not (task.writes or self._loop.is_call(task.id)):
                 self._prepare_tool_calls(RunningTask(task))
-            if task.retry_policy or task.id in stored.attempts:
-                self._retries.prepare(RunningTask(task), stored)
-        if new_step and self._parent and len(tasks) + len(self._skipped) > 1:
-            self._prepare_handoffs(list(map(RunningTask, tasks)))
 
         to_store = []
         if stored.asked or self.run.delivery.is_resumed_step:
             to_store = self._prepare_answers(map(RunningTask, tasks), new_step=new_step)
+        # These wrap a task, and so come after all that replaces its node.
+        for task in tasks:
+            if task.retry_policy or task.id in stored.attempts:
+                self._retries.prepare(RunningTask(task), stored)
+        if new_step and self._parent and len(tasks) + len(self._skipped) > 1:
+            self._prepare_handoffs(list(map(RunningTask, tasks)))
         if self.lock.releases_early and not self._loop.is_nested:
             self.lock.tasks_added(map(RunningTask, tasks))
         waits = new_step and self._has_moved_on and self.run.first.request.resumes
@@ -223,8 +233,44 @@ class GraphRun:
             return
         stored = None if step.finished(task.id) else step.tool_progress.get(task.id)
         progress = stored or ToolProgress(task.id, tool_node.messages_key(node))
-        self._tool_calls[task.id] = ToolCalls(task, progress, self.run)
-        task.run_tool_calls_with(self._tool_calls[task.id])
+        calls = ToolCalls(task, progress, self.run, functools.partial(self._review_of, task))
+        self._tool_calls[task.id] = calls
+        task.replace_node(lambda node: tool_node.with_runner(node, calls))
+
+    def _review_of(self, task: RunningTask, call: ToolCall) -> Reviewed | None:
+        message = self._reviews and reviews.last_from_model(self._loop.read("messages"))
+        return (
+            self._reviews.of(call, message, task.send_index) if self._reviews and message else None
+        )
+
+    def _keep_under_review(self, running: RunningTask, task: Task) -> TaskReview | None:
+        """Makes a task ask its stored review questions again, whatever the rules say by now.
+
+        A question that has no answer is let go if the step has had only approvals. That is how
+        "always allow" reaches the other waiting calls, as it does unwrapped.
+        """
+        node = self._loop.node(running.name)
+        calls = self._tool_calls.get(task.id)
+        if not (calls or middleware.middleware_in(node)):
+            return None
+        delivery = self.run.delivery
+        records = [r for r in delivery.records_for(task) if any(map(reviews.is_review, r.question))]
+        stored = [q for q in task.stored_questions if reviews.is_review(getattr(q, "value", None))]
+        if not (records or (stored and self.run.keeps_all_reviews)):
+            return None
+        answered = [Interrupt(record.question[0], record.id or "") for record in records]
+        review = TaskReview([*stored, *answered], records)
+        if calls:
+            if not tool_node.passes_calls_on(self._tool_nodes[running.name]):
+                raise unsupported("has a ToolNode in which a rejected call could run")
+            calls.review = review
+        elif questions := review.batched_questions:
+            message = reviews.last_from_model(self._loop.read("messages"))
+            delivery.note_message(records, message.id if message else None)
+            running.replace_node(
+                lambda node: middleware.with_questions_kept(node, questions, review.pop_has_asked)
+            )
+        return review
 
     def _prepare_handoffs(self, tasks: list[RunningTask]) -> None:
         loop = self._loop
@@ -286,7 +332,10 @@ class GraphRun:
         if calls := self._tool_calls.get(task.id):
             calls.answers = answers
             answers.askers = calls.askers
-        running.listen_to_questions(TaskListener(delivery, task, answers))
+        elif task.id in self._stored_step.one_of_many.values() and self.run.options.protect_answers:
+            raise cast(ResumeError, self.run.error_for(RunFindings(calls_would_repeat=True)))
+        review = self._keep_under_review(running, task)
+        running.listen_to_questions(TaskListener(delivery, task, answers, review))
         if may_get_an_answer and len(ancestry) == 1:
             running.listen_to_unhooked_calls(self._answer_unhooked_call)
         return [reply.tracked for reply in answers.replies if reply.tracked]
@@ -384,6 +433,10 @@ class GraphRun:
             if is_asked_in(ns, id_of(question), loop.calls_answered(id)):
                 question.id = delivery.id_for(task, question)
 
+        if tool_node.paused_in_one_of_many_calls():
+            marker = Marker("one_of_many", dict.fromkeys(map(id_of, questions), id))
+            self._queue.add_records([record_write(loop.write_config, marker)])
+
         if not loop.is_nested:
             self.run.shows(map(id_of, questions))
             stored = None if self._has_moved_on else self._stored_step
@@ -399,6 +452,8 @@ class GraphRun:
     def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
         if not self._untracked.is_idle:
             checkpoint.update(self._untracked.for_checkpoint(checkpoint))
+        if not self._loop.is_nested:
+            args = with_metadata(args, {GRAPH: self.run.fingerprint})
         delivery = self.run.delivery
         if not delivery.is_resumed_step:
             return self._queue.add_checkpoint(args, None)
@@ -452,7 +507,8 @@ class GraphRun:
     # The graph ends
 
     def on_end(self, how: GraphEnd) -> None:
-        if how != "failed":
+        was_cut_off = how in ("failed", "stopped")
+        if not was_cut_off:
             self.lock.check_not_stopped()
         # LangGraph stores nothing for a task whose subgraph reaches a breakpoint. If the task had
         # raised on an answer that has now been corrected, the thread would still look failed.
@@ -461,7 +517,7 @@ class GraphRun:
                 self._unchanged_tasks.discard(task)
                 self._hooks.clear_error(task)
         # When a subgraph is cancelled, LangGraph stores nothing for the subgraph's tasks.
-        for task in list(self._tool_calls) if how == "failed" else ():
+        for task in list(self._tool_calls) if was_cut_off else ():
             if records := self._records_before(task, [(lg.ERROR, None)]):
                 self._queue.add_records(records)
         if self._loop.is_nested:

@@ -17,14 +17,16 @@ If the table refuses in step 2, the run raises before any node starts or anythin
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterable
 
 from .._errors import ResumeError, StaleResumeError, error_for
 from .._langgraph.hooks import GraphEnd
 from .._langgraph.loop import Loop
-from .._names import CONF
+from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
 from .._options import Options
+from .._resume import reviews
 from .._resume.context import RunFindings
 from .._resume.delivery import ChangedQuestion, Delivery
 from .._resume.history import History
@@ -36,7 +38,7 @@ from .._resume.thread_facts import lost_a_node
 from .._store.checkpoint_ids import id_after
 from .._store.digest import Reload
 from .._store.pending_writes import PendingWrites
-from .._store.records import Breakpoint, Marker, Record, record_write
+from .._store.records import Answer, Breakpoint, Marker, Record, record_write
 from .admission import Admission, Admitted
 from .start import FirstRead
 from .write_queue import WriteQueue
@@ -55,6 +57,7 @@ class Run:
         head = first.history.head
         self.thread_id = str(head.config[CONF]["thread_id"]) if head else loop.thread_id
         self.delivery = Delivery(self.matcher)
+        self._resumed_delivery = self.delivery  # it stays when the run moves on
         self.admitted = Admitted()
         self.a_task_has_failed = False
         self._loop = loop
@@ -99,6 +102,7 @@ class Run:
         self.admitted = result
         if loop.checkpoint["id"] == loaded_id:
             self.delivery = Delivery(self.matcher, history.step, loop.write_config, result.accepted)
+            self._resumed_delivery = self.delivery
         return True
 
     def enter_subgraph(self, loop: Loop, step: PendingWrites) -> None:
@@ -137,6 +141,27 @@ class Run:
 
     # What the graphs of the run tell each other
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self._loop.fingerprint
+
+    def answers_so_far(self) -> list[Answer]:
+        """Those of the resumed step, and of a review just before that step."""
+        resumed = self._resumed_delivery
+        own = (
+            resumed.records()
+            if resumed.is_resumed_step
+            else self.first.history.step.answers.values()
+        )
+        return [*self.first.earlier_reviews, *own]
+
+    @functools.cached_property
+    def keeps_all_reviews(self) -> bool:
+        """Whether someone has said no, so that no waiting call may run without its own answer."""
+        if self._loop.config[CONF].get(CONFIG_KEY_FOR_MESSAGE):
+            return True
+        return not all(reviews.approves_all(r.value) for r in self._resumed_delivery.records())
+
     def saw_checkpoint(self, id: str) -> None:
         self._newest_checkpoint_id = max(self._newest_checkpoint_id, id)
 
@@ -169,13 +194,16 @@ class Run:
     def end(self, how: GraphEnd, queue: WriteQueue, *, has_moved_on: bool) -> None:
         """Store why the run stops, and raise if an answer has found no question.
 
-        In the store, a breakpoint, the recursion limit and a crash all leave a checkpoint with work
-        to do. `recover` must continue only the last, so the other two get a record.
+        In the store, a breakpoint, the recursion limit, a user's Stop and a crash all leave a
+        checkpoint with work to do. `recover` is for the last, so the others get a record.
 
         Args:
             has_moved_on: The run has made a checkpoint since the one that it loaded.
         """
         delivery = self.delivery
+        if how == "stopped" and not self._loop.has_paused_task:
+            self._store_record(Marker("stopped", {}), queue)
+        how = "failed" if how == "stopped" else how
         if how == "failed":
             self._shows_nothing()
             if missed := delivery.run_failed():

@@ -6,7 +6,7 @@ LangGraph's `_first`, which is a plain function even in an async run.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -29,6 +29,7 @@ from .._reads.through_saver import (
     head_config,
     read_all_subgraphs,
     read_history,
+    read_last_review,
     read_subgraphs,
 )
 from .._resume.context import UNKNOWN_SENDER, Sender
@@ -39,6 +40,7 @@ from .._store.digest import Reload
 from .._store.metadata import kept_metadata, metadata_after, user_metadata
 from .._store.paused_step import PausedStep
 from .._store.pending_writes import PendingWrites
+from .._store.records import Answer
 from .run_lock import NO_LOCK, HeldRunLock, RunLock, calling_lock, wait_as_new_input
 from .shown import Shown
 
@@ -59,6 +61,8 @@ class FirstRead(NamedTuple):
     """The subgraphs that the tasks of `paused` have started."""
     unfinished_answer: CheckpointTuple | None = None
     """For new input: the checkpoint of an answer from which work is left."""
+    earlier_reviews: Sequence[Answer] = ()
+    """For an agent that is between a batched review and its tools: the answers to that review."""
     kept_metadata: Mapping[str, Any] = {}
     """The thread's own keys that the caller does not pass. New checkpoints get them."""
     change_metadata: io.Op[None] | None = None
@@ -100,6 +104,8 @@ def first_read(
         return first._replace(unfinished_answer=answered)
 
     first = _with_metadata(first, inner, config)
+    if saved and loop.find_tool_nodes():
+        first = first._replace(earlier_reviews=(yield from read_last_review(inner, config, saved)))
     named = yield from _read_named_checkpoint(inner, config, history)
     is_inside_latest = loop.pinned_inside and not history.superseded
     if named and is_inside_latest and (yield from _continues_an_edit(inner, named, request)):
@@ -169,9 +175,9 @@ def _take_lock(
     locks: Locks | None,
     shown: Shown,
 ) -> io.Op[tuple[RunLock, WaitingResume | None]]:
-    if handed_over := config[CONF].get(CONFIG_KEY_LEASE):
-        # `recover` holds the lock already. It passes the lease in a list, which this run empties.
-        return HeldRunLock(loop, handed_over.pop(), shown.run_id), None
+    handover = config[CONF].get(CONFIG_KEY_LEASE)
+    if handed_over := handover and handover.take():
+        return HeldRunLock(loop, handed_over, shown.run_id), None
     if locks is None:
         return NO_LOCK, None
 
@@ -187,7 +193,8 @@ def _take_lock(
 
     def may_stop_a_stream() -> io.Op[bool]:
         """Not for input that would then be refused."""
-        latest = options.guards_new_input and (yield from io.get(inner, config_at(config, None)))
+        is_guarded = options.guards_new_input and not loop.closes_dangling_calls
+        latest = is_guarded and (yield from io.get(inner, config_at(config, None)))
         return not (latest and (yield from has_question_or_approved_work(inner, config, latest)))
 
     yield from wait_as_new_input(lease, options.lock_timeout, shown.last_run_id, may_stop_a_stream)

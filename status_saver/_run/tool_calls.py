@@ -11,6 +11,10 @@ whichever call asks first gets the first answer. Here the task remembers its cal
 
 The record is stored when the task pauses or fails. A crash before that runs the calls again, under
 the same idempotency keys.
+
+A call may also be retried within its task, by `with_retry` or by a middleware. If the task has had
+a question, the retry continues the failed attempt: it gets the same answers, and its subgraphs go
+on from their checkpoints. Otherwise it starts afresh, as it does unwrapped.
 """
 
 from __future__ import annotations
@@ -24,18 +28,20 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from langchain_core.messages import ToolCall
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Interrupt, interrupt
 
 from .._langgraph.finishing import wait_despite_cancellation
+from .._langgraph.middleware import Middleware
 from .._langgraph.tasks import RunningTask
 from .._resume.task_answers import ANY_QUESTION, TaskAnswers
 from .._store.pending_writes import id_of
 from .._store.records import ToolProgress
+from .answering import acting_on, current_call
+from .reviews import LastDefence, Reviewed, TaskReview
 from .run import Run
 
-current_call: contextvars.ContextVar[str | None] = contextvars.ContextVar("call", default=None)
-"""The key of the tool call that is running."""
+_SUBGRAPHS = "subgraph_counter"
 
 
 class ToolCalls:
@@ -46,9 +52,14 @@ class ToolCalls:
         task: RunningTask,
         stored: ToolProgress,
         run: Run,
+        review_of: Callable[[ToolCall], Reviewed | None],
     ) -> None:
+        """`review_of` finds the batched review that a call has had in an earlier step."""
+        self.review: TaskReview | None = None  # set if the task has a per-call question
+        self._review_of = review_of
+        self._has_fresh_retry = False
         self.askers = dict(stored.askers)
-        self.answers: TaskAnswers | None = None  # set if the task has any
+        self.answers: TaskAnswers | None = None  # set if the task has asked in an earlier run
         self._task = task
         self._stored = stored
         self._run = run
@@ -59,6 +70,7 @@ class ToolCalls:
         self._has_own_counters = False
         # Of the current attempt.
         self._keys: dict[int, str] = {}  # by `id(call)`, in the order of the calls
+        self._calls: dict[str, ToolCall] = {}  # by key
         self._draws: collections.Counter[str] = collections.Counter()
         self._jobs: dict[str, asyncio.Future[None]] = {}  # in an async run
         self._on_threads: set[str] = set()
@@ -73,14 +85,19 @@ class ToolCalls:
             now = self._stored._replace(
                 results=dict(self._results), askers=askers, numbers=dict(self._numbers)
             )
-        is_needed = now.results or (len(self._keys) > 1 and (now.askers or now.numbers))
+        needs_own_numbers = len(self._keys) > 1 or self._has_fresh_retry
+        is_needed = now.results or (needs_own_numbers and (now.askers or now.numbers))
         return now if is_needed else None
 
     def begin(self, calls: Sequence[ToolCall]) -> None:
+        for key in self._calls:  # this is not the first attempt
+            self._prepare_retry(key)
         self._keys = dict(zip(map(id, calls), _keys_of(calls), strict=True))
-        self._draws.clear()
+        self._calls = dict(zip(self._keys.values(), calls, strict=True))
         self._jobs = {}
-        if len(calls) > 1 and not self._has_own_counters:
+        if self.review:
+            self.review.pop_has_asked()
+        if not self._has_own_counters:
             self._has_own_counters = True
             self._task.wrap_counters(self._draw)
         # In a context of its own, or the other calls would inherit a `get_answer()`.
@@ -122,6 +139,47 @@ class ToolCalls:
             raise error
         return self._results[key]
 
+    def execute(self, request: Any, tool: Callable[[Any], Any]) -> Any:
+        guard = self._guard_for(request.tool_call)
+        with self._may_be_retried():
+            return guard.wrap_tool_call(request, tool) if guard else tool(request)
+
+    async def aexecute(self, request: Any, tool: Callable[[Any], Awaitable[Any]]) -> Any:
+        guard = self._guard_for(request.tool_call)
+        with self._may_be_retried():
+            return await (guard.awrap_tool_call(request, tool) if guard else tool(request))
+
+    def _guard_for(self, now: ToolCall) -> Middleware | None:
+        """What must still stand between a call and its tool. See `reviews.py`."""
+        made = self._calls.get(current_call.get() or "", now)
+        if stand_in := self.review and self.review.stand_in_for(made):
+            return stand_in
+        reviewed = self._review_of(made)
+        own_decision = self.review.decision_on(made) if self.review else None
+        decision = own_decision or (reviewed and reviewed.decision)
+        return LastDefence.if_needed(decision, made, now) if decision else None
+
+    @contextlib.contextmanager
+    def _may_be_retried(self) -> Iterator[None]:
+        try:
+            yield
+        except GraphBubbleUp:
+            raise
+        except Exception:
+            self._prepare_retry(current_call.get() or "", counters=[_SUBGRAPHS])
+            raise
+
+    def _prepare_retry(
+        self, key: str, counters: Sequence[str] = (_SUBGRAPHS, "call_counter")
+    ) -> None:
+        if self.answers:
+            self.answers.retry(key)
+        with self._mutex:
+            for name in (f"{counter} {key}" for counter in counters):
+                if self._draws.pop(name, 0) and not (self.answers or self._asked):
+                    self._numbers.setdefault(f"{name} failed", []).extend(self._numbers.pop(name))
+                    self._has_fresh_retry = True
+
     async def _stop_jobs(self) -> None:
         """A tool on a thread pays in any case. If another node has failed, wait for its result."""
         for key, job in self._jobs.items():
@@ -135,8 +193,10 @@ class ToolCalls:
     @contextlib.contextmanager
     def _running(self, key: str) -> Iterator[None]:
         token = current_call.set(key)
+        reviewed = self._review_of(self._calls[key])
         try:
-            yield
+            with acting_on(self._task.ns, reviewed and reviewed.record):
+                yield
         except GraphInterrupt as pause:
             self._asked += [(question, key) for question in pause.args[0]]
             raise

@@ -25,6 +25,20 @@ def cancelled_checkpoint_id(saved: CheckpointTuple) -> str | None:
     return cast("str | None", saved.metadata.get(CANCELLED))
 
 
+# Which graph runs a thread
+
+GRAPH = f"{MARK}:graph:1"
+"""A metadata key of each top-level checkpoint that a run makes, for the graph's fingerprint."""
+
+
+def without_graph(saved: CheckpointTuple) -> CheckpointTuple:
+    """The checkpoint as the app is shown it."""
+    if GRAPH not in saved.metadata:
+        return saved
+    metadata: Any = {key: value for key, value in saved.metadata.items() if key != GRAPH}
+    return saved._replace(metadata=metadata)
+
+
 # Question ids that depend on the question's value (see `_resume/matching.py`). Such an id has the
 # 32 hex digits of LangGraph's ids:
 #

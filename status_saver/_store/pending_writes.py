@@ -113,6 +113,8 @@ class PendingWrites:
         self.breakpoint: Breakpoint | None = None
         self.out_of_steps = False
         self.given_up = False
+        self.was_stopped = False
+        self.one_of_many: dict[str, str] = {}
         self.carried: dict[str, str] = {}  # see `Marker`
         self.reworded: dict[str, str] = {}
         self.abandoned: set[str] = set()
@@ -285,6 +287,10 @@ class PendingWrites:
             self.out_of_steps = True
         elif record.kind == "given_up":
             self.given_up = True
+        elif record.kind == "stopped":
+            self.was_stopped = True
+        elif record.kind == "one_of_many":
+            self.one_of_many.update(record.tasks)
 
     def _find_open_questions(self) -> None:
         """Rule 2."""

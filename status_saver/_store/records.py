@@ -96,6 +96,8 @@ class Answer(NamedTuple):
     """The fingerprint of the graph that took the answer."""
     command: str | None = None
     """The digest of the `update` and `goto` that came with the answer."""
+    message: str | None = None
+    """For the review of an agent's tool calls: the id of the model's message that made them."""
 
     @property
     def is_active(self) -> bool:
@@ -169,9 +171,13 @@ class Marker(NamedTuple):
     varies         These questions have changed only in a part that their key leaves out.
     out_of_steps   A run reached its recursion limit here, which otherwise looks like a crash.
     given_up       `update_state(..., as_node=END)` made this checkpoint, to give up a step.
+    stopped        The caller cancelled the run here, or closed its stream.
+    one_of_many    One of several calls of a `ToolNode` that we cannot reach asked these questions.
     """
 
-    kind: Literal["carried", "reworded", "varies", "out_of_steps", "given_up"]
+    kind: Literal[
+        "carried", "reworded", "varies", "out_of_steps", "given_up", "stopped", "one_of_many"
+    ]
     tasks: Mapping[str, str]
     """The task of each question that the marker is about, by question id."""
 
@@ -240,6 +246,7 @@ OPTIONAL_ANSWER_KEYS = {
     "missed": "missed",
     "graph": "graph",
     "command": "command",
+    "message": "message",
 }
 # Always stored: the question that an answer may follow to a new id, or `()` once it has a task.
 FOLLOWS_KEY = "expects"

@@ -1,11 +1,5 @@
-"""Approvals in a chat with an agent. This needs the extra `agents`."""
+"""A user's message to an agent whose thread may be waiting, stopped or failed."""
 
-try:
-    from ._review import ReviewMiddleware
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"status_saver.agents needs LangChain: pip install 'status-saver[agents]'. ({error})"
-    ) from error
-from ._send import asend_message, send_message
+from ._send import asend_message, astream_message, send_message, stream_message
 
-__all__ = ["ReviewMiddleware", "asend_message", "send_message"]
+__all__ = ["asend_message", "astream_message", "send_message", "stream_message"]

@@ -15,6 +15,8 @@ from langchain_core.messages import (
 )
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
+from .._resume.reviews import action_requests
+
 Call = ToolCall | InvalidToolCall
 
 _REJECT = {"type": "reject", "message": "The user sent a new message instead of approving this."}
@@ -24,18 +26,6 @@ _CLOSED = (
 )
 
 
-def action_requests(question: Any) -> Sequence[Mapping[str, Any]]:
-    """The calls that one question of LangChain's middleware is about, in its batched mode."""
-    is_review = isinstance(question, Mapping) and "review_configs" in question
-    return question.get("action_requests", ()) if is_review else ()
-
-
-def is_review(question: Any) -> bool:
-    """Whether LangChain's middleware has asked the question, in either of its modes."""
-    is_per_call = isinstance(question, Mapping) and question.get("type") == "tool_approval"
-    return is_per_call or bool(action_requests(question))
-
-
 def rejection_of_review(question: Mapping[str, Any]) -> dict[str, Any] | None:
     """None if the question shows that the app does not allow that decision."""
     if not action_requests(question):
@@ -43,11 +33,6 @@ def rejection_of_review(question: Mapping[str, Any]) -> dict[str, Any] | None:
     if all("reject" in review["allowed_decisions"] for review in question["review_configs"]):
         return {"decisions": [dict(_REJECT) for _ in action_requests(question)]}
     return None
-
-
-def last_calls(messages: Sequence[Any]) -> list[ToolCall]:
-    from_model = (message for message in reversed(messages) if isinstance(message, AIMessage))
-    return next((message.tool_calls for message in from_model), [])
 
 
 def lacks_replies(messages: Sequence[Any]) -> bool:

@@ -4,7 +4,7 @@ It takes the thread's lock, reads the thread and makes the first move that appli
 
     The thread                                   The move
     has open questions that we may reject        answer them with a rejection
-    has approved work left                       finish that work
+    has approved work left, and the caller asks  finish that work
     has a step that must not continue            cancel, which keeps the finished calls' results
     is at rest                                   reply to any call that lacks a reply, and send
 
@@ -13,8 +13,9 @@ The first two moves stop before the model. So only the last move calls the model
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage
@@ -25,18 +26,18 @@ from langgraph.types import Command, Interrupt
 from .. import _io as io
 from .._edit.cancel import cancel
 from .._errors import NotAllowedError
-from .._locks.base import Lock, Need
-from .._locks.lease import LockLease
-from .._locks.waiting import then_release
-from .._names import CONF, CONFIG_KEY_LEASE
+from .._locks.base import Need
+from .._locks.waiting import Handover
+from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
 from .._reads.ancestors import Ancestors
 from .._reads.through_saver import find_unfinished_answer, head_config
+from .._resume import reviews
 from .._resume.unfinished import only_model_call_is_left
 from .._run.run_lock import wait_as_new_input
 from .._run.shown import last_run_id
 from .._saver import StatusSaver
 from .._store.digest import same
-from .._store.metadata import user_metadata
+from .._store.metadata import kept_metadata, user_metadata
 from .._store.next_tasks import tasks_by_id
 from .._store.pending_writes import PendingWrites
 from . import _conversation as conversation
@@ -47,6 +48,8 @@ logger = logging.getLogger("status_saver")
 
 _MOST_REJECTIONS = 10  # a tool or a subagent may ask again for ever
 _MOST_MOVES = 50
+_NEED = Need(may_start_thread=True)
+_FOR_EVERY_RUN = ("context", "durability", "interrupt_after")  # other keywords shape the output
 
 
 def send_message(
@@ -55,7 +58,7 @@ def send_message(
     message: str | BaseMessage,
     rejection: Callable[[Interrupt], Any] | Any = None,
     *,
-    finish_approved: bool = True,
+    finish_approved: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Send a user's message to a thread in any state, and return what `agent.invoke` returns.
@@ -65,8 +68,8 @@ def send_message(
     Args:
         rejection: For a tool that asks by itself: the answer that means no, or a function that
             makes that answer from the `Interrupt`. Without it, the question is cancelled.
-        finish_approved: Approved calls that have no result run first. If one of them raises, the
-            message is not sent. False closes such calls instead.
+        finish_approved: Approved calls that have no result run first, instead of being closed. If
+            one of them raises, the message is not sent.
         kwargs: These go to `agent.invoke`, as `context` does.
     """
     return io.run(_Sending(agent, config, message, rejection, finish_approved, kwargs).send())
@@ -78,7 +81,7 @@ async def asend_message(
     message: str | BaseMessage,
     rejection: Callable[[Interrupt], Any] | Any = None,
     *,
-    finish_approved: bool = True,
+    finish_approved: bool = False,
     **kwargs: Any,
 ) -> Any:
     """`send_message`, for `await`."""
@@ -86,8 +89,62 @@ async def asend_message(
     return await io.arun(sending.send())
 
 
-class _Sent(NamedTuple):
-    result: Any
+def stream_message(
+    agent: Agent,
+    config: RunnableConfig,
+    message: str | BaseMessage,
+    rejection: Callable[[Interrupt], Any] | Any = None,
+    *,
+    finish_approved: bool = False,
+    **kwargs: Any,
+) -> Generator[Any, None, None]:
+    """`send_message`, but it yields what `agent.stream` yields for the new turn.
+
+    Nothing is sent until the first chunk is asked for. Closing the generator frees the thread.
+    """
+    sending = _Sending(agent, config, message, rejection, finish_approved, kwargs)
+
+    def chunks() -> Generator[Any, None, None]:
+        input, turn_config, held = io.run(sending.prepare())
+        try:
+            yield from agent.stream(input, turn_config, **kwargs)
+        finally:
+            io.run(held.release_unless_taken())
+
+    return chunks()
+
+
+def astream_message(
+    agent: Agent,
+    config: RunnableConfig,
+    message: str | BaseMessage,
+    rejection: Callable[[Interrupt], Any] | Any = None,
+    *,
+    finish_approved: bool = False,
+    **kwargs: Any,
+) -> AsyncGenerator[Any, None]:
+    """`stream_message`, for `async for`."""
+    sending = _Sending(agent, config, message, rejection, finish_approved, kwargs)
+
+    async def chunks() -> AsyncGenerator[Any, None]:
+        input, turn_config, held = await io.arun(sending.prepare())
+        try:
+            stream: Any = agent.astream(input, turn_config, **kwargs)
+            async with contextlib.aclosing(stream):
+                async for chunk in stream:
+                    yield chunk
+        finally:
+            await io.arun(held.release_unless_taken())
+
+    return chunks()
+
+
+class _Turn(NamedTuple):
+    """The run that sends the message. Its config passes on the lock that `held` has."""
+
+    input: Any
+    config: RunnableConfig
+    held: Handover
 
 
 class _Sending:
@@ -116,6 +173,7 @@ class _Sending:
         self._saver = saver
         self._head = head_config(config)
         self._config: RunnableConfig = {**config, **self._head}
+        self._passed_metadata = config.get("metadata") or {}
         self._message = HumanMessage(message) if isinstance(message, str) else message
         self._rejection = rejection
         self._finishes_approved = finish_approved
@@ -123,28 +181,39 @@ class _Sending:
         self._rejections_left = _MOST_REJECTIONS
 
     def send(self) -> io.Op[Any]:
+        input, config, held = yield from self.prepare()
+        try:
+            return (yield from self._invoke(input, config, self._kwargs))
+        finally:
+            yield from held.release_unless_taken()
+
+    def prepare(self) -> io.Op[_Turn]:
+        """Make all the moves but the last."""
+        locks = self._saver._locks
         for _ in range(_MOST_MOVES):
-            if sent := (yield from self._move_under_lock()):
-                return sent.result
-        raise RuntimeError("The thread does not come to rest, and the message was not sent.")
+            lease = (yield from locks.lease(self._head, _NEED)) if locks else None
+            held = Handover(lease)
+            turn = None
+            try:
+                if lease:
+                    timeout = self._saver._options.lock_timeout
+                    yield from wait_as_new_input(lease, timeout, last_run_id(lease.thread_id))
+                if turn := (yield from self._move(held)):
+                    return turn
+            finally:
+                if turn is None:
+                    yield from held.release_unless_taken()
+        raise RuntimeError(
+            f"The message was not sent, because thread {self._head[CONF]['thread_id']!r} kept "
+            f"asking or running while its open calls were being closed. Cancel the thread, and "
+            f"send the message again."
+        )
 
-    def _move_under_lock(self) -> io.Op[_Sent | None]:
-        if self._saver._locks is None:
-            return (yield from self._move(None))
-        lease = yield from self._saver._locks.lease(self._head, Need(may_start_thread=True))
-
-        def take_and_move() -> io.Op[_Sent | None]:
-            timeout = self._saver._options.lock_timeout
-            yield from wait_as_new_input(lease, timeout, last_run_id(lease.thread_id))
-            return (yield from self._move(lease))
-
-        return (yield from then_release(lease, take_and_move()))
-
-    def _move(self, lease: LockLease | None) -> io.Op[_Sent | None]:
+    def _move(self, held: Handover) -> io.Op[_Turn | None]:
         inner = self._saver.inner
         saved = yield from io.get(inner, self._head)
         if saved is None:
-            return _Sent((yield from self._invoke({self._key: [self._message]}, lease)))
+            return _Turn({self._key: [self._message]}, held.config(self._config), held)
         state = yield from io.call(self._agent.get_state, self._agent.aget_state, self._head)
         messages = state.values.get(self._key, [])
         step = PendingWrites(saved.pending_writes)
@@ -152,15 +221,15 @@ class _Sending:
         may_run = self._finishes_approved or not has_approved_work
 
         if may_run and (rejections := self._rejections(step)):
-            yield from self._reject(rejections, saved, lease)
+            yield from self._reject(rejections, saved, held)
         elif may_run and has_approved_work:
-            yield from self._run_tools(None, saved, lease)
+            yield from self._run_tools(None, saved, held)
         elif tasks_by_id(saved, step) and (step.output or has_approved_work):
             as_it_was: RunnableConfig = {
                 **self._config,
                 "metadata": self._metadata_before_message(saved),
             }
-            yield from cancel(inner, as_it_was, None, lease.lock if lease else Lock(None))
+            yield from cancel(inner, as_it_was, None, held.lock)
         else:
             so_far = yield from results_by_call(inner, self._head, saved)
             repairs = conversation.repairs(
@@ -169,7 +238,9 @@ class _Sending:
                     call, so_far.get(call["id"]) or so_far.get(None, ())
                 ),
             )
-            return _Sent((yield from self._invoke({self._key: [*repairs, self._message]}, lease)))
+            metadata = {**kept_metadata(saved.metadata, self._config), **self._passed_metadata}
+            config = held.config({**self._config, "metadata": metadata})
+            return _Turn({self._key: [*repairs, self._message]}, config, held)
         return None
 
     def _has_approved_work(
@@ -184,7 +255,7 @@ class _Sending:
         raised_on_no = {
             task
             for id, question in step.correctable.items()
-            if conversation.action_requests(question.interrupt.value)
+            if reviews.action_requests(question.interrupt.value)
             or same(step.answer_to[id].value, self._rejection_of(question.interrupt))
             for task in question.listed_by
         }
@@ -201,6 +272,7 @@ class _Sending:
         gates = self._agent.interrupt_before_nodes
         next_nodes = (task.name for task in tasks_by_id(saved, step).values())
         is_at_gate = gates == "*" or any(node in gates for node in next_nodes)
+        is_at_gate |= step.breakpoint is not None and step.breakpoint.lost_answer
         if is_at_gate or not conversation.lacks_replies(messages):
             return False
         inner = self._saver.inner
@@ -218,17 +290,17 @@ class _Sending:
         return {id: answer for id, answer in answers.items() if answer is not None}
 
     def _rejection_of(self, question: Interrupt) -> Any:
-        if conversation.is_review(question.value):
+        if reviews.is_review(question.value):
             return conversation.rejection_of_review(question.value)
         return self._rejection(question) if callable(self._rejection) else self._rejection
 
     def _reject(
-        self, rejections: dict[str, Any], saved: CheckpointTuple, lease: LockLease | None
+        self, rejections: dict[str, Any], saved: CheckpointTuple, held: Handover
     ) -> io.Op[None]:
         """Whatever comes of this, the next move goes by what the store then shows."""
         self._rejections_left -= 1
         try:
-            yield from self._run_tools(Command(resume=rejections), saved, lease)
+            yield from self._run_tools(Command(resume=rejections), saved, held)
         except NotAllowedError:  # a requester may not answer, but may withdraw the request
             self._rejections_left = 0
         except Exception as error:
@@ -236,29 +308,23 @@ class _Sending:
             logger.warning("Thread %r: a rejection ended in %s.", thread_id, type(error).__name__)
 
     def _run_tools(
-        self, input: Command[Any] | None, saved: CheckpointTuple, lease: LockLease | None
+        self, input: Command[Any] | None, saved: CheckpointTuple, held: Handover
     ) -> io.Op[Any]:
         breakpoints = self._kwargs.get("interrupt_before") or self._agent.interrupt_before_nodes
         stops = "*" if breakpoints == "*" else [*breakpoints, *stops_before_model(self._agent)]
-        metadata = self._metadata_before_message(saved)
-        return self._invoke(input, lease, metadata, interrupt_before=stops)
+        config: RunnableConfig = {
+            **self._config,
+            "configurable": {**self._head[CONF], CONFIG_KEY_FOR_MESSAGE: True},
+            "metadata": self._metadata_before_message(saved),
+        }
+        kwargs = {key: value for key, value in self._kwargs.items() if key in _FOR_EVERY_RUN}
+        return self._invoke(input, held.config(config), {**kwargs, "interrupt_before": stops})
 
     def _metadata_before_message(self, saved: CheckpointTuple) -> dict[str, Any]:
         """The open questions stay those of the last request, with its requester and its team."""
-        return {**self._config.get("metadata", {}), **user_metadata(saved)}
+        return {**self._passed_metadata, **user_metadata(saved)}
 
-    def _invoke(
-        self,
-        input: Any,
-        lease: LockLease | None,
-        metadata: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> io.Op[Any]:
-        handover = {CONFIG_KEY_LEASE: [lease]} if lease else {}
-        config: RunnableConfig = {**self._config, "configurable": self._head[CONF] | handover}
-        if metadata is not None:
-            config["metadata"] = metadata
-        kwargs = {**self._kwargs, **kwargs}
+    def _invoke(self, input: Any, config: RunnableConfig, kwargs: Mapping[str, Any]) -> io.Op[Any]:
         return io.call(
             lambda: self._agent.invoke(input, config, **kwargs),
             lambda: self._agent.ainvoke(input, config, **kwargs),

@@ -38,6 +38,7 @@ def deep_agent(app, options, **amounts):
     @tool
     def wire(amount: int) -> str:
         """Send money."""
+        assert get_answer().key == f"{get_answer().key[:32]}-{get_answer().key[33]}-{amount}"
         paid.append(amount)
         return "sent"
 
@@ -75,10 +76,23 @@ def test_each_subagent_gets_its_own_answers_once(app, options):
     ]
 
 
-def test_a_message_leaves_a_subagents_question_and_cancel_ends_it(app):
+def test_a_message_withdraws_a_subagents_question_and_a_late_click_is_refused(app):
+    g, paid = deep_agent(app, {}, rent=[[10]])
+    id = waiting(app)[10]
+    assert_valid(g.invoke({"messages": [("user", "No, leave it.")]})["messages"])
+    assert g.refused(StaleResumeError, Command(resume={id: YES})).reason == "question_changed"
+    assert (app.status().state, paid) == ("done", [])
+
+
+def test_a_message_that_would_lose_the_result_of_a_payment_is_refused(app):
+    g, _ = deep_agent(app, {}, rent=[[10]], power=[[20]])
+    g.resume({waiting(app)[10]: YES})
+    g.refused(ThreadWaitingError, {"messages": [("user", "any news?")]}, match="send_message")
+
+
+def test_cancel_ends_a_subagents_question(app):
     g, paid = deep_agent(app, ALL_OPTIONS, rent=[[10]])
     id = waiting(app)[10]
-    g.refused(ThreadWaitingError, {"messages": [("user", "any news?")]})
     app.call(g.graph.checkpointer, "cancel", app.status().config)
     assert g.refused(StaleResumeError, Command(resume={id: YES})).reason == "cancelled"
     assert ([m.type for m in g.state().values["messages"]], paid) == (["human", "ai"], [])
@@ -111,9 +125,9 @@ def test_a_deep_agents_reviewed_tool_has_a_key(app):
         keys.append(get_answer().key)
         return "sent"
 
-    review = agents.ReviewMiddleware(interrupt_on={"wire": True})
     model = Scripted(turns=[[10]])
-    g = Graph(app, create_deep_agent(model, [wire], middleware=[review], checkpointer=app.saver()))
+    agent = create_deep_agent(model, [wire], interrupt_on={"wire": True}, checkpointer=app.saver())
+    g = Graph(app, agent)
     app.call(agents, "send_message", g.graph, config(), "pay")
     g.resume({waiting(app)[10]: YES})
     assert keys == [f"{app.answers()[0].key}-0-10"]

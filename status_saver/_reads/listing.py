@@ -1,4 +1,4 @@
-"""A saver's listing, without the pages that hold claims. An app must see only its checkpoints.
+"""A saver's listing as the app is shown it: without our metadata, and the pages that hold claims.
 
 The saver counts pages towards `limit`. If pages have cut a listing short, we list again with a
 higher limit, and leave out the checkpoints that the caller has had.
@@ -13,6 +13,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from .._names import CONF
 from .._store.claims import is_page
+from .._store.marks import without_graph
 
 
 class _Progress:
@@ -25,7 +26,7 @@ class _Progress:
         """The `limit` of each listing to make."""
         limit = self._limit
         yield limit
-        while limit and self._listed >= limit and len(self._had) != self._limit:
+        while limit and self._listed >= limit and len(self._had) < (self._limit or 0):
             self._listed = 0
             limit *= 4
             yield limit
@@ -42,15 +43,15 @@ class _Progress:
         return is_wanted
 
 
-def without_claims(
+def as_shown(
     listing: Callable[..., Iterator[CheckpointTuple]], limit: int | None
 ) -> Iterator[CheckpointTuple]:
     progress = _Progress(limit)
     for each in progress.limits():
-        yield from filter(progress.takes, listing(limit=each))
+        yield from map(without_graph, filter(progress.takes, listing(limit=each)))
 
 
-async def awithout_claims(
+async def aas_shown(
     listing: Callable[..., AsyncIterator[CheckpointTuple]], limit: int | None
 ) -> AsyncIterator[CheckpointTuple]:
     progress = _Progress(limit)
@@ -61,4 +62,4 @@ async def awithout_claims(
                 stack.push_async_callback(close)  # a SQL saver holds its mutex while it lists
             async for saved in checkpoints:
                 if progress.takes(saved):
-                    yield saved
+                    yield without_graph(saved)
