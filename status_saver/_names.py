@@ -51,6 +51,7 @@ CONFIG_KEY_LEASE = "__pregel_status_saver_lease"
 PREGEL_PACKAGE = "langgraph.pregel."
 LOOP_MODULE = "langgraph.pregel._loop"
 GRAPH_MODULE = "langgraph.pregel.main"
+REMOTE_MODULE = "langgraph.pregel.remote"
 RUN_FRAMES = frozenset({"__enter__", "__aenter__"})
 INVOKE_FRAMES = frozenset({"invoke", "ainvoke"})
 STATE_FRAMES = frozenset({"get_state", "aget_state", "get_state_history", "aget_state_history"})

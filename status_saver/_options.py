@@ -94,6 +94,10 @@ class Options:
         """Whether new input may be refused."""
         return self.protect_pauses or self.protect_answers
 
+    @property
+    def protects_questions(self) -> bool:
+        return self.guards_new_input or self.match_questions is not False or bool(self.require_ids)
+
     def with_arguments(self, restore: object, allow_missing: object, **keywords: object) -> Options:
         """These options, changed by the arguments of a wrapping. `...` means "not passed"."""
         changes: dict[str, Any] = {
@@ -212,7 +216,7 @@ def _checked_lock(lock: ThreadLock | None) -> ThreadLock | None:
         return lock
     try:
         for method in (lock.acquire, lock.release):
-            inspect.signature(method).bind(thread_id="")
+            inspect.signature(method).bind("thread id")
             if _is_async(method):
                 raise TypeError
     except (AttributeError, TypeError, ValueError):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import copy
 import functools
+import warnings
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -63,9 +64,10 @@ from ._run.run_lock import calling_lock
 from ._run.start import first_read
 from ._store.checkpoint_ids import id_after
 from ._store.command_writes import repeats_a_key, with_latest_values
-from ._store.marks import without_graph
-from ._store.metadata import kept_metadata
+from ._store.marks import without_run_marks
+from ._store.metadata import configurable_mark, kept_metadata
 from ._store.next_tasks import scheduled
+from ._store.pending_writes import PendingWrites
 from ._store.put_writes import batches
 from ._store.records import Marker, Write, dump_record
 from ._store.state_view import view
@@ -76,7 +78,13 @@ Self = TypeVar("Self", bound="StatusSaver")
 
 # Shortcuts that some savers offer to LangGraph's server. They would bypass the rules.
 _BYPASSES = frozenset({"get_iter", "aget_iter", "put_with_writes", "aput_with_writes"})
-_EDITOR = caller.Reader()
+_HIDDEN_RUN = (
+    "StatusSaver cannot see the run that is reading from it, because a saver around it reads from "
+    "another thread or task. So its locks, authorize, and its checks on answers and lost inputs "
+    "are off, and it refuses a thread that has a question. Make StatusSaver the outermost wrapper. "
+    "To run without those protections, pass match_questions=False, protect_pauses=False and "
+    "protect_answers=False."
+)
 
 
 class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
@@ -182,8 +190,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             return io.run(self._read_for_run(reader.loop, config))
         if reader.edit and reader.edit.is_plain:
             return io.run(self._read_for_edit(reader.edit, config))
-        self._check_authorize_applies(reader, config)
-        return _as_shown_to(reader, self._inner_for(reader).get_tuple(config), config)
+        return self._shown_to(reader, self._inner_for(reader).get_tuple(config), config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if self._unsupported and caller.may_be_run(config):
@@ -195,8 +202,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             return await (io.shielded(io.detach(read)) if reader.loop.is_nested else read)
         if reader.edit and reader.edit.is_plain:
             return await io.arun(self._read_for_edit(reader.edit, config))
-        self._check_authorize_applies(reader, config)
-        return _as_shown_to(reader, await self._inner_for(reader).aget_tuple(config), config)
+        return self._shown_to(reader, await self._inner_for(reader).aget_tuple(config), config)
 
     def list(
         self,
@@ -237,12 +243,19 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         """A run also reads earlier checkpoints, to rebuild a `DeltaChannel`."""
         return self.inner if reader.for_state else with_consistent_reads(self.inner)
 
-    def _check_authorize_applies(self, reader: caller.Reader, config: RunnableConfig) -> None:
-        if reader.unknown and self._options.authorize and caller.is_of_top_level_run(config):
-            raise RuntimeError(
-                "StatusSaver cannot see the run that is reading from it, so it cannot apply "
-                "authorize. Make StatusSaver the outermost wrapper."
-            )
+    def _shown_to(
+        self, reader: caller.Reader, saved: CheckpointTuple | None, config: RunnableConfig
+    ) -> CheckpointTuple | None:
+        if not (reader.unknown and caller.is_of_top_level_run(config)):
+            return _as_shown_to(reader, saved, config)
+        saved = saved and repaired(saved)
+        step = PendingWrites(saved.pending_writes if saved else None)
+        is_at_stake = self._options.protects_questions and (step.open or step.in_progress)
+        if is_at_stake or self._options.authorize is not None:
+            raise RuntimeError(_HIDDEN_RUN)
+        # With stacklevel=1, Python shows the warning once for the whole process.
+        warnings.warn(_HIDDEN_RUN, RuntimeWarning, stacklevel=1)
+        return saved  # that run needs all of LangGraph's writes
 
     def _read_for_run(self, loop: Loop, config: RunnableConfig) -> io.Op[CheckpointTuple | None]:
         """A graph is starting. Its first read is where we attach a `GraphRun` to its loop."""
@@ -278,11 +291,15 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         def under_lock(lock: Lock) -> io.Op[CheckpointTuple | None]:
             saved, edit = yield from plan_edit(self.inner, call, where, self._options)
             stored = (yield from edit.make(lock)) if edit else None
-            return call.finish_with(stored) if stored else _as_shown_to(_EDITOR, saved, config)
+            return (
+                call.finish_with(stored)
+                if stored
+                else _as_shown_to(caller.Reader(edit=call), saved, config)
+            )
 
         saved, edit = yield from plan_edit(self.inner, call, where, self._options)
         if edit is None:  # nothing is at stake, so the edit need not wait for a run
-            return _as_shown_to(_EDITOR, saved, config)
+            return _as_shown_to(caller.Reader(edit=call), saved, config)
         self._check_supported("update_state")
         call.check_can_intercept()
         timeout = self._options.lock_timeout
@@ -360,11 +377,14 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             return already_stored
         if edit := caller.edit_in_progress():
             # Changed in place, because `update_state` derives task ids from its checkpoint.
-            checkpoint["id"] = id_after(edit.loaded_id, checkpoint["id"])
-            kept = kept_metadata(edit.loaded_metadata, config)
+            if edit.loaded:
+                checkpoint["id"] = id_after(edit.loaded.checkpoint["id"], checkpoint["id"])
+            old = edit.loaded.metadata if edit.loaded else CheckpointMetadata()
+            kept = kept_metadata(old, config) | configurable_mark(old, config)
             metadata = cast(CheckpointMetadata, {**kept, **metadata})
-            if self._options.scrub and edit.untracked:
-                checkpoint = Scrubber(edit.untracked).checkpoint(checkpoint)
+            if edit.untracked:
+                scrubber = Scrubber(edit.untracked, schema=edit.schema)
+                checkpoint = scrubber.edited(checkpoint, edit.loaded, scrubs=self._options.scrub)
         inner = self.inner
         stored = yield from io.call(
             inner.put, inner.aput, config, checkpoint, metadata, new_versions
@@ -377,7 +397,9 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
 
     def _scrubbed_if_edit(self, writes: Sequence[Write]) -> Sequence[Write]:
         edit = caller.edit_in_progress()
-        return Scrubber(edit.untracked).writes(writes) if edit and edit.untracked else writes
+        if not (edit and edit.untracked):
+            return writes
+        return Scrubber(edit.untracked, schema=edit.schema).writes(writes)
 
     # Standing in for the inner saver
 
@@ -417,6 +439,24 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.inner, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`saver.supports_pipeline = False` must reach the saver that reads the attribute."""
+        if self._belongs_to_inner(name):
+            setattr(self.inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._belongs_to_inner(name):
+            delattr(self.inner, name)
+        else:
+            super().__delattr__(name)
+
+    def _belongs_to_inner(self, name: str) -> bool:
+        own = vars(self)
+        is_own = name in own or hasattr(type(self), name)
+        return not is_own and "_unsupported" in own and hasattr(own["inner"], name)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.inner!r})"
 
@@ -439,9 +479,9 @@ def _rebuild(kind: type[StatusSaver], state: dict[str, Any]) -> StatusSaver:
 def _as_shown_to(
     reader: caller.Reader, saved: CheckpointTuple | None, config: RunnableConfig
 ) -> CheckpointTuple | None:
-    saved = saved and without_graph(repaired(saved))
-    if reader.unknown and caller.is_hidden_run(config):
-        return saved  # that run needs all of LangGraph's writes
+    saved = saved and repaired(saved)
+    if saved and not reader.edit:  # an edit passes some of our metadata on
+        saved = without_run_marks(saved)
     if not (saved and saved.pending_writes):
         return saved
     if repeats_a_key(saved.pending_writes):

@@ -57,7 +57,7 @@ def test_a_note_in_a_delta_channel_leaves_the_thread_cancelled(app):
 
 
 @pytest.mark.skipif(STRICT_MSGPACK, reason="the class is not in the graph's schema")
-@pytest.mark.parametrize("store", ["memory", "sqlite", "encrypted", "postgres"])
+@pytest.mark.parametrize("store", ["memory", "sqlite", "encrypted", "postgres", "outside"])
 def test_cancel_keeps_objects_whose_class_it_cannot_load(app, monkeypatch):
     models = types.ModuleType("app_models")
     models.Order = dataclasses.make_dataclass("Order", ["total"])

@@ -257,9 +257,9 @@ def test_a_subgraphs_own_channel_never_gets_the_parents_value(app, step):
         child = fan(WithDb, own=own, gate=ask("pay"))
     child.add_node("next", ask("more")).add_node("use", Work())
     child.add_edge("gate", "next").add_edge("next", "use")
-    g = app.start(fan_out(child.compile()), restore={"db": lambda lost: "parent"}, scrub=True)
+    g = app.start(fan_out(child.compile()), restore={"db": lambda lost: f"for {lost.node}"})
     g.resume("yes")
-    assert g.resume("yes")["log"] == ["pay=yes", "more=yes", None]
+    assert g.resume("yes")["log"] == ["pay=yes", "more=yes", "for use"]
 
 
 def test_under_protect_pauses_the_advice_to_start_over_cancels_first(app):

@@ -316,17 +316,35 @@ def test_a_bare_graph_in_the_same_process_is_untouched():
     assert bare.invoke(Command(resume="late"), T) == {"log": ["n"]}
 
 
-@needs_async_context
-async def test_a_wrapper_that_hides_the_run_is_warned_of():
-    class Detached(Forwarding):
-        async def aget_tuple(self, config):
-            return await asyncio.create_task(self.inner.aget_tuple(config))
+class Detached(Forwarding):
+    """Hides the run, by reading from another task."""
 
-    graph = chain(n=ask("a", "b")).compile(checkpointer=Detached(StatusSaver(InMemorySaver())))
-    with pytest.warns(RuntimeWarning, match="are off"):
+    async def aget_tuple(self, config):
+        return await asyncio.create_task(self.inner.aget_tuple(config))
+
+
+@needs_async_context
+@pytest.mark.filterwarnings("ignore:StatusSaver cannot see")
+async def test_a_hidden_run_raises_when_it_meets_a_question():
+    saver = Detached(StatusSaver(InMemorySaver()))
+    plain = chain(n=say("a")).compile(checkpointer=saver)
+    assert await plain.ainvoke({"log": []}, config("plain")) == {"log": ["a"]}
+    graph = chain(n=ask("a")).compile(checkpointer=saver)
+    with pytest.raises(RuntimeError, match="cannot see the run"):
         await graph.ainvoke({"log": []}, T)
         await graph.ainvoke(Command(resume=1), T)
-        assert await graph.ainvoke(Command(resume=2), T) == {"log": ["a=1", "b=2"]}
+    assert (await graph.aget_state(T)).values == {"log": []}
+
+
+@needs_async_context
+@pytest.mark.filterwarnings("ignore:StatusSaver cannot see")
+async def test_a_hidden_run_may_ask_if_the_protections_are_off():
+    off = {"match_questions": False, "protect_pauses": False, "protect_answers": False}
+    saver = Detached(StatusSaver(InMemorySaver(), **off))
+    graph = chain(n=ask("a", "b")).compile(checkpointer=saver)
+    await graph.ainvoke({"log": []}, T)
+    await graph.ainvoke(Command(resume=1), T)
+    assert await graph.ainvoke(Command(resume=2), T) == {"log": ["a=1", "b=2"]}
 
 
 async def test_a_listing_that_is_closed_early_frees_the_saver(tmp_path):

@@ -1,5 +1,6 @@
 """An untracked value reaches the store by no way in."""
 
+import dataclasses
 import threading
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from langgraph.func import entrypoint
 from langgraph.graph import START
 from langgraph.types import Command, Send, interrupt
+from pydantic import BaseModel
 
 from status_saver import MissingInputError
 
@@ -115,11 +117,34 @@ def test_without_scrub_the_value_is_stored_as_it_is_bare(app):
     assert holds_marker(app)
 
 
-@pytest.mark.parametrize("store", ["memory"])
-def test_a_value_nested_deeper_is_stored(app):
-    builder = fan_out(ask("pay"), MARKER, arg=lambda state, item: {"state": state})
-    assert app.start(builder).resume("yes")["log"] == ["pay=yes"]
-    assert holds_marker(app)
+def test_a_copy_of_the_state_in_a_send_is_scrubbed_and_restored(app):
+    def pay(arg):
+        return {"log": [interrupt("pay"), arg["state"]["db"]]}
+
+    g = app.start(fan_out(pay, MARKER, arg=lambda state, item: {"state": state}))
+    assert g.refused(MissingInputError, Command(resume="yes")).keys == ("db",)
+    assert g.resume("yes", update={"db": MARKER})["log"] == ["yes", MARKER]
+
+
+@dataclasses.dataclass
+class AsDataclass:
+    item: int
+    db: str
+
+
+class AsModel(BaseModel):
+    item: int
+    db: str
+
+
+@pytest.mark.parametrize("kind", [AsDataclass, AsModel])
+@pytest.mark.filterwarnings("ignore:Deserializing unregistered type")
+def test_an_input_that_is_an_object_is_scrubbed(app, kind):
+    seen, input = [], kind(item=1, db=MARKER)
+    g = app.compile(chain(WithDb, use=user(seen), gate=ask("pay")))
+    g.invoke(input)
+    assert (seen, input.db) == ([MARKER], MARKER)
+    assert not holds_marker(app)
 
 
 def test_an_input_that_is_replayed_has_lost_the_value(app):

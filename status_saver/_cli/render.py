@@ -22,6 +22,10 @@ _EVENTS_IN_TABLE = 1000
 _ADVICE: dict[str | None, str] = {
     "running": "A run is using the thread now. If that run stops here:",
     "breakpoint": "A run stopped here on purpose. To continue:",
+    "answer_unused": (
+        "A run was stopped, because a task finished without taking its answer. Read that answer "
+        "with `answers`. To end the thread:"
+    ),
     "edited": "The state was edited. To continue:",
     "stopped": "Work is left, and no run holds the lock. To continue:",
     "unknown": "The run has crashed, or is still going. To continue after a crash:",
@@ -215,6 +219,8 @@ def _label(status: ThreadStatus) -> str:
 
 
 def _resume_line(status: ThreadStatus) -> str:
+    if status.reason == "answer_unused":
+        return f"saver.cancel({status.thread_id!r})"
     arguments = []
     if status.interrupts:
         arguments.append(f"resume={{{status.interrupts[0].id!r}: answer}}")

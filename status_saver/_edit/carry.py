@@ -34,7 +34,11 @@ def can_carry(paused: PausedStep) -> bool:
     step = paused.step
     unfinished = [id for id in paused.tasks if not step.finished(id)]
     has_calls = any(id not in paused.tasks for id in step.output)
-    if has_calls or step.handled or not all(map(paused.asks_itself, unfinished)):
+    # A node that raises `NodeInterrupt` gives its question an id that shows nothing.
+    asking = [
+        id for id in unfinished if any(map(lg.is_question_id, map(id_of, step.asked.get(id, ()))))
+    ]
+    if has_calls or step.handled or not all(map(paused.asks_itself, asking)):
         return False
     answers: dict[str | None, list[Answer]] = {}
     for answer in step.answers.values():

@@ -14,7 +14,7 @@ from .._langgraph.opaque import with_opaque_objects
 from .._local_writes import note_write
 from .._locks.base import Lock
 from .._reads.through_saver import config_at, read_existing
-from .._store.metadata import kept_metadata, own_keys
+from .._store.metadata import configurable_mark, kept_metadata, own_keys
 from .._store.next_tasks import schedules_tasks
 from .._store.pending_writes import PendingWrites, abandoned_by_leaving
 from .._store.records import Write, dump_record
@@ -64,7 +64,7 @@ def store(
         for key, version in checkpoint["channel_versions"].items()
         if old_versions.get(key) != version
     }
-    kept = kept_metadata(old.metadata, parent)
+    kept = kept_metadata(old.metadata, parent) | configurable_mark(old.metadata, parent)
 
     if abandoned := abandoned_by_leaving(old):
         batches = [*batches, TaskWrites(*dump_record(abandoned))]

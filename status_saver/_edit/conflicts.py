@@ -76,6 +76,11 @@ class Change:
         self._old_values = old_values
         self._removed_parts = removed_parts
 
+    @property
+    def replaces_a_value(self) -> bool:
+        """False if the update only adds, as a note or one more message does."""
+        return bool(self._removed_parts)
+
     def is_missed_by(self, input: Any) -> bool:
         """Whether a task with this input would go on with something that the update changes."""
         if self._holds_key_or_value(input):
@@ -136,6 +141,12 @@ def has_paused_subgraph(step: PendingWrites, subgraphs: Collection[CheckpointTup
     if subgraphs and step.at_breakpoint:
         return True
     return any(PendingWrites(saved.pending_writes).open for saved in subgraphs)
+
+
+def has_waiting_send(paused: PausedStep) -> bool:
+    """Whether a task of the step has yet to run on an input of its own."""
+    sent = (id for id, task in paused.tasks.items() if task.path[0] == lg.PUSH and task.arg)
+    return not all(map(paused.step.will_not_rerun, sent))
 
 
 def _subgraph_misses(change: Change, saved: CheckpointTuple, schema: Collection[str]) -> bool:

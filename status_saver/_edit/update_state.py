@@ -3,7 +3,11 @@
 LangGraph applies such an update as if the last node had written it, and follows that node's edges
 again. On a paused thread, that drops the questions and restarts the step. After an answer, it may
 drop or repeat approved work. On a cancelled thread, it brings the cancelled work back. In these
-cases this module changes the values alone.
+cases this module changes the values alone, unless the edit changes what a router decides:
+
+    The routers give         The step has no answer and no output   It has one
+    the paused tasks         the pause is kept                      the pause is kept
+    other tasks              as in LangGraph; questions withdrawn   refused
 
 This is the most fragile part of the package. Fix its faults by refusing more, and do not extend it.
 """
@@ -34,9 +38,19 @@ from .._store.command_writes import with_latest_values
 from .._store.marks import CANCELLED, cancelled_checkpoint_id
 from .._store.paused_step import PausedStep
 from .._store.pending_writes import PendingWrites
-from .carry import carry
+from .._store.records import Marker, dump_record
+from .._untracked.losses import Scrubber
+from .carry import TaskWrites, carry
 from .checkpoints import state_updates, store, with_values
-from .conflicts import Change, changed_values, find_conflicts, has_paused_subgraph, part_digests
+from .conflicts import (
+    Change,
+    changed_values,
+    find_conflicts,
+    has_paused_subgraph,
+    has_waiting_send,
+    part_digests,
+)
+from .routers import Routing, ask_routers
 
 _REQUEST = Request("edit", {}, has_update=True)
 
@@ -59,7 +73,7 @@ def plan_edit(
     subgraphs = yield from read_subgraphs(inner, config, paused)
     deployed = [id for id, task in paused.tasks.items() if task.name in call.nodes]
     thread = ThreadFacts(history, deployed, call.nodes)
-    edit = ValuesOnlyEdit(inner, call, config, paused, thread, subgraphs)
+    edit = ValuesOnlyEdit(inner, call, config, paused, thread, subgraphs, scrubs=options.scrub)
     if thread.listed or has_paused_subgraph(history.step, subgraphs.values()):
         return saved, edit
     if not call.can_dry_run:
@@ -80,7 +94,10 @@ class ValuesOnlyEdit:
         paused: PausedStep,
         thread: ThreadFacts,
         subgraphs: Mapping[str, CheckpointTuple],
+        *,
+        scrubs: bool,
     ) -> None:
+        self._scrubs = scrubs
         self._inner = inner
         self._call = call
         self._config = config
@@ -113,14 +130,26 @@ class ValuesOnlyEdit:
             written_in_step=self._written_in_step,
         )
         result = yield from self._after_earlier_commands(result)
-        _check(self._config, self._thread, (yield from self._conflicts(old_values, result)))
-
         keys = {*old_values, *self._deltas, *dict(self._earlier_updates)}
         checkpoint = with_values(saved.checkpoint, result.checkpoint, keys)
         metadata = result.metadata
         if cancelled_id:
             metadata = cast(CheckpointMetadata, {**metadata, CANCELLED: cancelled_id})
-        batches = carry(self._paused, self._paused.tasks_at(checkpoint["id"], metadata["step"] + 1))
+            routing = Routing("no router")
+        else:
+            untracked = {key: result.writes[key] for key in self._untracked if key in result.writes}
+            routing = yield from ask_routers(self._inner, self._call, saved, checkpoint, untracked)
+        conflicts = yield from self._conflicts(old_values, result, routing)
+        _check(self._config, self._thread, conflicts)
+
+        if routing.checkpoint:
+            scrubber = Scrubber(self._untracked, schema=self._call.schema)
+            checkpoint = scrubber.edited(routing.checkpoint, saved, scrubs=self._scrubs)
+            withdrawn = {id: question.listed_by[0] for id, question in self._thread.open.items()}
+            batches = [TaskWrites(*dump_record(Marker("reworded", withdrawn)))] if withdrawn else []
+        else:
+            new_tasks = self._paused.tasks_at(checkpoint["id"], metadata["step"] + 1)
+            batches = carry(self._paused, new_tasks)
         parent_keys = self._config[lg.CONF] | saved.config[lg.CONF]
         parent: RunnableConfig = {**self._config, "configurable": parent_keys}
         return (yield from store(self._inner, lock, saved, parent, checkpoint, metadata, batches))
@@ -140,17 +169,32 @@ class ValuesOnlyEdit:
         writes = [*kept, *result.writes.items()]
         return (yield from self._call.dry_run(self._inner, self._saved, writes))
 
-    def _conflicts(self, old_values: Mapping[str, Any], result: DryRun) -> io.Op[EditConflicts]:
+    def _conflicts(
+        self, old_values: Mapping[str, Any], result: DryRun, routing: Routing
+    ) -> io.Op[EditConflicts]:
+        step = self._paused.step
+        has_work_done = bool(step.answers or step.resume_values or any(step.output.values()))
+        if routing.verdict == "unclear" or (routing.checkpoint and has_work_done):
+            return EditConflicts(changes_route=True)
+        # Before 1.2.9 the dry run makes no snapshot, so a carried delta write would count twice.
+        written_deltas = {*result.writes, *self._written_in_step}.intersection(self._deltas)
+        lacks_snapshot = not written_deltas <= result.checkpoint["channel_values"].keys()
+        cannot_store = lacks_snapshot or _has_goto(result)
+        if routing.verdict == "other nodes":
+            return EditConflicts(cannot_carry=cannot_store)
+
         change = Change(old_values, (yield from self._removed_parts(old_values, result)))
         conflicts = find_conflicts(
             self._paused, change, self._subgraphs, self._without_reducer, is_update_state=True
         )
-        # Before 1.2.9 the dry run makes no snapshot, so a carried delta write would count twice.
-        written_deltas = {*result.writes, *self._written_in_step}.intersection(self._deltas)
-        lacks_snapshot = not written_deltas <= result.checkpoint["channel_values"].keys()
-        if lacks_snapshot or _has_goto(result):
-            return conflicts._replace(cannot_carry=True)
-        return conflicts
+        if routing.verdict == "other inputs":
+            return EditConflicts(in_send=conflicts.in_send, cannot_carry=cannot_store)
+        # Nothing shows what a node has computed its own Sends from.
+        may_be_outdated = routing.verdict == "no router" and change.replaces_a_value
+        return conflicts._replace(
+            in_send=conflicts.in_send or (may_be_outdated and has_waiting_send(self._paused)),
+            cannot_carry=conflicts.cannot_carry or cannot_store,
+        )
 
     def _removed_parts(self, keys: Collection[str], result: DryRun) -> io.Op[set[str]]:
         if not (self._paused.has_sends or self._subgraphs):

@@ -6,6 +6,7 @@ hooks        turns that graph's loop into events; start reading here
 tasks        one task, and its calls of `interrupt()`
 tool_node    the calls of a `ToolNode`
 middleware   LangChain's review middleware
+pauses       where a task's pause came from
 attempts     the attempts of a task that has a retry policy
 background   waiting for tasks that LangGraph would leave behind
 finishing    finishing a task whose node returned just before a sibling failed

@@ -8,17 +8,17 @@ this module looks at the call stack.
 from __future__ import annotations
 
 import sys
-import warnings
 from types import FrameType
 from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointMetadata
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import END
 from langgraph.pregel import Pregel
 
 from .. import _names as lg
-from .graphs import keys_without_reducer, untracked_keys
+from .._store.paused_step import StateKeys
+from .graphs import keys_without_reducer, state_keys, untracked_keys
 from .intercept import UpdateStateCall
 from .loop import Loop
 
@@ -36,9 +36,9 @@ class Reader(NamedTuple):
 class EditInProgress(NamedTuple):
     untracked: tuple[str, ...]
     """The untracked keys of the graph."""
-    loaded_id: str
-    """The id of the checkpoint that is being edited. Empty on a new thread."""
-    loaded_metadata: CheckpointMetadata
+    schema: StateKeys
+    loaded: CheckpointTuple | None
+    """The checkpoint that is being edited. None on a new thread."""
     gives_up_step: bool
     """The edit has `as_node=END`."""
 
@@ -61,9 +61,8 @@ def reader() -> Reader:
         is_invoke = _is_graph_method(caller_of_stream, lg.INVOKE_FRAMES)
         raw = frame.f_locals["self"]
         graph = frame.f_back.f_locals.get("self") if frame.f_back else None
-        name = getattr(graph, "name", "")
         is_async = function == "__aenter__"
-        return Reader(Loop(raw, is_async=is_async, streams=not is_invoke, graph_name=name))
+        return Reader(Loop(raw, is_async=is_async, streams=not is_invoke, graph=graph))
     if _is_graph_method(frame, lg.UPDATE_FRAMES):
         return Reader(edit=UpdateStateCall(frame))
     return Reader(for_state=_is_graph_method(frame, lg.STATE_FRAMES))
@@ -87,33 +86,18 @@ def is_of_top_level_run(config: RunnableConfig) -> bool:
     return lg.CONFIG_KEY_RUNTIME in keys and lg.CONFIG_KEY_TASK_ID not in keys
 
 
-def is_hidden_run(config: RunnableConfig) -> bool:
-    """Whether an unknown reader has the config of a top-level run. If so, this warns."""
-    if not is_of_top_level_run(config):
-        return False
-    # With stacklevel=1, Python shows the warning once for the whole process.
-    warnings.warn(
-        "StatusSaver cannot see the run that is reading from it, so its checks on answers and lost "
-        "inputs, and its locks, are off. A saver around it probably reads from another thread or "
-        "task: make StatusSaver the outermost wrapper.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-    return True
-
-
 def edit_in_progress() -> EditInProgress | None:
     """The call of `update_state` that is making the current write, if there is one."""
     frame = _nearest_langgraph_frame(sys._getframe(1))
     while frame is not None and _is_langgraph(frame):
         if frame.f_code.co_name in lg.UPDATE_FRAMES:
             graph = frame.f_locals["self"]
-            saved = frame.f_locals.get("saved")
-            loaded_id = saved.checkpoint["id"] if saved else ""
-            gives_up_step = frame.f_locals.get("as_node") == END
-            metadata = saved.metadata if saved else CheckpointMetadata()
-            untracked = untracked_keys(graph.channels)
-            return EditInProgress(untracked, loaded_id, metadata, gives_up_step)
+            return EditInProgress(
+                untracked_keys(graph.channels),
+                state_keys(graph),
+                loaded=frame.f_locals.get("saved"),
+                gives_up_step=frame.f_locals.get("as_node") == END,
+            )
         frame = frame.f_back
     return None
 

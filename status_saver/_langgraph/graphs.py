@@ -10,7 +10,7 @@ from langgraph.channels import LastValue, Topic, UntrackedValue
 from langgraph.checkpoint.base import Checkpoint
 
 from .. import _names as lg
-from .._store.paused_step import NodeFacts
+from .._store.paused_step import NodeFacts, StateKeys
 from .._store.records import short_hash
 from .tool_node import tool_names, tool_node_in
 
@@ -22,6 +22,13 @@ Channels = Mapping[str, object]
 
 def untracked_keys(channels: Channels) -> tuple[str, ...]:
     return tuple([key for key, channel in channels.items() if isinstance(channel, UntrackedValue)])
+
+
+def state_keys(graph: object) -> StateKeys:
+    output = getattr(graph, "output_channels", ())
+    return StateKeys(
+        getattr(graph, "channels", {}).keys(), [output] if isinstance(output, str) else output
+    )
 
 
 def keys_without_reducer(channels: Channels) -> list[str]:
@@ -53,6 +60,17 @@ def node_facts(nodes: Mapping[str, PregelNode]) -> dict[str, NodeFacts]:
         subgraph_keys = [key for graph in node.subgraphs for key in getattr(graph, "channels", ())]
         facts[name] = NodeFacts(node.triggers, subgraph_keys)
     return facts
+
+
+def last_run_nodes(checkpoint: Checkpoint, nodes: Mapping[str, PregelNode]) -> list[str]:
+    """The nodes that an edge has triggered most recently. `update_state` acts as one of these."""
+    seen = [
+        (version, name)
+        for name, versions in checkpoint["versions_seen"].items()
+        for channel, version in versions.items()
+        if name in nodes and channel in nodes[name].triggers
+    ]
+    return sorted({name for version, name in seen if version == max(seen)[0]})
 
 
 def convert_joins(checkpoint: Checkpoint, channels: Channels) -> None:

@@ -40,9 +40,9 @@ from .loop import Loop
 from .skip_tasks import SkippedTasks
 
 GraphEnd = Literal[
-    "finished", "paused", "breakpoint", "out of steps", "drained", "failed", "stopped"
+    "finished", "paused", "breakpoint", "out of steps", "drained", "failed", "cancelled", "closed"
 ]
-"""A graph has "stopped" if it was cancelled, or its stream was closed."""
+"""A graph is "closed" if the app left its stream before the end."""
 Writes = Sequence[tuple[str, Any]]
 Prepare = Callable[[], io.Op[None]]
 Save = Callable[..., object]
@@ -353,7 +353,7 @@ class Hooks:
         if status == "draining" or type(error).__name__ == "GraphDrained":  # both from 1.2
             return "drained"
         if isinstance(error, asyncio.CancelledError | GeneratorExit):
-            return "stopped"
+            return "closed" if isinstance(error, GeneratorExit) else "cancelled"
         if not isinstance(error, GraphInterrupt):
             return "finished" if error is None else "failed"
         if self._skipped:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ class UpdateStateCall:
         self._config = self.where_stored(frame.f_locals["input_config"])
         self.channels = self._graph.channels
         self.nodes = self._graph.nodes
+        self.schema = graphs.state_keys(self._graph)
 
     @property
     def is_plain(self) -> bool:
@@ -82,16 +83,27 @@ class UpdateStateCall:
         self, inner: io.Saver, saved: CheckpointTuple, writes: Sequence[Write] | None = None
     ) -> io.Op[DryRun]:
         """The state after the call's values, or after `writes`, with no edge followed."""
+        values: Any = self._updates[0][0] if writes is None else Command(update=list(writes))
+        return self._dry_run(self._graph_with_edit_node(), inner, saved, values, _EDIT_NODE)
+
+    def has_router(self, node: str) -> bool:
+        return bool(getattr(getattr(self._graph, "builder", None), "branches", {}).get(node))
+
+    def dry_run_as(
+        self, node: str, inner: io.Saver, saved: CheckpointTuple, values: Mapping[str, Any]
+    ) -> io.Op[DryRun]:
+        """The state after `node` has written `values`, with its edges followed."""
+        return self._dry_run(self._graph, inner, saved, dict(values) or None, node)
+
+    def _dry_run(
+        self, graph: Graph, inner: io.Saver, saved: CheckpointTuple, values: Any, as_node: str
+    ) -> io.Op[DryRun]:
         # The step's pending writes are carried over separately. Early releases would apply them.
         metadata: Any = {**saved.metadata, **graphs.metadata_forcing_snapshots(self.channels)}
         recorder = _Recorder(inner, saved._replace(metadata=metadata, pending_writes=[]))
         keys = {**self._config[lg.CONF], lg.CONFIG_KEY_CHECKPOINTER: recorder.saver}
-        values: Any = self._updates[0][0] if writes is None else Command(update=list(writes))
-        yield from _bulk_update_state(
-            self._graph_with_edit_node(),
-            {**self._config, "configurable": keys},
-            StateUpdate(values, _EDIT_NODE),
-        )
+        config: RunnableConfig = {**self._config, "configurable": keys}
+        yield from _bulk_update_state(graph, config, StateUpdate(values, as_node))
         checkpoint, new_metadata = recorder.checkpoints[0]
         checkpoint["id"] = id_after(saved.checkpoint["id"], checkpoint["id"])
         return DryRun(checkpoint, new_metadata, recorder.writes)

@@ -21,9 +21,11 @@ from langgraph.constants import START
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command, Interrupt, PregelExecutableTask, Send
 
+from .. import _io as io
 from .. import _names as lg
 from .._store.command_writes import with_latest_values
-from .._store.paused_step import NodeFacts
+from .._store.next_tasks import scheduled
+from .._store.paused_step import NodeFacts, StateKeys
 from .._store.put_writes import how_task_ended
 from . import graphs
 from .middleware import closes_dangling_calls
@@ -43,8 +45,8 @@ class NextTask(NamedTuple):
 
 class Loop:
     __slots__ = (
+        "_graph",
         "_next_tasks",
-        "graph_name",
         "has_deltas",
         "is_async",
         "is_nested",
@@ -61,10 +63,10 @@ class Loop:
         *,
         is_async: bool,
         streams: bool,
-        graph_name: str,
+        graph: object,
     ) -> None:
         self.raw = raw  # only this package may use it
-        self.graph_name = graph_name
+        self._graph = graph
         self.is_async = is_async
         self.runner = asyncio.current_task() if is_async else None
         self.is_nested = raw.is_nested
@@ -119,6 +121,10 @@ class Loop:
         return self.raw.config
 
     @property
+    def saver(self) -> io.Saver:
+        return cast(io.Saver, self.raw.checkpointer)
+
+    @property
     def thread_id(self) -> str:
         return str(self.raw.checkpoint_config[lg.CONF].get("thread_id"))
 
@@ -160,7 +166,7 @@ class Loop:
 
     @property
     def fingerprint(self) -> str:
-        return graphs.fingerprint(self.graph_name, self.raw.nodes)
+        return graphs.fingerprint(getattr(self._graph, "name", ""), self.raw.nodes)
 
     @property
     def node_facts(self) -> dict[str, NodeFacts]:
@@ -174,6 +180,23 @@ class Loop:
     @property
     def keys(self) -> Collection[str]:
         return self.raw.specs.keys()
+
+    @property
+    def schema(self) -> StateKeys:
+        return graphs.state_keys(self._graph)
+
+    def reads(self, node: str, key: str) -> bool:
+        """Whether the key is in the node's input schema."""
+        return node in self.raw.nodes and key in self.raw.nodes[node].channels
+
+    def triggered_nodes(self) -> list[str]:
+        """The nodes that edges lead to next. Unlike a Send's task, these read the channels."""
+        channels = self.raw.channels
+        return [
+            name
+            for name, node in self.raw.nodes.items()
+            if name != START and any(channels[each].is_available() for each in node.triggers)
+        ]
 
     @property
     def untracked_keys(self) -> tuple[str, ...]:
@@ -192,6 +215,10 @@ class Loop:
     @property
     def checkpoint(self) -> Checkpoint:
         return self.raw.checkpoint
+
+    @property
+    def is_finished(self) -> bool:
+        return not scheduled(self.checkpoint, ())
 
     @property
     def took_input(self) -> bool:
@@ -248,6 +275,15 @@ class Loop:
     @property
     def has_paused_task(self) -> bool:
         return any(write[1] == lg.INTERRUPT for write in self.pending_writes)
+
+    def own_task_in(self, ancestry: Sequence[str]) -> str:
+        """The innermost of these tasks that belongs to this graph."""
+        return next((task for task in reversed(ancestry) if task in self.raw.tasks), "")
+
+    def shares_saver(self, other: Loop) -> bool:
+        """Under strict msgpack each graph has a clone of the saver, and all clones share locks."""
+        ours, theirs = self.saver, other.saver
+        return ours is theirs or getattr(ours, "_locks", ours) is getattr(theirs, "_locks", theirs)
 
     def has_finished(self, task: str) -> bool:
         writes = self.writes_of(task)

@@ -71,7 +71,9 @@ def with_questions_kept(
         return review_if_skipped(state, kwargs.get("runtime"), update)
 
     clone = copy.copy(node)
-    vars(clone).update(func=after_model, afunc=aafter_model)
+    for name, function in {"func": after_model, "afunc": aafter_model}.items():
+        if vars(node).get(name):
+            setattr(clone, name, function)
     return clone
 
 

@@ -8,11 +8,13 @@ has that list). Storing such a dict would replace the object for good.
 
 from __future__ import annotations
 
-import copy
+import inspect
+import types
+from collections.abc import Callable
 from typing import Any
 
 import ormsgpack  # langgraph-checkpoint requires it
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from .. import _io as io
 
@@ -22,22 +24,36 @@ _DELTA_SNAPSHOT_CODE = 7
 
 def with_opaque_objects(saver: io.Saver) -> io.Saver:
     """A copy of `saver` that loads each object as its stored bytes, which serialize unchanged."""
-    clone = copy.copy(saver)
-    vars(clone)["serde"] = _opaque(saver.serde)
+    clone: io.Saver = _opaque(saver, {})
     return clone
 
 
-def _opaque(serde: object) -> object:
-    if own := getattr(serde, "with_opaque_objects", None):  # the command's serializer
-        return own()
-    if isinstance(serde, EncryptedSerializer):
-        clone = copy.copy(serde)
-        vars(clone)["serde"] = _opaque(serde.serde)
-        return clone
-    load = getattr(serde, "_unpack_ext_hook", None)
-    if load is None:
-        return serde  # not LangGraph's serializer
+def _opaque(value: Any, clones: dict[int, Any]) -> Any:
+    """Copies a saver or a serializer, and whichever savers and serializers it wraps.
 
+    `clones` has the copies so far, by the id of the original.
+    """
+    if inspect.ismethod(value):
+        owner = _opaque(value.__self__, clones)
+        return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
+    if type(value) is dict and all(map(inspect.ismethod, value.values())) and value:
+        return {name: _opaque(method, clones) for name, method in value.items()}
+    is_serializer = hasattr(type(value), "loads_typed") and hasattr(value, "__dict__")
+    if not (is_serializer or isinstance(value, BaseCheckpointSaver)):
+        return value
+    if own := is_serializer and getattr(type(value), "with_opaque_objects", None):  # the command's
+        return own(value)
+    if id(value) not in clones:
+        clone = clones[id(value)] = object.__new__(type(value))
+        # The class has the default serializer.
+        attributes = vars(value) if is_serializer else {"serde": value.serde, **vars(value)}
+        vars(clone).update({name: _opaque(each, clones) for name, each in attributes.items()})
+        if load := attributes.get("_unpack_ext_hook"):
+            vars(clone)["_unpack_ext_hook"] = _keeping_objects(load)
+    return clones[id(value)]
+
+
+def _keeping_objects(load: Callable[[int, bytes], Any]) -> Callable[[int, bytes], Any]:
     def keep(code: int, data: bytes) -> Any:
         if code in _OBJECT_CODES:
             return ormsgpack.Ext(code, data)
@@ -46,6 +62,4 @@ def _opaque(serde: object) -> object:
             return type(load(code, ormsgpack.packb(None)))(value)
         return load(code, data)
 
-    opaque = copy.copy(serde)
-    vars(opaque)["_unpack_ext_hook"] = keep
-    return opaque
+    return keep

@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, cast
 
@@ -19,8 +17,6 @@ from langchain_core.messages import ToolCall
 from langchain_core.runnables import Runnable, RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
-
-from .._names import GRAPH_MODULE
 
 Node = Runnable[Any, Any]
 
@@ -143,23 +139,10 @@ def passes_calls_on(tool_node: Node) -> bool:
     return hasattr(tool_node, "_execute_tool_sync") and hasattr(tool_node, "_execute_tool_async")
 
 
-def paused_in_one_of_many_calls() -> bool:
-    """Whether the task that is just ending paused in one of several calls of a foreign `ToolNode`.
-
-    A node's own function may call a `ToolNode`, which we can then neither find nor copy. But the
-    traceback of the pause goes through that `ToolNode`. LangGraph's `commit` has the exception.
-    """
-    commits = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code.co_name == "commit")
-    pause = next((frame.f_locals.get("exception") for frame in commits), None)
-    for frame, _ in traceback.walk_tb(getattr(pause, "__traceback__", None)):
-        if frame.f_globals.get("__name__") == GRAPH_MODULE:
-            break  # a subgraph, which answers for its own tasks
-        if frame.f_code.co_name in ("_func", "_afunc"):
-            node = frame.f_locals.get("self")
-            is_foreign = _is_tool_node(type(node)) and _IS_OUR_COPY not in vars(node)  # type: ignore[arg-type]
-            if is_foreign and len(frame.f_locals.get("tool_calls", ())) > 1:
-                return True
-    return False
+def is_foreign_tool_node(node: object) -> bool:
+    """Whether it is a `ToolNode` whose calls do not go through a `CallRunner`."""
+    kind: type = type(node)
+    return _is_tool_node(kind) and _IS_OUR_COPY not in vars(node)
 
 
 def _runs_on_thread(tool: BaseTool | None) -> bool:

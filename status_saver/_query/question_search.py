@@ -95,7 +95,7 @@ class QuestionSearch(Search[Question]):
             return None  # a deadline must not overrule an answer that may have been acted on
         if not (yield from self._matches_filter(saved, candidate)):
             return None
-        if self._where and not self._where(question):
+        if self._where is not None and not self._where(question):
             return None
         return dataclasses.replace(question, cursor=position.cursor)
 

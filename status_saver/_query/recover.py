@@ -82,7 +82,8 @@ def recover(
             return False
         given: RunnableConfig = thread if isinstance(thread, Mapping) else {}
         metadata = {**status.metadata, **(given.get("metadata") or {})}
-        config = held.config({**given, **head, "metadata": metadata})
+        keys = {**status.config[CONF], **head[CONF]}
+        config = held.config({**given, "configurable": keys, "metadata": metadata})
         yield from io.call(
             lambda: graph.invoke(None, config, **kwargs),
             lambda: graph.ainvoke(None, config, **kwargs),

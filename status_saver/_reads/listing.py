@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from .._names import CONF
 from .._store.claims import is_page
-from .._store.marks import without_graph
+from .._store.marks import without_run_marks
 
 
 class _Progress:
@@ -48,7 +48,7 @@ def as_shown(
 ) -> Iterator[CheckpointTuple]:
     progress = _Progress(limit)
     for each in progress.limits():
-        yield from map(without_graph, filter(progress.takes, listing(limit=each)))
+        yield from map(without_run_marks, filter(progress.takes, listing(limit=each)))
 
 
 async def aas_shown(
@@ -62,4 +62,4 @@ async def aas_shown(
                 stack.push_async_callback(close)  # a SQL saver holds its mutex while it lists
             async for saved in checkpoints:
                 if progress.takes(saved):
-                    yield without_graph(saved)
+                    yield without_run_marks(saved)

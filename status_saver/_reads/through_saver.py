@@ -14,6 +14,7 @@ from .._resume.history import History
 from .._resume.unfinished import has_unfinished_answer, may_follow_a_review
 from .._sql.database import Database
 from .._store.listed import Question, questions_of
+from .._store.marks import RESUMED_AT
 from .._store.next_tasks import input_came_between
 from .._store.paused_step import NodeFacts, PausedStep
 from .._store.pending_writes import PendingWrites
@@ -121,7 +122,10 @@ def find_unfinished_answer(
     ancestors = Ancestors(inner, config)
     saved = latest
     while (found := has_unfinished_answer(saved)) is None:
-        parent = yield from ancestors.parent_of(saved)
+        if resumed_at := saved.metadata.get(RESUMED_AT):
+            parent = yield from ancestors.get(str(resumed_at))
+        else:
+            parent = yield from ancestors.parent_of(saved)
         if parent is None or input_came_between(parent, saved):
             return None
         saved = parent

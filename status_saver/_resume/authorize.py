@@ -8,13 +8,29 @@ from typing import Any
 
 from .._errors import NotAllowedError
 from .._options import AnswerRequest, Authorize
+from .._store.pending_writes import PendingWrites
 from .._store.records import Answer
+from .request import NO_ID, Request
 
 _REFUSED = "was sent an answer to {id} that its sender may not give. No answer was taken."
 _QUESTION_UNKNOWN = (
     "was sent an answer before any question, so authorize cannot judge that answer. Call "
     "graph.invoke(None, config) to be asked, and then answer by id."
 )
+PARENT_IS_UNWRAPPED = (
+    "has a subgraph whose saver has authorize, in a graph whose saver is not wrapped, so no answer "
+    "can be checked. Compile the top-level graph with the StatusSaver."
+)
+
+
+def answers_in(request: Request, step: PendingWrites, by: Any) -> list[Answer]:
+    """The answers of a Command that LangGraph will deliver itself, each with its question."""
+    answers = []
+    for id, sent in request.answers.items():
+        record = Answer(id, id, sent.value, by_id=id != NO_ID, resume_no=0, by=by)
+        questions = [q.interrupt for key, q in step.open.items() if id in (key, NO_ID)]
+        answers += [record._replace(id=q.id, question=(q.value,)) for q in questions] or [record]
+    return answers
 
 
 def check_allowed(

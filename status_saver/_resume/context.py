@@ -21,6 +21,7 @@ class EditConflicts(NamedTuple):
     in_send: bool = False
     is_overwritten: bool = False
     cannot_carry: bool = False
+    changes_route: bool = False
 
 
 NO_CONFLICTS = EditConflicts()
@@ -220,4 +221,5 @@ class RunFindings(NamedTuple):
     waiting_node_is_gone: bool = False
     answer_is_ambiguous: bool = False
     answer_was_never_consumed: bool = False
+    remote_graph_asks_again: bool = False
     calls_would_repeat: bool = False

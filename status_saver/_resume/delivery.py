@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt
 
-from .._names import question_id
+from .._names import is_question_id, question_id
 from .._store.digest import UnserializedValue, same
 from .._store.marks import was_made_in
 from .._store.paused_step import is_asked_in
@@ -155,13 +155,20 @@ class Delivery:
     def has_answers_under(self, task: str) -> bool:
         return any(answer.record.task for answer in self._under.get(task, ()))
 
+    def has_untaken_answer(self, ancestry: TaskAncestry) -> bool:
+        """Whether this run has an answer for the task's stored question that no call has taken."""
+        near = self._within_reach_of(ancestry[0])
+        return any(a.from_this_run and not a.consumed and ancestry[-1] in a.ancestry for a in near)
+
     def has_lost_an_answer(self, ancestry: TaskAncestry = ()) -> bool:
         """Whether a task under `ancestry` has finished without asking for this run's approval."""
         if self._with_update:
             return False
         answers = self._under.get(ancestry[-1], ()) if ancestry else list(self._by_id.values())
         unused = (a.record for a in answers if a.from_this_run and a.record.state == "unused")
-        return any(all(map(self._matcher.is_approval, record.question)) for record in unused)
+        # A `NodeInterrupt` has no id of this form, and no way to take an answer.
+        awaited = (record for record in unused if record.id is None or is_question_id(record.id))
+        return any(all(map(self._matcher.is_approval, record.question)) for record in awaited)
 
     def most_answers(self, task: Task) -> int:
         """An upper bound on the number of answers that a task has received."""

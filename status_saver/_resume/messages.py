@@ -21,7 +21,7 @@ _FORK = "fork from an earlier checkpoint to be asked again"
 
 NO_ANSWER = Refuse(
     "unclear",
-    f"was sent Command(resume=None), which carries no answer. To answer None, send "
+    f"was sent an empty Command, with no answer, update or goto. To answer None, send "
     f"Command(resume={{id: None}}). To continue without an answer, call {_CONTINUE}.",
 )
 EMPTY_DICT = Refuse(
@@ -165,9 +165,16 @@ EDIT_MISSES_SUBGRAPH = Refuse(
 )
 EDIT_MISSES_SEND = Refuse(
     "edit",
-    "has a pending Send that holds a value which this update changes, so the Send's task would "
-    "miss the update. Put the change into the answer, or make the Sends again with "
+    "has a pending Send that may depend on a value which this update changes, and the Send's "
+    "task would miss the update. Put the change into the answer, or make the Sends again with "
     "update_state(config, values, as_node=sender).",
+)
+EDIT_CHANGES_ROUTE = Refuse(
+    "edit",
+    "would go to other tasks after this update than the ones that it has paused in. Those may have "
+    "taken an answer or done work already, or it is not clear which node's router should decide. "
+    "To withdraw the paused tasks, call saver.cancel(thread), and then update the state. To route "
+    "again on purpose, pass as_node.",
 )
 EDIT_IS_OVERWRITTEN = Refuse(
     "edit",
@@ -193,6 +200,12 @@ UNFINISHED = Refuse(
     f"input drop such work, pass protect_answers=False.",
 )
 
+NOT_DELIVERED_TO_REMOTE = Refuse(
+    "question_changed",
+    "was sent an answer to a RemoteGraph's question. LangGraph passes no answer to a remote graph, "
+    "so that graph got its input again, and has asked again. Let your node catch the remote "
+    "graph's GraphInterrupt, ask with interrupt(), and send Command(resume=...) to that graph.",
+)
 CALLS_WOULD_REPEAT = Refuse(
     "would_repeat",
     "has a node whose function calls a ToolNode with several tool calls. Each resume would run all "
@@ -213,4 +226,14 @@ def keeps_changing(what_differs: str) -> Refuse:
         f"What differs: {what_differs}. Make that value in an earlier node or in a @task, or pass "
         f"match_questions a function that returns only the part that counts. With "
         f"match_questions=False, questions are not compared.",
+    )
+
+
+def needs_id_after_change(what_differs: str) -> Refuse:
+    return Refuse(
+        "id_required",
+        f"has asked a changed question since its last answer. What differs: {what_differs}. If "
+        f"that part is new on every run, as a uuid or a time is, pass match_questions a function "
+        f"that returns only the part that counts. Otherwise show the new question, and send "
+        f"{_BY_ID}, because an answer without an id may be meant for the earlier one.",
     )

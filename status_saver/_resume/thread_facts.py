@@ -238,6 +238,8 @@ class ThreadFacts:
         closed = self.history.find(id)
         if not (before and id in before.open and closed and closed.reason == "dropped"):
             return None
+        if id in self.step.reworded:  # the edit has changed the task's input
+            return None
         if self._is_removed([]):
             return Match("removed")
         question = before.open[id]

@@ -16,6 +16,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
+from langgraph.constants import START
 
 from .._store.next_tasks import scheduled, shows_triggers, tasks_by_id, was_resumed_since_input
 from .._store.pending_writes import PendingWrites
@@ -34,9 +35,11 @@ def has_unfinished_answer(saved: CheckpointTuple) -> bool | None:
         return True
     # A finished thread can be started again by new input, or by a Command with a `goto`.
     had_finished = shows_triggers(saved.checkpoint) and not any(scheduled(saved.checkpoint, ()))
-    if had_finished or saved.metadata.get("source") == "input":
+    source = saved.metadata.get("source")
+    if had_finished or source == "input":
         return False
-    return None
+    shows_resumes = source == "loop" and START in saved.checkpoint["channel_versions"]
+    return False if shows_resumes and not was_resumed_since_input(saved.checkpoint) else None
 
 
 def _has_work_to_run(saved: CheckpointTuple, step: PendingWrites) -> bool:

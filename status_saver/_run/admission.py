@@ -27,9 +27,12 @@ from .._resume.acceptance import accept, refusal_error
 from .._resume.authorize import check_allowed
 from .._resume.context import NO_CONFLICTS, EditConflicts, ResumeContext
 from .._resume.delivery import Accepted
-from .._resume.messages import Refuse
+from .._resume.matching import QuestionMatcher
+from .._resume.messages import Refuse, needs_id_after_change
 from .._resume.request import Reviewer
+from .._resume.reviews import newest
 from .._resume.rules import decide
+from .._resume.task_answers import shown_for
 from .._resume.thread_facts import ThreadFacts
 from .._resume.unfinished import only_model_call_is_left, would_lose_a_result
 from .._store.digest import Reload, digest
@@ -85,6 +88,8 @@ class Admission:
         context = self._context(self._loop.next_tasks(), conflicts)
         decision = decide(context)
         if isinstance(decision, Refuse):
+            if decision.reason == "id_required" and (what_differs := self._what_has_changed()):
+                decision = needs_id_after_change(what_differs)
             return refusal_error(self._loop.thread_id, decision, context)
         accepted = accept(
             context, decision, at=io.now(), graph=self._loop.fingerprint, command=self._command
@@ -99,9 +104,20 @@ class Admission:
             accepted, answered_ids, context.thread.step.correctable.keys() - answered_ids
         )
 
+    def _what_has_changed(self) -> str | None:
+        """If the last answer found its question changed: the part that differs."""
+        step = self._first.history.step
+        last = newest(step.answers.values())
+        shown = shown_for(last) if last and last.state == "held" else None
+        if shown is None or len(step.open) != 1 or self._options.require_ids:
+            return None
+        (now,) = step.open.values()
+        matcher = QuestionMatcher(self._options.match_questions, self._reload)
+        return matcher.what_differs(shown, now.interrupt.value)
+
     def _authorize(self, context: ResumeContext, accepted: Accepted) -> None:
         latest = context.history.latest
-        if not (self._options.authorize and latest):
+        if self._options.authorize is None or latest is None:
             return
         thread_id = str(latest.config[CONF]["thread_id"])
         try:

@@ -20,6 +20,7 @@ from .._errors import ResumeError
 from .._langgraph import middleware, tool_node
 from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes, with_metadata
 from .._langgraph.loop import Loop, ancestry_of
+from .._langgraph.pauses import origin_of_pause
 from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
 from .._langgraph.versions import unsupported
 from .._options import Options
@@ -47,7 +48,7 @@ from .retries import Retries
 from .reviews import Reviewed, Reviews, TaskReview
 from .run import Run
 from .tool_calls import ToolCalls
-from .write_queue import Records, WriteQueue
+from .write_queue import Records, Unsaved, WriteQueue
 
 
 class GraphRun:
@@ -59,6 +60,7 @@ class GraphRun:
         self.lock = run.lock
         self._loop = loop
         self._parent = parent
+        self._options = options or run.options
         self._pinned = loop.pinned
         self._ancestry: TaskAncestry = ancestry_of(loop.config, parent._ancestry) if parent else ()
         # A subgraph that a node resumes with a Command of its own gets that answer from LangGraph.
@@ -82,6 +84,7 @@ class GraphRun:
         self._tool_nodes = loop.find_tool_nodes()
         self._tool_calls: dict[str, ToolCalls] = {}  # by task id, for the current step
         self._reviews: Reviews | None = None  # set in a resume of an agent
+        self._finished_subgraphs: list[tuple[TaskAncestry, list[Unsaved]]] = []  # not stored yet
         self._failed_tasks: set[str] = set()
         self._has_started_a_step = False
 
@@ -89,7 +92,7 @@ class GraphRun:
         self._queue = WriteQueue(loop, self._hooks, run.lock)
         self._asked_times = AskedTimesRecorder(loop, run.matcher, self._queue)
         self._untracked: UntrackedValues = UntrackedValues(
-            loop, options or run.options, parent._untracked if parent else None
+            loop, self._options, parent._untracked if parent else None
         )
 
     @functools.cached_property
@@ -117,6 +120,8 @@ class GraphRun:
         may_be_refused = self._was_stored or isinstance(loop.input, Command)
         with self._queue.held_back() if may_be_refused else contextlib.nullcontext():
             if loop.is_nested:
+                if self._loaded_step.open or isinstance(loop.input, Command):
+                    self.run.authorize_in_subgraph(loop, self._loaded_step, self._options)
                 apply_and_check()
                 if not self._has_moved_on:
                     self.run.enter_subgraph(loop, self._loaded_step)
@@ -175,7 +180,9 @@ class GraphRun:
             self._hooks.skip(self._skipped)
             if not loop.is_nested:
                 self.run.shows(id_of(q) for listed in self._skipped.values() for q in listed)
-        self._untracked.restore(self._loaded_step, self._skipped)
+        head = self.run.first.history.head
+        is_marked = head is not None and GRAPH in head.metadata
+        self._untracked.restore(self._loaded_step, self._skipped, is_marked=is_marked)
 
     # Tasks start
 
@@ -296,6 +303,7 @@ class GraphRun:
         self._has_started_a_step = True
         self._tasks = {}
         self._tool_calls = {}
+        self._finished_subgraphs = []
         if resumed_step_has_ended and self.run.delivery.is_resumed_step:
             self.run.delivery.step_ended()
             self._stop_if_an_answer_is_lost(())
@@ -371,6 +379,7 @@ class GraphRun:
         how = how_task_ended(writes)
         if how != "finished":
             self._stays_at_loaded_checkpoint()
+            self._store_finished_subgraphs(task)
         if how == "paused":
             writes = self._task_paused(task, writes)
         elif how != "finished":
@@ -433,7 +442,10 @@ class GraphRun:
             if is_asked_in(ns, id_of(question), loop.calls_answered(id)):
                 question.id = delivery.id_for(task, question)
 
-        if tool_node.paused_in_one_of_many_calls():
+        origin = origin_of_pause()
+        if origin == "remote graph" and delivery.has_untaken_answer(ancestry):
+            self.run.remote_graph_asks_again = True
+        if origin == "one of many tool calls":
             marker = Marker("one_of_many", dict.fromkeys(map(id_of, questions), id))
             self._queue.add_records([record_write(loop.write_config, marker)])
 
@@ -447,13 +459,15 @@ class GraphRun:
     def on_checkpoint_id(self, id: str) -> str:
         self._has_moved_on = True
         self._stored_step = NO_WRITES_YET
+        if not self._untracked.is_idle:
+            self._untracked.restore_channels()
         return self.run.id_for_new_checkpoint(id)
 
     def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
         if not self._untracked.is_idle:
             checkpoint.update(self._untracked.for_checkpoint(checkpoint))
         if not self._loop.is_nested:
-            args = with_metadata(args, {GRAPH: self.run.fingerprint})
+            args = with_metadata(args, self.run.marks)
         delivery = self.run.delivery
         if not delivery.is_resumed_step:
             return self._queue.add_checkpoint(args, None)
@@ -507,7 +521,7 @@ class GraphRun:
     # The graph ends
 
     def on_end(self, how: GraphEnd) -> None:
-        was_cut_off = how in ("failed", "stopped")
+        was_cut_off = how in ("failed", "cancelled", "closed")
         if not was_cut_off:
             self.lock.check_not_stopped()
         # LangGraph stores nothing for a task whose subgraph reaches a breakpoint. If the task had
@@ -520,6 +534,8 @@ class GraphRun:
         for task in list(self._tool_calls) if was_cut_off else ():
             if records := self._records_before(task, [(lg.ERROR, None)]):
                 self._queue.add_records(records)
+        if how != "finished":
+            self._store_finished_subgraphs()
         if self._loop.is_nested:
             self._subgraph_ended(how)
         else:
@@ -532,10 +548,31 @@ class GraphRun:
             self._stop_if_an_answer_is_lost(self._ancestry)
         if how == "breakpoint":
             self.run.tasks_at_breakpoints.update(self._ancestry)
-        elif how == "finished" and self._was_stored and self._caller_may_not_finish():
-            # Under durability="exit", LangGraph does not store a subgraph that finishes. A caller
-            # that runs again would find the subgraph still paused, and repeat the approved work.
+        elif how == "finished" and self._caller_may_not_finish():
+            self._keep_finished_subgraph()
+
+    def _keep_finished_subgraph(self) -> None:
+        """Under `durability="exit"`, LangGraph does not store a subgraph that finishes.
+
+        A caller that then pauses or fails would run the subgraph again. A subgraph that was paused
+        has done approved work, and is stored at once. Any other is stored only if it comes to that.
+        """
+        parent = self._parent
+        if self._was_stored:
             self._loop.store_now()
+        elif parent and not self._loop.stores_every_step and self._loop.shares_saver(parent._loop):
+            with self._queue.diverted() as writes:
+                self._loop.store_now()
+            parent._finished_subgraphs.append((self._ancestry, writes))
+
+    def _store_finished_subgraphs(self, task: str | None = None) -> None:
+        """Those that a task has called, or those of all the tasks that have not finished."""
+        for entry in list(self._finished_subgraphs):
+            ancestry, writes = entry
+            is_needed = not self._loop.has_finished(self._loop.own_task_in(ancestry))
+            if is_needed and (task is None or task in ancestry):
+                self._finished_subgraphs.remove(entry)
+                self._queue.add_unsaved(writes)
 
     def _caller_may_not_finish(self) -> bool:
         """Whether the calling task could still pause, fail or be cancelled after this graph."""

@@ -20,23 +20,27 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from .._errors import ResumeError, StaleResumeError, error_for
+from .._errors import NotAllowedError, ResumeError, StaleResumeError, error_for
 from .._langgraph.hooks import GraphEnd
 from .._langgraph.loop import Loop
 from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
 from .._options import Options
 from .._resume import reviews
+from .._resume.authorize import PARENT_IS_UNWRAPPED, answers_in, check_allowed
 from .._resume.context import RunFindings
 from .._resume.delivery import ChangedQuestion, Delivery
 from .._resume.history import History
 from .._resume.matching import QuestionMatcher
 from .._resume.messages import keeps_changing
-from .._resume.request import Request
+from .._resume.request import Request, Reviewer
 from .._resume.rules import refusal_for
 from .._resume.thread_facts import lost_a_node
 from .._store.checkpoint_ids import id_after
 from .._store.digest import Reload
+from .._store.marks import GRAPH, RESUMED_AT
+from .._store.metadata import configurable_mark, user_metadata
 from .._store.pending_writes import PendingWrites
 from .._store.records import Answer, Breakpoint, Marker, Record, record_write
 from .admission import Admission, Admitted
@@ -60,6 +64,7 @@ class Run:
         self._resumed_delivery = self.delivery  # it stays when the run moves on
         self.admitted = Admitted()
         self.a_task_has_failed = False
+        self.remote_graph_asks_again = False
         self._loop = loop
         self._newest_checkpoint_id = first.latest_id
         self.tasks_at_breakpoints: set[str] = set()  # a subgraph below each has reached one
@@ -120,6 +125,26 @@ class Run:
             self._raise_or_log(error)
             loop.pause([question.interrupt for question in step.open.values()])
 
+    def authorize_in_subgraph(self, loop: Loop, step: PendingWrites, own: Options) -> None:
+        """Check the answers that the top-level admission has not. `own` are the subgraph's options.
+
+        A node may pass an answer of its own to its subgraph, and a subgraph's saver may have an
+        `authorize` that the parent's saver lacks.
+        """
+        authorize = self.options.authorize if own.authorize is None else own.authorize
+        if authorize is None:
+            return
+        request = Request.of(loop.input, self.matcher.reload)
+        by = Reviewer(loop.config.get("metadata", {}), self.matcher.reload).name
+        is_spent = bool(step.resume_values or loop.is_finished) and not step.open  # on a rerun
+        answers = [] if is_spent else answers_in(request, step, by)
+        if self._loop.is_nested and step.open and not answers:
+            raise NotAllowedError(self.thread_id, PARENT_IS_UNWRAPPED)
+        if authorize is not self.options.authorize:
+            answers += (r for r in self.delivery.records() if r.id in step.open and r.is_active)
+        latest = self.first.history.latest
+        check_allowed(authorize, self.thread_id, answers, user_metadata(latest) if latest else {})
+
     # Refusals during the run
 
     def error_for(
@@ -142,8 +167,14 @@ class Run:
     # What the graphs of the run tell each other
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        return self._loop.fingerprint
+    def marks(self) -> dict[str, Any]:
+        """What we add to the metadata of the run's top-level checkpoints."""
+        history = self.first.history
+        marks: dict[str, Any] = {GRAPH: self._loop.fingerprint}
+        if not (self.first.request.resumes and history.head and history.latest):
+            return marks | configurable_mark({}, self._loop.config)
+        marks[RESUMED_AT] = history.head.checkpoint["id"]
+        return marks | configurable_mark(history.latest.metadata, self._loop.config)
 
     def answers_so_far(self) -> list[Answer]:
         """Those of the resumed step, and of a review just before that step."""
@@ -201,13 +232,14 @@ class Run:
             has_moved_on: The run has made a checkpoint since the one that it loaded.
         """
         delivery = self.delivery
-        if how == "stopped" and not self._loop.has_paused_task:
-            self._store_record(Marker("stopped", {}), queue)
-        how = "failed" if how == "stopped" else how
-        if how == "failed":
+        if how in ("failed", "cancelled"):
             self._shows_nothing()
-            if missed := delivery.run_failed():
-                queue.add_records(delivery.writes_for(missed))
+        if how in ("cancelled", "closed"):
+            how = "failed"
+            if not self._loop.has_paused_task:
+                self._store_record(Marker("stopped", {}), queue)
+        if how == "failed" and (missed := delivery.run_failed()):
+            queue.add_records(delivery.writes_for(missed))
         if how == "out of steps":
             self._store_record(Marker("out_of_steps", {}), queue)
         if has_moved_on:
@@ -231,6 +263,10 @@ class Run:
             return
         if lost_answer:
             self.report_lost_answer()
+        if error := self.error_for(
+            RunFindings(remote_graph_asks_again=self.remote_graph_asks_again), ()
+        ):
+            self._raise_or_log(error)
         for change in delivery.changed:
             self._report_change(change)
 

@@ -5,14 +5,20 @@ the previous call returned. A repeated click in a web app looks the same in the 
 earlier question. What tells them apart is the context. The script's calls share one, while each web
 request has its own. So every run leaves a note in a context variable.
 
+A sync gunicorn or Celery worker serves all its requests in one context. So a note also says which
+WSGI request or Celery task made it, and counts for no other.
+
 A task or a thread inherits a copy of its parent's context. The variable's dict is therefore never
 changed in place, so that one request cannot leave a note for another.
 """
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Iterable, Mapping, Set
 from contextvars import ContextVar
+from types import CodeType, FrameType
 
 _THREADS_KEPT = 64
 
@@ -26,11 +32,14 @@ class Shown:
         """Make this in the caller's context, as the run starts."""
         notes = dict(_by_thread.get({}))
         last = notes.pop(thread_id, None)
+        self._request = _current_request()
         self.run_id = object()
         self.last_run_id: object = last and last.run_id
         """Identifies the caller's previous run of the thread."""
-        self.before: Set[str] = (last._ids or last.before) if last else frozenset()
+        self.before: Set[str] = frozenset()
         """What the caller has seen last. A run that shows nothing does not change that."""
+        if last and last._request is self._request:
+            self.before = last._ids or last.before
         self._ids: set[str] = set()
 
         notes[thread_id] = self
@@ -50,3 +59,26 @@ def last_run_id(thread_id: str) -> object:
     """Identifies the caller's last run of the thread. None if there was none."""
     last = _by_thread.get({}).get(thread_id)
     return last and last.run_id
+
+
+def _current_request() -> object:
+    """The Celery task, or else the WSGI `environ`, that the call stack serves. None in a script."""
+    environ = None
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "trace_task" and frame.f_globals["__name__"] == "celery.app.trace":
+            return frame.f_locals.get("task_request")
+        for name in _environ_names(code):
+            value = frame.f_locals.get(name)
+            if isinstance(value, dict) and "wsgi.version" in value:
+                environ = value  # the outermost, because a middleware may pass on a copy
+        frame = frame.f_back
+    return environ
+
+
+@functools.lru_cache(maxsize=2048)
+def _environ_names(code: CodeType) -> list[str]:
+    """The variables in which a function may have an `environ`. Reading `f_locals` is slow."""
+    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    return [name for name in ("environ", "env") if name in names]

@@ -28,6 +28,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from langchain_core.messages import ToolCall
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Interrupt, interrupt
 
@@ -213,6 +214,7 @@ class ToolCalls:
 
     def _take_answers_of_finished_calls(self) -> None:
         """The task's RESUME write must go on listing every answer that the task has had."""
+        var_child_runnable_config.set(self._task.config)  # a pipe sets it only for its first step
         for key in self._results:
             current_call.set(key)
             for _ in self.answers.replies_of(key) if self.answers else ():

@@ -28,6 +28,7 @@ from .run_lock import RunLock
 Records = Iterable[RecordWrite]
 """A generator makes each write only as the job reaches it, so the write has the latest state."""
 
+Unsaved = tuple[bool, SaveArgs]
 _Job = Future[Any] | asyncio.Future[Any]
 
 
@@ -59,6 +60,7 @@ class WriteQueue:
         self._executor = _ReportingExecutor(hooks, lock) if reports_writes else hooks
         self._is_held_back = False  # no write may go straight to the saver
         self._discards = False
+        self._diverted: list[Unsaved] | None = None
         self._gate = threading.Lock()
         self._checkpoint_job: _Job | None = None  # the job that stores the newest checkpoint
         # Two jobs may need the same record, and MongoDB fails if both insert it at once.
@@ -83,10 +85,41 @@ class WriteQueue:
         self._is_held_back = True
         self._discards = True
 
+    @contextlib.contextmanager
+    def diverted(self) -> Iterator[list[Unsaved]]:
+        """The block's writes are not stored, but collected for `add_unsaved` of another graph."""
+        self._diverted = []
+        try:
+            yield self._diverted
+        finally:
+            self._diverted = None
+
+    def add_unsaved(self, writes: list[Unsaved]) -> None:
+        def store() -> io.Op[None]:
+            saver = self._loop.saver
+            for is_checkpoint, args in (
+                writes if not (self._discards or self._lock.was_stopped) else ()
+            ):
+                if is_checkpoint:
+                    yield from io.call(saver.put, saver.aput, *args[-4:])
+                else:
+                    yield from self._write(self._hooks.save_writes, args)
+
+        self._executor.submit(self._arun if self._is_async else self._run, store())
+
+    def _divert(self, write: Unsaved) -> _Job:
+        assert self._diverted is not None
+        self._diverted.append(write)
+        job: Future[None] = Future()
+        job.set_result(None)
+        return job
+
     # Each `add_` method stores in the background. The loop waits for the job as it exits.
 
     def add_checkpoint(self, args: SaveArgs, records: Records | None) -> _Job:
         """`records` are stored first."""
+        if self._diverted is not None:
+            return self._divert((True, args))
         save = self._hooks.save_checkpoint
         if self._thread_lock.can_be_lost:
             self._thread_lock.check()  # raise here, so that the next step does not start
@@ -104,6 +137,8 @@ class WriteQueue:
 
     def add_batch(self, args: SaveArgs, records: Records | None) -> _Job:
         """`args` are those of the saver's `put_writes`. `records` are stored first."""
+        if self._diverted is not None:
+            return self._divert((False, args))
         save = self._hooks.save_writes
         first = self._job_to_wait_for(writes=args[1])
         if first or records or self._needs_checks:

@@ -19,6 +19,7 @@ import enum
 import hashlib
 import io
 import pickle
+import re
 import types
 import uuid
 from collections.abc import Callable
@@ -31,6 +32,7 @@ Reload = Callable[[Any], Any]
 """Serializes a value with the saver's serializer, and deserializes the result."""
 
 _SCALARS = frozenset({str, int, float, bool, bytes, types.NoneType})
+_GENERATED_ID = re.compile(r"(lc_|lc_run--|run--?)[0-9a-f-]{36}(-\d+)?")
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -75,9 +77,13 @@ def same(first: Any, second: Any) -> bool:
     return _canonical_repr(first) == _canonical_repr(second)
 
 
-def digest(value: Any) -> str:
-    """Records hold these digests, so `_canonical_repr` is part of the stored format."""
-    return hashlib.blake2b(_canonical_repr(value).encode(), digest_size=16).hexdigest()
+def digest(value: Any, *, ignores_generated_ids: bool = False) -> str:
+    """Records hold these digests, so `_canonical_repr` is part of the stored format.
+
+    LangChain gives each new message and content block a random id, which no person is shown.
+    """
+    text = _canonical_repr(value, (), ignores_generated_ids)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 class _PlainPickler(pickle.Pickler):
@@ -110,7 +116,7 @@ def _plain_pickle(value: Any) -> bytes:
     return file.getvalue()
 
 
-def _canonical_repr(value: Any, parents: tuple[int, ...] = ()) -> str:
+def _canonical_repr(value: Any, parents: tuple[int, ...] = (), skips_ids: bool = False) -> str:
     """Like `repr`, with dicts and sets sorted. `parents` has the ids of the enclosing objects."""
     kind = type(value)
     if kind in _SCALARS:
@@ -118,23 +124,28 @@ def _canonical_repr(value: Any, parents: tuple[int, ...] = ()) -> str:
     if id(value) in parents:
         return f"^{parents.index(id(value))}"  # a cycle
     parents = (*parents, id(value))
+
+    def inner(part: Any) -> str:
+        return _canonical_repr(part, parents, skips_ids)
+
     if kind in (list, tuple):
-        items = [_canonical_repr(item, parents) for item in value]
-        return "[" + ",".join(items) + "]"
+        return "[" + ",".join(map(inner, value)) + "]"
     if kind in _DICTS:
-        items = [
-            f"{_canonical_repr(key, parents)}:{_canonical_repr(item, parents)}"
-            for key, item in value.items()
-        ]
+        if skips_ids and "type" in value and _is_generated_id(value.get("id")):
+            value = {**value, "id": None}
+        items = [f"{inner(key)}:{inner(item)}" for key, item in value.items()]
         return "{" + ",".join(sorted(items)) + "}"
     if kind in (set, frozenset):
-        items = [_canonical_repr(item, parents) for item in value]
-        return "<" + ",".join(sorted(items)) + ">"
+        return "<" + ",".join(sorted(map(inner, value))) + ">"
     if kind is bytearray:
         return ascii(bytes(value))
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         return _name(value)
-    return f"{_name(kind)}({_canonical_repr(contents(value), parents)})"
+    return f"{_name(kind)}({inner(contents(value))})"
+
+
+def _is_generated_id(id: object) -> bool:
+    return isinstance(id, str) and _GENERATED_ID.fullmatch(id) is not None
 
 
 def contents(value: Any) -> Any:

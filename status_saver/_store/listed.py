@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from .._names import CONF
 from .cursor import decode_cursor, encode_cursor
-from .metadata import user_metadata
+from .metadata import configurable_keys, user_metadata
 from .next_tasks import tasks_by_id
 from .pending_writes import PendingWrites, id_of
 from .thread_status import listed_questions, parse_time
@@ -33,7 +33,7 @@ class Question:
     correctable: bool = False
     """The question has an answer, on which its node raised. A new answer replaces that one."""
     config: RunnableConfig = field(default_factory=RunnableConfig)
-    """A config that resumes the thread, and keeps its metadata."""
+    """A config that resumes the thread, with its metadata and `configurable` keys."""
     cursor: str = ""
     """Pass this to `questions` as `after`, to get the questions that follow this one."""
 
@@ -64,6 +64,7 @@ def questions_of(saved: CheckpointTuple, step: PendingWrites, step_began: str) -
     """
     thread_id = str(saved.config[CONF]["thread_id"])
     metadata = user_metadata(saved)
+    keys = {**configurable_keys(saved.metadata), "thread_id": thread_id}
     questions = []
     for interrupt in listed_questions(saved, step, tasks_by_id(saved, step)):
         id = id_of(interrupt)
@@ -75,7 +76,7 @@ def questions_of(saved: CheckpointTuple, step: PendingWrites, step_began: str) -
                 thread_id=thread_id,
                 asked_at=asked_at,
                 correctable=id in step.correctable,
-                config={"configurable": {"thread_id": thread_id}, "metadata": dict(metadata)},
+                config={"configurable": dict(keys), "metadata": dict(metadata)},
                 cursor=QuestionPosition(sortable(asked_at), thread_id, id).cursor,
             )
         )

@@ -6,12 +6,15 @@ with the Send, question or checkpoint that they describe. All of them are stored
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 from langgraph.checkpoint.base import CheckpointTuple
+from pydantic import BaseModel
 
 from .._names import NO_WRITES
+from .digest import contents
 from .records import MARK, LaterFormatError, Write, short_hash
 
 # Cancelling
@@ -25,17 +28,22 @@ def cancelled_checkpoint_id(saved: CheckpointTuple) -> str | None:
     return cast("str | None", saved.metadata.get(CANCELLED))
 
 
-# Which graph runs a thread
+# Metadata keys of each top-level checkpoint that a run makes. The app is not shown these.
 
 GRAPH = f"{MARK}:graph:1"
-"""A metadata key of each top-level checkpoint that a run makes, for the graph's fingerprint."""
+"""The fingerprint of the graph."""
+RESUMED_AT = f"{MARK}:resumed:1"
+"""In a resume: the id of the checkpoint that the run loaded. A search for answers jumps there."""
+CONFIGURABLE = f"{MARK}:configurable:1"
+"""Which keys came from the config's `configurable`. A saver mixes those with the metadata."""
 
 
-def without_graph(saved: CheckpointTuple) -> CheckpointTuple:
-    """The checkpoint as the app is shown it."""
-    if GRAPH not in saved.metadata:
+def without_run_marks(saved: CheckpointTuple) -> CheckpointTuple:
+    if GRAPH not in saved.metadata and CONFIGURABLE not in saved.metadata:
         return saved
-    metadata: Any = {key: value for key, value in saved.metadata.items() if key != GRAPH}
+    metadata: Any = dict(saved.metadata)
+    for key in (GRAPH, RESUMED_AT, CONFIGURABLE):
+        metadata.pop(key, None)
     return saved._replace(metadata=metadata)
 
 
@@ -102,6 +110,10 @@ later version holds something that the subgraph wrote itself.
 """
 
 
+LOST = f"{MARK}:lost:1"
+"""Stands in the place of an untracked value inside an object, or inside a copy of the state."""
+
+
 class Loss(NamedTuple):
     """The untracked keys that were left out of a stored dict."""
 
@@ -129,6 +141,25 @@ def split_loss(arg: Any) -> tuple[Any, Loss | None]:
         raise LaterFormatError(version)
     keys, inherited = fields
     return arg, Loss(tuple(keys), tuple(inherited))
+
+
+def fields_of(value: Any) -> Mapping[str, Any]:
+    """The items of a dict, or the fields of a dataclass or a pydantic model. Otherwise nothing."""
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, BaseModel)
+    if is_record and not isinstance(value, type):
+        return cast("Mapping[str, Any]", contents(value))
+    return value if isinstance(value, dict) else {}
+
+
+def lost_inside(arg: Any) -> tuple[str, ...]:
+    """The keys that are `LOST` in a task's input, or in one of the input's values."""
+    containers = (arg, *(arg.values() if isinstance(arg, dict) else ()))
+    items = (item for container in containers for item in fields_of(container).items())
+    return tuple(dict.fromkeys(key for key, value in items if is_lost(value)))
+
+
+def is_lost(value: object) -> bool:
+    return type(value) is str and value == LOST
 
 
 def dump_overwritten(keys: Iterable[str]) -> Write:

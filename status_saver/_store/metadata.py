@@ -13,6 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, get_checkpoint_metadata
 
 from .._names import CONF, DELTA_COUNTERS
+from .marks import CONFIGURABLE
 
 _LANGGRAPH_METADATA = {"source", "step", "parents", "writes", DELTA_COUNTERS, "thread_id"}
 # These describe one run. A resume with the last `run_id` would be taken for that same run, and one
@@ -39,6 +40,18 @@ def kept_metadata(stored: Mapping[str, Any], config: RunnableConfig) -> dict[str
     """The thread's keys that a call does not pass. A key that is passed as None is removed."""
     passed = {*(config.get("metadata") or ()), *config.get(CONF, ())}
     return {key: value for key, value in own_keys(stored).items() if key not in passed}
+
+
+def configurable_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The thread's keys that its runs were given in `configurable`, where nodes look for them."""
+    return {key: stored[key] for key in stored.get(CONFIGURABLE, ()) if key in stored}
+
+
+def configurable_mark(stored: Mapping[str, Any], config: RunnableConfig) -> dict[str, Any]:
+    """The metadata that names those keys, after a call with this config."""
+    passed = (k for k, v in own_keys(config[CONF]).items() if isinstance(v, str | int | float))
+    names = sorted({*stored.get(CONFIGURABLE, ()), *passed})
+    return {CONFIGURABLE: names} if names else {}
 
 
 def metadata_after(stored: Mapping[str, Any], config: RunnableConfig) -> dict[str, Any]:

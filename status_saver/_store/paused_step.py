@@ -20,6 +20,12 @@ class NodeFacts(NamedTuple):
     subgraph_keys: Collection[str] = ()  # the channels of the subgraphs that the node contains
 
 
+class StateKeys(NamedTuple):
+    all: Collection[str] = ()
+    public: Collection[str] = ()
+    """The keys of the graph's output. An agent's middleware also has private ones."""
+
+
 class PausedStep:
     def __init__(
         self, saved: CheckpointTuple, step: PendingWrites, nodes: Mapping[str, NodeFacts]

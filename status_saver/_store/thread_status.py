@@ -13,14 +13,16 @@ from langgraph.types import Interrupt
 
 from .._names import CONF, EDIT_SOURCES, TASKS
 from .cursor import Position
-from .marks import cancelled_checkpoint_id, split_loss
-from .metadata import user_metadata
+from .marks import cancelled_checkpoint_id, lost_inside, split_loss
+from .metadata import configurable_keys, user_metadata
 from .next_tasks import ScheduledTask, shows_triggers, tasks_by_id
 from .pending_writes import PendingWrites, TaskStatus, error_handlers, id_of
 from .records import LaterFormatError, Write
 
 ThreadState = Literal["waiting", "failed", "pending", "done"]
-StateReason = Literal["running", "breakpoint", "edited", "stopped", "unknown", "cancelled"]
+StateReason = Literal[
+    "running", "breakpoint", "answer_unused", "edited", "stopped", "unknown", "cancelled"
+]
 STATES: tuple[ThreadState, ...] = get_args(ThreadState)
 
 
@@ -45,11 +47,13 @@ class ThreadStatus:
     """The app's own metadata on the latest checkpoint, without `answered_by` and `run_id`."""
     cursor: str = ""
     """Pass this to `threads` as `after`, to get the threads that follow this one."""
+    _configurable: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def config(self) -> RunnableConfig:
-        """A new config that resumes the thread, and keeps its metadata."""
-        return {"configurable": {"thread_id": self.thread_id}, "metadata": dict(self.metadata)}
+        """A new config that resumes the thread, with its metadata and `configurable` keys."""
+        keys = {**self._configurable, "thread_id": self.thread_id}
+        return {"configurable": keys, "metadata": dict(self.metadata)}
 
 
 def thread_status(saved: CheckpointTuple) -> ThreadStatus:
@@ -68,6 +72,7 @@ def thread_status(saved: CheckpointTuple) -> ThreadStatus:
         reason=_reason(saved, step, state),
         metadata=user_metadata(saved),
         cursor=Position(saved.checkpoint["id"], thread_id).cursor,
+        _configurable=configurable_keys(saved.metadata),
     )
 
 
@@ -122,7 +127,7 @@ def _reason(saved: CheckpointTuple, step: PendingWrites, state: ThreadState) -> 
     if state != "pending":
         return None
     if step.at_breakpoint:
-        return "breakpoint"
+        return "answer_unused" if step.breakpoint and step.breakpoint.lost_answer else "breakpoint"
     if saved.metadata.get("source") in EDIT_SOURCES and not step.in_progress:
         return "edited"
     return "unknown"
@@ -158,4 +163,5 @@ def _lost_keys(task: ScheduledTask, output: list[Write] | None) -> tuple[str, ..
     else:
         args = [task.arg]
     losses = [split_loss(arg)[1] for arg in args]
-    return tuple(dict.fromkeys(key for loss in losses if loss for key in loss.keys))
+    keys = (key for loss in losses if loss for key in loss.keys)
+    return tuple(dict.fromkeys((*keys, *(key for arg in args for key in lost_inside(arg)))))

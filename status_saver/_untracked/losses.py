@@ -3,7 +3,10 @@
 A router sends `Send("ship", {"item": 1, "db": connection})`, and `db` is an `UntrackedValue`.
 LangGraph stores the Send without `db`. If `ship` pauses, it later resumes without its connection.
 So we store `{"item": 1, "__status_saver__": [1, ["db"], []]}` instead, and a resume must find a
-source for `db` before the task may run. Everything here is pure.
+source for `db` before the task may run.
+
+An input may also be an object, or hold a copy of the state, as an agent's Sends do. An object has
+no room for such a mark, so there the value is replaced by the text `LOST`. Everything here is pure.
 """
 
 from __future__ import annotations
@@ -14,22 +17,28 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from langgraph.checkpoint.base import Checkpoint
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import START
 from langgraph.types import Command, Send
 
 from .._names import TASKS
 from .._options import RestoreFactory
-from .._store.marks import Loss, mark_loss, split_loss
+from .._store.marks import LOST, Loss, fields_of, is_lost, mark_loss, split_loss
+from .._store.next_tasks import schedules_tasks
+from .._store.paused_step import StateKeys
 from .._store.records import Write
+
+_MANAGED_KEYS = ("remaining_steps", "is_last_step")  # in a state, and yet no channels
 
 
 class Gap(NamedTuple):
     """An unfinished task that lost part of its input."""
 
     node: str
-    arg: dict[str, Any]
+    arg: Any
     loss: Loss
+    inside: tuple[str, ...] = ()
+    """Those of the lost keys that belong where `arg` has `LOST`, and not at its top level."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +78,7 @@ def missing(gaps: Iterable[Gap], sources: Sources) -> Missing:
     """The lost keys that have no source, and may not be left out."""
     keys: dict[str, list[str]] = {}
     updatable = True
-    for node, _, loss in gaps:
+    for node, _, loss, _ in gaps:
         for key in loss.keys:
             if sources.find(key, loss) is None and key not in sources.optional:
                 if key not in keys.setdefault(node, []):
@@ -119,6 +128,7 @@ class Scrubber:
     untracked: Collection[str]
     inherited: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     ignored: Collection[str] = ()  # a parent's untracked keys, which this graph's input discards
+    schema: StateKeys = StateKeys()  # noqa: RUF009 (it is immutable)
 
     def writes(self, writes: Iterable[Write]) -> list[Write]:
         return [
@@ -134,6 +144,35 @@ class Scrubber:
         if values.get(TASKS):
             values[TASKS] = [self._value(TASKS, send) for send in values[TASKS]]
         return {**checkpoint, "channel_values": values}
+
+    def edited(
+        self, checkpoint: Checkpoint, before: CheckpointTuple | None, *, scrubs: bool
+    ) -> Checkpoint:
+        """The checkpoint of an edit, whose routers have made Sends without the untracked values."""
+        values = dict(checkpoint["channel_values"])
+        if before and values.get(TASKS):
+            values[TASKS] = [self._with_earlier_loss(send, before) for send in values[TASKS]]
+        marked: Checkpoint = {**checkpoint, "channel_values": values}
+        return self.checkpoint(marked) if scrubs else marked
+
+    def _with_earlier_loss(self, send: Any, before: CheckpointTuple) -> Any:
+        """A Send lacks what earlier Sends to its node had or, if it copies the state, the state."""
+        arg = getattr(send, "arg", None)
+        if not isinstance(arg, dict):
+            return send
+        checkpoint = before.checkpoint
+        written = (value for _, channel, value in before.pending_writes or () if channel == TASKS)
+        earlier = [
+            s
+            for s in (*checkpoint["channel_values"].get(TASKS, ()), *written)
+            if s.node == send.node
+        ]
+        keys = [key for s in earlier if (loss := split_loss(s.arg)[1]) for key in loss.keys]
+        state = {key for key in checkpoint["channel_values"] if not schedules_tasks(key)}
+        if not earlier and state and state <= arg.keys():
+            keys = [key for key in self.untracked if key in checkpoint["channel_versions"]]
+        lacking = tuple(dict.fromkeys(key for key in keys if arg.get(key) is None))
+        return with_arg(send, strip(arg, Loss(lacking))) if lacking else send
 
     def result(self, value: Any) -> Any:
         """What a node or a tool has returned, which may be a Command or a list that has some."""
@@ -155,7 +194,54 @@ class Scrubber:
         return self._dict(_without(value, self.ignored) if self.ignored else value)
 
     def _dict(self, arg: Any) -> Any:
-        return strip(arg, loss_of(arg, self.untracked, self.inherited))
+        if not isinstance(arg, dict):
+            return self._hidden(arg, (*self.untracked, *self.ignored))
+        arg = strip(arg, loss_of(arg, self.untracked, self.inherited))
+        is_agents = arg.get("__type") == "tool_call_with_context"
+        copies = {
+            name: self._hidden(self._public_part(value) if is_agents else value, self.untracked)
+            for name, value in arg.items()
+            if self._is_copy_of_state(value)
+        }
+        return {**arg, **copies} if copies else arg
+
+    def _is_copy_of_state(self, value: Any) -> bool:
+        fields = fields_of(value)
+        if not any(key in fields for key in self.untracked):
+            return False
+        return all(key in self.schema.all or key in _MANAGED_KEYS for key in fields)
+
+    def _public_part(self, state: Any) -> Any:
+        """A middleware's private, untracked keys, such as its counters, last for one run anyway."""
+        return _without(state, [key for key in self.untracked if key not in self.schema.public])
+
+    def _hidden(self, container: Any, keys: Collection[str]) -> Any:
+        fields = fields_of(container)
+        return with_fields(container, {key: LOST for key in keys if fields.get(key) is not None})
+
+
+def with_fields(container: Any, fields: Mapping[str, Any]) -> Any:
+    """A copy of a dict, a dataclass or a model, which may be frozen."""
+    if not fields:
+        return container
+    if isinstance(container, dict):
+        return {**container, **fields}
+    clone = copy.copy(container)
+    for name, value in fields.items():
+        object.__setattr__(clone, name, value)
+    return clone
+
+
+def filled(arg: Any, values: Mapping[str, Any]) -> Any:
+    """`arg` with these values wherever their keys are `LOST`. A key with no value gets None."""
+
+    def fill(container: Any) -> Any:
+        lost = [key for key, value in fields_of(container).items() if is_lost(value)]
+        return with_fields(container, {key: values.get(key) for key in lost})
+
+    return (
+        {name: fill(value) for name, value in arg.items()} if isinstance(arg, dict) else fill(arg)
+    )
 
 
 def _without(arg: Any, keys: Collection[str]) -> Any:

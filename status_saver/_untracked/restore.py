@@ -13,7 +13,7 @@ from langgraph.types import Send
 from .. import _names as lg
 from .._errors import MissingInputError
 from .._langgraph.loop import Loop
-from .._options import LostInput, Options
+from .._options import LostInput, Options, RestoreFactory
 from .._store import marks
 from .._store.marks import Loss
 from .._store.pending_writes import PendingWrites
@@ -52,17 +52,41 @@ class UntrackedValues:
         # Losses that a Send in memory no longer shows, by `id(send)`. Keeping the Send keeps its
         # id.
         self._known_losses: dict[int, tuple[Send, Loss]] = {}
+        # The keys that have a factory, had a value before the run, and may be empty now.
+        self._to_restore: list[str] = []
+        self._guesses_losses = False
         scrubs_foreign_keys = self._foreign_keys and options.scrub
         self.is_idle = not (self._own_keys or self._supplied or scrubs_foreign_keys)
 
     # Resuming
 
-    def restore(self, step: PendingWrites, skipped: Collection[str]) -> None:
-        """Give each task that will run its lost values, or raise `MissingInputError`."""
+    def restore(self, step: PendingWrites, skipped: Collection[str], *, is_marked: bool) -> None:
+        """Give each task that will run its lost values, or raise `MissingInputError`.
+
+        `is_marked` is False if the step may have been stored unwrapped, with no record of losses.
+        """
+        written = self._loop.checkpoint["channel_versions"]
+        self._to_restore = [
+            k for k in self._own_keys if k in self._options.restore and k in written
+        ]
+        self._guesses_losses = bool(self._to_restore) and not (is_marked or self._has_marks(step))
         if self._parent:
             self._restore_inherited(step)
-        if self._has_marks(step):
+        if self._guesses_losses or self._has_marks(step):
             self._restore_inputs(step, skipped)
+        self.restore_channels()
+
+    def restore_channels(self) -> None:
+        """Before each step of a resume: a factory also serves the plain nodes that read its key."""
+        loop = self._loop
+        for key in list(self._to_restore):
+            readers = [node for node in loop.triggered_nodes() if loop.reads(node, key)]
+            if readers and loop.read(key) is None:
+                state = {k: v for k in loop.schema.public if (v := loop.read(k)) is not None}
+                lost = LostInput(key, readers[0], state, loop.config)
+                loop.write(key, [self._make(self._options.restore[key], lost)])
+            if readers:
+                self._to_restore.remove(key)
 
     def _restore_inherited(self, step: PendingWrites) -> None:
         """A resumed subgraph ignores its input, so put the parent's values into its channels."""
@@ -82,7 +106,9 @@ class UntrackedValues:
         sends = [value for channel, value in writes if channel == lg.TASKS]
         sends += values.get(lg.TASKS) or ()
         args = (values.get(START), *(getattr(send, "arg", None) for send in sends))
-        return any(isinstance(arg, dict) and MARK in arg for arg in args)
+        if any(isinstance(arg, dict) and MARK in arg for arg in args):
+            return True
+        return not self.is_idle and any(map(marks.lost_inside, args))
 
     def _restore_inputs(self, step: PendingWrites, skipped: Collection[str]) -> None:
         """Afterwards no input has a mark.
@@ -111,7 +137,7 @@ class UntrackedValues:
             inputs.append(_Input(Send(START, graph_input), None in running))
 
         restored = self._restored(inputs)
-        if not self._known_losses:
+        if all(new is old.send for new, old in zip(restored, inputs, strict=True)):
             return
         self.is_idle = False
         if sends:
@@ -130,11 +156,7 @@ class UntrackedValues:
     def _restored(self, inputs: list[_Input]) -> list[Any]:
         """Each Send without its mark and, if its task will run, with its lost values."""
         sends = [input.send for input in inputs]
-        gaps: dict[int, losses.Gap] = {}
-        for index, send in enumerate(sends):
-            arg, loss = marks.split_loss(getattr(send, "arg", None))
-            if loss:
-                gaps[index] = losses.Gap(send.node, arg, loss)
+        gaps = {index: gap for index, send in enumerate(sends) if (gap := self._gap_in(send))}
         sources = losses.Sources(
             supplied=self._supplied,
             parent=self._inherited,
@@ -150,20 +172,35 @@ class UntrackedValues:
             arg = self._fill(gap, sources) if inputs[index].will_run else gap.arg
             send = losses.with_arg(sends[index], arg)
             sends[index] = send
-            self._known_losses[id(send)] = (send, gap.loss)
+            if keys := tuple(key for key in gap.loss.keys if key not in gap.inside):
+                self._known_losses[id(send)] = (send, gap.loss._replace(keys=keys))
         return sends
 
-    def _fill(self, gap: losses.Gap, sources: losses.Sources) -> dict[str, Any]:
-        arg = dict(gap.arg)
+    def _gap_in(self, send: Any) -> losses.Gap | None:
+        arg, loss = marks.split_loss(getattr(send, "arg", None))
+        loss = loss or Loss()
+        if self._guesses_losses and isinstance(arg, dict):
+            lacking = (key for key in self._to_restore if key not in arg)
+            loss = Loss(tuple(key for key in lacking if self._loop.reads(send.node, key)))
+        inside = tuple(key for key in marks.lost_inside(arg) if key not in loss.keys)
+        loss = loss._replace(keys=loss.keys + inside)
+        return losses.Gap(send.node, arg, loss, inside) if loss.keys else None
+
+    def _fill(self, gap: losses.Gap, sources: losses.Sources) -> Any:
+        values = {}
         for key in gap.loss.keys:
-            if factory := sources.find(key, gap.loss):
-                try:
-                    value = factory(LostInput(key, gap.node, dict(gap.arg), self._loop.config))
-                    arg[key] = _not_a_coroutine(value)
-                except Exception as error:
-                    raise self._error({gap.node: [key]}, factory_error=error) from error
+            if (factory := sources.find(key, gap.loss)) is not None:
+                rest = dict(marks.fields_of(losses.filled(gap.arg, {})))
+                values[key] = self._make(factory, LostInput(key, gap.node, rest, self._loop.config))
         self._restored_keys.update(key for key in gap.loss.keys if key in self._supplied)
-        return arg
+        at_top = {key: value for key, value in values.items() if key not in gap.inside}
+        return losses.with_fields(losses.filled(gap.arg, values), at_top)
+
+    def _make(self, factory: RestoreFactory, lost: LostInput) -> Any:
+        try:
+            return _not_a_coroutine(factory(lost))
+        except Exception as error:
+            raise self._error({lost.node: [lost.key]}, factory_error=error) from error
 
     def _error(self, missing: dict[str, list[str]], **details: Any) -> MissingInputError:
         protected = self._options.protect_pauses
@@ -266,7 +303,9 @@ class UntrackedValues:
 
     def _scrubber(self) -> losses.Scrubber:
         if self._loop.is_state_graph:
-            return losses.Scrubber(self._own_keys, self._inherited, ignored=self._foreign_keys)
+            return losses.Scrubber(
+                self._own_keys, self._inherited, self._foreign_keys, self._loop.schema
+            )
         # An `@entrypoint` receives its whole input, including the keys that it does not declare.
         return losses.Scrubber(self._own_keys + self._foreign_keys, self._inherited)
 

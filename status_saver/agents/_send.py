@@ -37,7 +37,7 @@ from .._run.run_lock import wait_as_new_input
 from .._run.shown import last_run_id
 from .._saver import StatusSaver
 from .._store.digest import same
-from .._store.metadata import kept_metadata, user_metadata
+from .._store.metadata import configurable_keys, kept_metadata, user_metadata
 from .._store.next_tasks import tasks_by_id
 from .._store.pending_writes import PendingWrites
 from . import _conversation as conversation
@@ -172,7 +172,8 @@ class _Sending:
         self._agent = agent
         self._saver = saver
         self._head = head_config(config)
-        self._config: RunnableConfig = {**config, **self._head}
+        self._given_config: RunnableConfig = {**config, **self._head}
+        self._config = self._given_config  # later also with the thread's own `configurable` keys
         self._passed_metadata = config.get("metadata") or {}
         self._message = HumanMessage(message) if isinstance(message, str) else message
         self._rejection = rejection
@@ -214,6 +215,8 @@ class _Sending:
         saved = yield from io.get(inner, self._head)
         if saved is None:
             return _Turn({self._key: [self._message]}, held.config(self._config), held)
+        kept = kept_metadata(configurable_keys(saved.metadata), self._given_config)
+        self._config = {**self._given_config, "configurable": {**kept, **self._head[CONF]}}
         state = yield from io.call(self._agent.get_state, self._agent.aget_state, self._head)
         messages = state.values.get(self._key, [])
         step = PendingWrites(saved.pending_writes)
@@ -238,7 +241,10 @@ class _Sending:
                     call, so_far.get(call["id"]) or so_far.get(None, ())
                 ),
             )
-            metadata = {**kept_metadata(saved.metadata, self._config), **self._passed_metadata}
+            metadata = {
+                **kept_metadata(saved.metadata, self._given_config),
+                **self._passed_metadata,
+            }
             config = held.config({**self._config, "metadata": metadata})
             return _Turn({self._key: [*repairs, self._message]}, config, held)
         return None
@@ -314,7 +320,7 @@ class _Sending:
         stops = "*" if breakpoints == "*" else [*breakpoints, *stops_before_model(self._agent)]
         config: RunnableConfig = {
             **self._config,
-            "configurable": {**self._head[CONF], CONFIG_KEY_FOR_MESSAGE: True},
+            "configurable": {**self._config[CONF], CONFIG_KEY_FOR_MESSAGE: True},
             "metadata": self._metadata_before_message(saved),
         }
         kwargs = {key: value for key, value in self._kwargs.items() if key in _FOR_EVERY_RUN}

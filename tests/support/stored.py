@@ -131,7 +131,7 @@ CASES = {
         [NEW],
         "waiting",
         YES,
-        ["yes", None],
+        ["yes", "restored"],
     ),
     "lost input": Case(
         lambda blip: (
