@@ -78,7 +78,7 @@ class Change:
 
     @property
     def replaces_a_value(self) -> bool:
-        """False if the update only adds, as a note or one more message does."""
+        """False if the update only fills keys that were empty, as a first note does."""
         return bool(self._removed_parts)
 
     def is_missed_by(self, input: Any) -> bool:

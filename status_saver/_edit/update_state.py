@@ -205,7 +205,8 @@ class ValuesOnlyEdit:
         unchanged = yield from self._call.dry_run(self._inner, reloaded, [])
         old = unchanged.checkpoint["channel_values"]
         new = result.checkpoint["channel_values"]
-        return part_digests([*map(old.get, keys)]) - part_digests([*map(new.get, keys)])
+        old_parts = {part for key in keys for part in part_digests(old.get(key))}
+        return old_parts - part_digests([*map(new.get, keys)])
 
 
 def _check(
