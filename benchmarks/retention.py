@@ -1,5 +1,6 @@
 """What `prune` removes from a long chat, and how `purge` compares with a loop of deletes."""
 
+import itertools
 import os
 import time
 from datetime import timedelta
@@ -15,7 +16,7 @@ from .fill import TABLES, fill
 from .index import peak_megabytes
 from .measure import address, is_wanted
 
-TURNS = 1000
+TURNS = (30, 300)
 STORED = {
     "sqlite": """
         SELECT (SELECT total(length(checkpoint) + length(metadata)) FROM checkpoints)
@@ -46,19 +47,19 @@ def reply(state):
 
 async def prune(options, postgres):
     """Each turn has a message, an approval and a reply."""
-    for store in TABLES:
+    for store, turns in itertools.product(TABLES, TURNS):
         with address(store, postgres) as place, open_saver(store, place) as inner:
             saver = StatusSaver(inner)
             graph = chain(MessagesState, reply=reply).compile(checkpointer=saver)
-            for _ in range(TURNS):
+            for _ in range(turns):
                 graph.invoke({"messages": [("user", os.urandom(20).hex())]}, config())
                 graph.invoke(Command(resume="yes"), config())
             before = stored_bytes(store, inner)
             took = seconds(lambda: saver.prune(["t"]))  # noqa: B023
             after = stored_bytes(store, inner)
-            assert len(saver.list_answers("t")) == TURNS
+            assert len(saver.list_answers("t")) == turns
             removed = 100 * (1 - after / before)
-            yield {"store": store, "before": before, "after": after, "percent": removed, "s": took}
+            yield {"store": store, "turns": turns, "bytes": before, "percent": removed, "s": took}
 
 
 def on_new_store(store, postgres, threads, measure, work):

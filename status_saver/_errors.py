@@ -30,6 +30,8 @@ Reason = Literal[
     "no_lock",
     "taken_over",
     "not_allowed",
+    "pruned",
+    "too_deep",
 ]
 
 
@@ -39,8 +41,9 @@ class ResumeError(RuntimeError):
     reason: Reason = "unclear"
     """The cause, as a word to branch on."""
 
-    def __init__(self, thread_id: str, problem: str) -> None:
+    def __init__(self, thread_id: str, problem: str, *, reason: Reason | None = None) -> None:
         super().__init__(f"Thread {thread_id!r} {problem}")
+        self.reason = reason or self.reason
         self.thread_id = thread_id
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -52,12 +55,11 @@ class _AnswerError(ResumeError):
     def __init__(
         self, thread_id: str, problem: str, open_ids: Iterable[str], *, reason: Reason | None = None
     ) -> None:
-        self.reason = reason or self.reason
         self.open_ids = tuple(open_ids)
         listed = ", ".join(self.open_ids[:_IDS_SHOWN]) or "none"
         if len(self.open_ids) > _IDS_SHOWN:
             listed += f" and {len(self.open_ids) - _IDS_SHOWN} more"
-        super().__init__(thread_id, f"{problem} Open ids: {listed}.")
+        super().__init__(thread_id, f"{problem} Open ids: {listed}.", reason=reason)
 
 
 class AmbiguousResumeError(_AnswerError):

@@ -16,7 +16,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from datetime import datetime, timezone
 from typing import Any, TypeVar, cast
 
@@ -90,7 +90,28 @@ def put_writes(
 ) -> Op[None]:
     method = saver.aput_writes if (yield from is_async()) else saver.put_writes
     path = (task_path,) if takes_task_path(method) else ()
-    yield from as_is(method, config, writes, task_id, *path)
+    yield from write(saver.put_writes, saver.aput_writes, config, writes, task_id, *path)
+
+
+def put(saver: Saver, config: RunnableConfig, *args: object) -> Op[RunnableConfig]:
+    return write(saver.put, saver.aput, config, *args)
+
+
+def write(sync: Callable[..., T], twin: Callable[..., Awaitable[T]], *args: object) -> Op[T]:
+    """As `call`, but a cancellation takes effect only once the call has ended.
+
+    A write that is cancelled before its commit would keep SQLite's write lock from every worker.
+    """
+
+    async def to_its_end(*args: object) -> T:
+        task = detach(twin(*args))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await asyncio.wait([task])
+            raise
+
+    return call(sync, to_its_end, *args)
 
 
 def takes_task_path(put_writes: Callable[..., object]) -> bool:
@@ -129,7 +150,7 @@ def scan(
     return call(each, aeach)
 
 
-def detach(work: Coroutine[object, None, T]) -> asyncio.Future[T]:
+def detach(work: Awaitable[T]) -> asyncio.Future[T]:
     """Run `work` in a task of its own, which continues if the caller is cancelled."""
     task = asyncio.ensure_future(work)
     _detached.add(task)  # the event loop keeps only a weak reference

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from . import _io as io
@@ -18,11 +19,13 @@ from ._locks.waiting import after_any_run
 from ._names import CONF
 from ._options import Options
 from ._query.search import time_before
+from ._reads.through_saver import head_config
 from ._retention.batches import OldThreads
 from ._retention.prune import checked_thread_ids, prune
 from ._retention.purge import Purge
 from ._retention.tally import Tally
 from ._run.run_lock import calling_lock
+from ._store.thread_status import ThreadStatus
 
 logger = logging.getLogger("status_saver")
 
@@ -86,12 +89,14 @@ class RetentionMethods:
         """`purge_events`, for `await`."""
         return await io.arun(purge_events(self.inner, time_before(older_than)))
 
-    def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
+    def delete_thread(self, thread_id: str | RunnableConfig, *args: Any, **kwargs: Any) -> None:
         """Erase a thread and its events. Waits for a run, up to `lock_timeout`."""
         timeout = self._options.lock_timeout
         return cast(None, io.run(self._delete_thread(thread_id, timeout, args, kwargs)))
 
-    async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
+    async def adelete_thread(
+        self, thread_id: str | RunnableConfig, *args: Any, **kwargs: Any
+    ) -> None:
         """`delete_thread`, for `await`."""
         timeout = self._options.lock_timeout
         return cast(None, await io.arun(self._delete_thread(thread_id, timeout, args, kwargs)))
@@ -114,12 +119,21 @@ class RetentionMethods:
         return Purge(self.inner, self._locks, old, Tally(), keep_events).run()
 
     def _delete_thread(
-        self, thread_id: str, timeout: float, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        thread: str | RunnableConfig,
+        timeout: float,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> io.Op[object]:
         """Some savers return a value, although the base class does not."""
+        if isinstance(thread, list | tuple | set | ThreadStatus | None):
+            raise TypeError("delete_thread takes one thread id, or a config.")
+        thread_id = (
+            head_config(thread)[CONF]["thread_id"] if isinstance(thread, Mapping) else thread
+        )
 
         def delete() -> io.Op[object]:
-            return io.call(
+            return io.write(
                 lambda: self.inner.delete_thread(thread_id, *args, **kwargs),
                 lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
             )

@@ -42,7 +42,7 @@ from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
 from ._local_writes import note_write
-from ._locks.base import EDIT, Lock
+from ._locks.base import EDIT, FORK, Lock
 from ._locks.choose import locks_for
 from ._locks.waiting import with_thread_lock
 from ._mirror import mirror, unmirrored
@@ -56,7 +56,9 @@ from ._options import (
     ThreadLock,
     check_saver,
 )
+from ._reads.ancestors import check_not_pruned
 from ._reads.listing import aas_shown, as_shown
+from ._reads.through_saver import config_at
 from ._retention_api import RetentionMethods
 from ._run.graph import GraphRun
 from ._run.run import Run
@@ -386,14 +388,37 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
                 scrubber = Scrubber(edit.untracked, schema=edit.schema)
                 checkpoint = scrubber.edited(checkpoint, edit.loaded, scrubs=self._options.scrub)
         inner = self.inner
-        stored = yield from io.call(
-            inner.put, inner.aput, config, checkpoint, metadata, new_versions
-        )
+        put = io.call(inner.put, inner.aput, config, checkpoint, metadata, new_versions)
+        stored = yield from (self._unless_pruned(edit, put) if edit else put)
         if edit and edit.gives_up_step and scheduled(checkpoint, ()):
             # The tasks that had finished lead on to others, which would look like approved work.
             writes, task_id = dump_record(Marker("given_up", {}))
             yield from io.put_writes(inner, stored, writes, task_id, "")
         return stored
+
+    def _unless_pruned(
+        self, edit: caller.EditInProgress, put: io.Op[RunnableConfig]
+    ) -> io.Op[RunnableConfig]:
+        """A fork takes the lock, so that no `prune` deletes what the fork is built on."""
+        inner = self.inner
+        config = edit.config
+        named_id = config[CONF].get("checkpoint_id")
+        latest = (yield from io.get(inner, config_at(config, None))) if named_id else None
+        if latest is None or latest.checkpoint["id"] == named_id:
+            return (yield from put)
+
+        def under_lock(lock: Lock) -> io.Op[RunnableConfig]:
+            saved = yield from io.get(inner, config)
+            yield from check_not_pruned(inner, config, saved, latest, edit.delta_keys)
+            return (yield from put)
+
+        timeout = self._options.lock_timeout
+        lease = calling_lock().lease
+        return (
+            yield from with_thread_lock(
+                self._locks, config, FORK, timeout, under_lock, callers_lease=lease
+            )
+        )
 
     def _scrubbed_if_edit(self, writes: Sequence[Write]) -> Sequence[Write]:
         edit = caller.edit_in_progress()

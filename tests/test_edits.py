@@ -333,7 +333,7 @@ def test_an_edit_that_a_finished_siblings_overwrite_would_hide_is_refused(app, s
 
 def test_a_checkpoint_id_that_the_thread_lacks_is_no_way_around_the_pause(app):
     g = app.start(chain(gate=ask("pay")))
-    id, nowhere = g.id_of("pay"), config(checkpoint_id="1f000000-0000-6000-8000-000000000000")
+    id, nowhere = g.id_of("pay"), config(checkpoint_id="nowhere")
     for input in ({"log": ["hello"]}, Command(update={"amount": 1})):
         error = g.refused(ThreadWaitingError, input, nowhere, match="no checkpoint")
         assert (error.reason, error.open_ids) == ("new_input", (id,))

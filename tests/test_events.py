@@ -58,7 +58,7 @@ def test_an_event_has_every_field(app, look):
     common = {"thread_id": "t", "question_id": question.id, "question": {"pay": Decimal("1.50")}}
     common["metadata"] = {"tenant": "acme"}
     assert first == Event(kind="asked", at=first.at, cursor=first.cursor, **common)
-    at = app.answers()[0].at
+    at, common["key"] = app.answers()[0].at, app.answers()[0].key
     assert second == Event(
         kind="answered", answer="yes", by="ann", at=at, cursor=second.cursor, **common
     )

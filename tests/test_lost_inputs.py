@@ -259,7 +259,7 @@ def test_a_subgraphs_own_channel_never_gets_the_parents_value(app, step):
     child.add_edge("gate", "next").add_edge("next", "use")
     g = app.start(fan_out(child.compile()), restore={"db": lambda lost: f"for {lost.node}"})
     g.resume("yes")
-    assert g.resume("yes")["log"] == ["pay=yes", "more=yes", "for use"]
+    assert g.resume("yes")["log"] == ["pay=yes", "more=yes", "for next"]
 
 
 def test_under_protect_pauses_the_advice_to_start_over_cancels_first(app):

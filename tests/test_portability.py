@@ -117,6 +117,8 @@ def test_the_feed_of_a_stored_index_continues(app, dump):
     before = app.events()
     stories = [(e.kind, e.question, e.answer) for e in before if e.thread_id == "second question"]
     assert stories == [("asked", "a", None), ("answered", "a", "yes"), ("asked", "b", None)]
+    keys = [e.key for e in before if e.thread_id == "second question"]
+    assert keys == [None, app.answers("second question")[0].key, None]
     assert [e.kind for e in before if e.thread_id == "cancelled"][-2:] == ["cancelled"] * 2
 
     before_ids = {q.value: q.id for q in app.status("second question").interrupts}

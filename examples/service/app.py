@@ -55,6 +55,10 @@ STATUS: dict[Reason, int] = {
     "several_open": 422,
     "id_required": 422,
     "unclear": 422,
+    "too_deep": 422,
+    "pruned": 410,
+    "taken_over": 409,
+    "would_repeat": 500,
     "busy": 503,  # nothing was stored: send it again
     "missing_input": 500,
     "isolation_level": 500,

@@ -36,13 +36,23 @@ limit_option = click.option(
 class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     name = "duration"
 
+    def __init__(self, *, deletes: bool = False) -> None:
+        """Many people read "6M" as months. Before a deletion, "6m" and "10:30" are doubtful too."""
+        self._doubtful = re.compile(
+            r"^[^hH]*(?<![a-zA-Z])[mM]\b|:" if deletes else r"^[^hH]*\d\s*M\b"
+        )
+
     def convert(
         self, value: str, param: click.Parameter | None, ctx: click.Context | None
     ) -> timedelta:
+        if self._doubtful.search(value):
+            self.fail(
+                f"{value!r} can be read in two ways. Write 6min for minutes, or 180d for days."
+            )
         with contextlib.suppress(ValueError, OverflowError):
             if (seconds := timeparse(value)) is not None and seconds >= 0:
                 return timedelta(seconds=seconds)
-        self.fail(f"{value!r} is no duration. Give one with its unit, as in 90m or '2 days'.")
+        self.fail(f"{value!r} is no duration. Give one with its unit, as in 90min or '2 days'.")
 
 
 class Time(click.ParamType):  # type: ignore[type-arg, unused-ignore]

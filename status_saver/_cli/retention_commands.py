@@ -15,6 +15,7 @@ from .. import _io as io
 from .._index.find import database_for_index
 from .._index.retain import read_the_log
 from .._locks.choose import Locks
+from .._query.search import time_before
 from .._reads.through_saver import head_config
 from .._retention.batches import OldThreads
 from .._retention.prune import prune_thread
@@ -42,7 +43,9 @@ def _shared_options(command: Command) -> Command:
 
 @click.command()
 @_shared_options
-@click.option("--older-than", type=arguments.Duration(), help="Only threads idle for so long: 7d.")
+@click.option(
+    "--older-than", type=arguments.Duration(deletes=True), help="Only threads idle for so long: 7d."
+)
 def prune(older_than: timedelta | None, **options: Any) -> int:
     """Delete the checkpoints that threads need only for time travel. Their answers stay."""
     return _run("Prune", _prune, older_than or timedelta(0), **options)
@@ -51,7 +54,10 @@ def prune(older_than: timedelta | None, **options: Any) -> int:
 @click.command()
 @_shared_options
 @click.option(
-    "--older-than", type=arguments.Duration(), required=True, help="Finished for so long: 90d."
+    "--older-than",
+    type=arguments.Duration(deletes=True),
+    required=True,
+    help="Finished for so long: 90d.",
 )
 @click.option(
     "--keep-events/--no-keep-events",
@@ -120,7 +126,7 @@ def _run(
                 print(f"Would {verb.lower()} {_summary(tally)}")
                 if dry_run or not tally.threads:
                     return report(problems)
-                _ask(verb)
+                _ask(verb, older_than)
             tally, problems = go_through(inner, is_dry_run=False)
     except (PermissionError, RuntimeError) as error:  # a missing right, or a broken index
         raise CommandError(str(error)) from None
@@ -128,10 +134,12 @@ def _run(
     return report(problems)
 
 
-def _ask(verb: str) -> None:
+def _ask(verb: str, older_than: timedelta) -> None:
     sys.stdout.flush()
+    cut_off = f"{time_before(older_than).astimezone():%Y-%m-%d %H:%M %Z}"
+    question = f"{verb} them? They have been idle since {cut_off}. This cannot be undone."
     try:
-        click.confirm(f"{verb} them? This cannot be undone.", abort=True, err=True)
+        click.confirm(question, abort=True, err=True)
     except click.Abort:
         raise CommandError("Nothing was deleted. To run without asking, pass --yes.") from None
 

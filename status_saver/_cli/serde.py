@@ -40,18 +40,13 @@ class PlainSerializer(SerializerProtocol):
 
     def with_opaque_objects(self) -> SerializerProtocol:
         """A serializer that loads each object as its bytes, and so can store it unchanged."""
-        serde = _OpaqueSerializer()
-        return EncryptedSerializer(self._encrypted.cipher, serde) if self._encrypted else serde
+        return _OpaqueSerializer(self)
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         raise NotImplementedError("What this serializer loads has lost its classes.")
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        kind, raw = data
-        kind, _, cipher = kind.partition("+")
-        if cipher:
-            raw = self._decrypt(cipher, raw)
-        return self._decode(kind, raw)
+        return self._decode(*self.decrypted(data))
 
     def _decode(self, kind: str, raw: bytes) -> Any:
         if kind == "msgpack":
@@ -66,21 +61,36 @@ class PlainSerializer(SerializerProtocol):
     dumps = dumps_typed
     loads = dumps_typed
 
-    def _decrypt(self, cipher: str, raw: bytes) -> Any:
+    def encrypted(self, data: tuple[str, bytes]) -> tuple[str, bytes]:
+        cipher, raw = self._encrypted.cipher.encrypt(data[1])
+        return f"{data[0]}+{cipher}", raw
+
+    def decrypted(self, data: tuple[str, bytes]) -> tuple[str, bytes]:
+        kind, _, cipher = data[0].partition("+")
+        if not cipher:
+            return data
         if self._encrypted is None:
             raise UnreadableError(f"its rows are encrypted; set {KEY_VARIABLE} to open them")
         try:
-            return self._encrypted.cipher.decrypt(cipher, raw)
+            return kind, self._encrypted.cipher.decrypt(cipher, data[1])
         except (ValueError, AssertionError):
             raise UnreadableError(f"its rows are encrypted, and not with {KEY_VARIABLE}") from None
 
 
 class _OpaqueSerializer(SerializerProtocol):
+    """Encrypts only if what it has read was encrypted. The shell's key may be another store's."""
+
+    def __init__(self, plain: PlainSerializer) -> None:
+        self._plain = plain
+        self._encrypts = False
+
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
-        return "msgpack", ormsgpack.packb(obj, option=ormsgpack.OPT_NON_STR_KEYS)
+        data = "msgpack", ormsgpack.packb(obj, option=ormsgpack.OPT_NON_STR_KEYS)
+        return self._plain.encrypted(data) if self._encrypts else data
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        kind, raw = data
+        kind, raw = self._plain.decrypted(data)
+        self._encrypts |= kind != data[0]
         if kind == "msgpack":
             return _unpack(raw, ormsgpack.Ext)
         if kind in ("null", "bytes"):

@@ -96,7 +96,7 @@ def _records(step: PendingWrites, new_ids: Mapping[str, str], began: str) -> Ite
 
     for answer in step.answers.values():
         yield answer._replace(root_task=moved(answer.root_task), task=moved(answer.task))
-    for progress in step.tool_progress.values():
+    for progress in step.tool_parts.values():
         yield progress._replace(task=new_ids.get(progress.task, progress.task))
     if carried := dict(_question_owners(step, new_ids)):
         yield Marker("carried", carried)

@@ -71,9 +71,7 @@ def store(
     for batch in batches:
         yield from io.put_writes(inner, config_at(parent, checkpoint["id"]), *batch)
     yield from lock.confirm()
-    config = yield from io.call(
-        inner.put, inner.aput, parent, checkpoint, {**kept, **metadata}, new_versions
-    )
+    config = yield from io.put(inner, parent, checkpoint, {**kept, **metadata}, new_versions)
     note_write(config[lg.CONF]["thread_id"])
     stored = yield from io.get(inner, config)
     if stored and batches and not stored.pending_writes:
@@ -94,5 +92,5 @@ def replace_metadata(
     parent_id = saved.parent_config[lg.CONF]["checkpoint_id"] if saved.parent_config else None
     keys = {key: value for key, value in config[lg.CONF].items() if key != "run_id"}
     parent = config_at({"configurable": keys}, parent_id)
-    yield from io.call(inner.put, inner.aput, parent, saved.checkpoint, metadata | own, {})
+    yield from io.put(inner, parent, saved.checkpoint, metadata | own, {})
     note_write(config[lg.CONF]["thread_id"])

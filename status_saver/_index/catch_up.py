@@ -178,8 +178,7 @@ class _Batch:
             waiting = rows if deleted_at is None else []
             self._log_ids += done_ids - {row.id for row in waiting if row.lacks_its_checkpoint}
             self._thread_ids.append(id)
-            # A write alone proves no deletion: a purged thread may be starting again.
-            if deleted_at is not None or any(row.kind in (None, RECHECK) for row in rows):
+            if deleted_at is not None or (yield from self._was_erased(id, rows)):
                 self._deleted.append(id)
             return
 
@@ -216,6 +215,17 @@ class _Batch:
         self._questions += [(id, question_id, head_id, at) for question_id, at in asked_at.items()]
         self._new_followed += [(id, *log_rows.dump_followed(q)) for q in feed.followed.values()]
         self._events[id] = events
+
+    def _was_erased(self, id: str, rows: Sequence[LogRow]) -> io.Op[bool]:
+        """Whether a thread that is gone was deleted, and not purged, which leaves its events.
+
+        `purge` takes only finished threads, and leaves no trigger's row. But `create_index` may log
+        a thread as it is purged, and a purged thread may be starting again.
+        """
+        if any(row.kind == RECHECK and not row.checkpoint_id for row in rows):
+            return True
+        has_no_write = any(row.kind in (None, RECHECK) for row in rows)
+        return has_no_write and (yield from self._index.is_unfinished(id))
 
     def _times_of_questions(self, head: CheckpointTuple) -> io.Op[dict[str, str]]:
         """When each question that the thread lists was asked, by its id."""

@@ -31,6 +31,8 @@ class Event:
     answer: Any = None
     by: Any = None
     """The `answered_by` of the resume or the cancel."""
+    key: str | None = None
+    """The idempotency key of an answer, as `get_answer()` gave it."""
     at: datetime
     metadata: dict[str, Any] = field(default_factory=dict)
     """The app's own metadata on the question's checkpoint."""
@@ -95,6 +97,7 @@ def as_event(serde: SerializerProtocol, row: EventRow, feed: str) -> Event:
         question=fields["question"],
         answer=fields.get("answer") if has_person else None,
         by=fields.get("by") if has_person else None,
+        key=row.identity.split()[1] if row.kind == "answered" else None,
         at=parse_time(row.at),
         metadata=metadata_of(serde, row),
         cursor=EventPosition(feed, row.number, check_of(*row[1:5])).cursor,

@@ -54,13 +54,15 @@ def forget_thread(inner: io.Saver, thread_id: str) -> io.Op[None]:
     """Remove a deleted thread from the index now. Otherwise the next catch-up would do it."""
     try:
         index = yield from _readable_index(inner)
-        is_unlogged = index and (yield from index.would_miss_deletion_of(thread_id))
+        is_unlogged = index and (
+            not index.is_current or (yield from index.would_miss_deletion_of(thread_id))
+        )
     except Exception as error:  # the delete itself has succeeded
         return logger.warning("Thread %r may still be in the index: %r", thread_id, error)
     if index and is_unlogged:
         if not index.location.can_write:
             raise PermissionError(f"The events of thread {thread_id!r} are left. {_NEEDS_RIGHTS}.")
-        yield from index.log_deletion_of(thread_id)
+        yield from index.erase(thread_id)
     try:
         if index and not index.location.is_in_transaction:
             with_new_rows = dataclasses.replace(index, has_changes=True)

@@ -8,6 +8,7 @@ this module looks at the call stack.
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 from types import FrameType
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from langgraph.pregel import Pregel
 
 from .. import _names as lg
 from .._store.paused_step import StateKeys
-from .graphs import keys_without_reducer, state_keys, untracked_keys
+from .graphs import delta_keys, keys_without_reducer, state_keys, untracked_keys
 from .intercept import UpdateStateCall
 from .loop import Loop
 
@@ -41,6 +42,9 @@ class EditInProgress(NamedTuple):
     """The checkpoint that is being edited. None on a new thread."""
     gives_up_step: bool
     """The edit has `as_node=END`."""
+    config: RunnableConfig
+    """What the edit has read."""
+    delta_keys: Collection[str]
 
 
 _GET_STATE = Reader(for_state=True)
@@ -97,6 +101,8 @@ def edit_in_progress() -> EditInProgress | None:
                 state_keys(graph),
                 loaded=frame.f_locals.get("saved"),
                 gives_up_step=frame.f_locals.get("as_node") == END,
+                config=frame.f_locals["config"],
+                delta_keys=delta_keys(graph.channels),
             )
         frame = frame.f_back
     return None

@@ -199,6 +199,10 @@ class Loop:
         ]
 
     @property
+    def delta_keys(self) -> Collection[str]:
+        return graphs.delta_keys(self.raw.specs)
+
+    @property
     def untracked_keys(self) -> tuple[str, ...]:
         return graphs.untracked_keys(self.raw.specs)
 

@@ -33,6 +33,7 @@ class Need(NamedTuple):
 
 NEW_INPUT = Need(relies_on_read=False, is_required=False, may_start_thread=True)
 EDIT = Need(is_required=False)
+FORK = Need(relies_on_read=False, is_required=False)
 CANCEL = Need(is_required=False, ends_dead_run=True)
 DELETE = Need(relies_on_read=False, is_required=False, deletes_thread=True, ends_dead_run=True)
 PRUNE = Need()

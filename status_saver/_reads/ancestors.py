@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
+from .._errors import ResumeError
 from .._names import CONF
 from .._store.archive import Archive, archive_config
+from .._store.checkpoint_ids import was_made_before
 
 
 class Ancestors:
@@ -36,3 +40,31 @@ class Ancestors:
         if self._archive is None:
             self._archive = Archive((yield from io.get(self._inner, archive_config(self._config))))
         return self._archive
+
+
+def check_not_pruned(
+    inner: io.Saver,
+    config: RunnableConfig,
+    saved: CheckpointTuple | None,
+    latest: CheckpointTuple | None,
+    delta_keys: Collection[str],
+) -> io.Op[None]:
+    """Raise if `config` names a checkpoint that is gone, or whose `DeltaChannel`s are.
+
+    LangGraph would continue from an empty state, and that would become the thread.
+    """
+    id = config[CONF].get("checkpoint_id")
+    if not (id and latest and was_made_before(id, latest.checkpoint["id"])):
+        return
+    to_rebuild = set(delta_keys).intersection(saved.checkpoint["channel_versions"] if saved else ())
+    while saved:
+        to_rebuild -= saved.checkpoint["channel_values"].keys()
+        if not (to_rebuild and saved.parent_config):
+            return
+        saved = yield from io.get(inner, saved.parent_config)
+    raise ResumeError(
+        str(config[CONF]["thread_id"]),
+        f"cannot continue from checkpoint {id}, because that checkpoint or its history was pruned. "
+        f"Read the thread's state again, and use a config without a checkpoint_id.",
+        reason="pruned",
+    )

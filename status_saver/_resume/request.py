@@ -20,6 +20,12 @@ RequestKind = Literal[
     "cancel",
 ]
 NO_ID = ""
+# LangGraph's serializer stops at 255 levels, and our records and their stubs need some of those.
+_MOST_LEVELS = 200
+TOO_DEEP = (
+    f"was sent an answer whose lists and dicts are nested more than {_MOST_LEVELS} deep, which "
+    f"cannot be kept on record. Nothing was stored. Send a flatter answer."
+)
 
 
 class Reviewer:
@@ -85,3 +91,15 @@ class Request(NamedTuple):
     @property
     def has_update_or_goto(self) -> bool:
         return self.has_update or self.has_goto
+
+    @property
+    def is_too_deep(self) -> bool:
+        level = [answer.value for answer in self.answers.values()]
+        for _ in range(_MOST_LEVELS + 1):
+            containers = {id(each): each for each in level if isinstance(each, dict | list | tuple)}
+            if not containers:
+                return False
+            level = []
+            for each in containers.values():
+                level += each.values() if isinstance(each, dict) else each
+        return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -44,6 +45,21 @@ def is_live_subgraph(ns: str, links: Links, top_level: Links, kept: Collection[s
     caller = (links[max(links)].metadata.get("parents") or {}).get("")
     # Under `durability="exit"`, a subgraph is stored before its caller's checkpoint.
     return caller is None or caller in kept or caller > max(top_level, default="")
+
+
+def starting_points(ns: str, links: Links, top_level: Links, kept: Collection[str]) -> set[str]:
+    """The checkpoints from which a live subgraph may yet continue.
+
+    Usually that is its latest. But given a config with a checkpoint id, LangGraph rewinds a
+    subgraph with `checkpointer=True` to its state at that checkpoint, or at an edit's parent.
+    """
+    ids = sorted(links)
+    points = {ids[-1]}
+    if ":" not in ns:
+        for moment in {*kept, *(top_level[id].parent_id for id in kept if id in top_level)}:
+            if earlier := bisect.bisect_left(ids, moment or ""):
+                points.add(ids[earlier - 1])
+    return points
 
 
 class WholeCheckpoints:

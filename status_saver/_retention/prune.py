@@ -26,9 +26,10 @@ from .._locks.waiting import with_thread_lock
 from .._names import CONF
 from .._reads.through_saver import config_at, find_unfinished_answer, head_config, read_existing
 from .._resume.unfinished import has_unfinished_answer
+from .._sql.saver_tables import without_state
 from .._store.archive import ARCHIVE_NS, archive_checkpoint, archive_config, dump_stub
 from .._store.marks import cancelled_checkpoint_id
-from .._store.next_tasks import was_resumed_since_input
+from .._store.next_tasks import schedules_tasks, was_resumed_since_input
 from .._store.records import LaterFormatError
 from . import plan
 from .removers import Outline, Remover, remover_for
@@ -114,8 +115,11 @@ def _checkpoints_to_keep(
     for ns, links in outline.items():
         if ns and plan.is_live_subgraph(ns, links, outline[""], kept[""]):
             inside: RunnableConfig = {CONF: {**config[CONF], "checkpoint_ns": ns}}
-            saved = yield from read_existing(inner, config_at(inside, max(links)))
-            kept[ns] = yield from _kept_with(inner, inside, links, saved)
+            kept[ns] = set()
+            for id in sorted(plan.starting_points(ns, links, outline[""], kept[""]), reverse=True):
+                if id not in kept[ns]:
+                    saved = yield from read_existing(inner, config_at(inside, id))
+                    kept[ns] |= yield from _kept_with(inner, inside, links, saved)
     return kept
 
 
@@ -154,19 +158,36 @@ def _archive(
         return
 
     intact = with_opaque_objects(inner)
-    archive = archive_config(config)
-    if not has_archive:
-        no_parent = config_at(archive, None)
-        metadata: Any = {"source": "update", "step": -1, "parents": {}}
-        yield from io.call(intact.put, intact.aput, no_parent, archive_checkpoint(), metadata, {})
     ancestors = set(line)
     # The next prune could not tell that the oldest checkpoint has ended a question's step.
     oldest_kept = [id for id in line if id not in doomed][-1]
+    archive = archive_config(config)
     for id in sorted(needed & {*doomed, oldest_kept}):
-        saved = yield from read_existing(inner, config_at(config, id))
-        writes = (yield from read_existing(intact, config_at(config, id))).pending_writes
-        stub = dump_stub(saved, writes or (), is_ancestor=id in ancestors)
-        yield from io.put_writes(intact, archive, *stub, "")
+        saved = yield from _read_without_state(inner, intact, config_at(config, id))
+        if not has_archive:  # after a read, which shows the command whether to encrypt
+            has_archive = True
+            metadata: Any = {"source": "update", "step": -1, "parents": {}}
+            yield from io.put(intact, config_at(archive, None), archive_checkpoint(), metadata, {})
+        yield from io.put_writes(
+            intact, archive, *dump_stub(saved, is_ancestor=id in ancestors), ""
+        )
+
+
+def _read_without_state(
+    inner: io.Saver, intact: io.Saver, config: RunnableConfig
+) -> io.Op[CheckpointTuple]:
+    """A checkpoint with only the channels that schedule tasks, and with its writes as stored.
+
+    A chat's state grows with each turn, so loading it for every old checkpoint would be quadratic.
+    """
+    saved = yield from read_existing(without_state(intact), config)
+    values = saved.checkpoint["channel_values"]
+    triggers = {
+        channel: inner.serde.loads_typed(intact.serde.dumps_typed(value))
+        for channel, value in values.items()
+        if schedules_tasks(channel)
+    }
+    return saved._replace(checkpoint={**saved.checkpoint, "channel_values": triggers})
 
 
 def _where_the_work_began(

@@ -131,6 +131,6 @@ class Purge:
                 return False
         for id in ids:
             if not self._database:
-                yield from io.call(inner.delete_thread, inner.adelete_thread, id)
+                yield from io.write(inner.delete_thread, inner.adelete_thread, id)
             note_write(id)
         return True

@@ -508,8 +508,9 @@ class GraphRun:
         if progress is None:
             return answers
         results = {key: self._untracked.for_result(r) for key, r in progress.results.items()}
-        write = record_write(self._loop.write_config, progress._replace(results=results))
-        return itertools.chain(answers or (), [write])
+        parts = self._stored_step.changed_parts(progress._replace(results=results))
+        config = self._loop.write_config
+        return itertools.chain(answers or (), [record_write(config, part) for part in parts])
 
     def _awaits_correction(self, writes: Writes) -> bool:
         """Whether a task lists a question that was skipped, and so must keep its error."""

@@ -14,6 +14,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _io as io
 from .._edit.checkpoints import replace_metadata
+from .._errors import ResumeError
 from .._habits import stores_metadata
 from .._langgraph.loop import Loop
 from .._locks.base import NEW_INPUT, Need
@@ -22,6 +23,7 @@ from .._locks.lease import LockLease
 from .._locks.waiting import Advice, wait_for_lock
 from .._names import CONF, CONFIG_KEY_LEASE
 from .._options import Options
+from .._reads.ancestors import check_not_pruned
 from .._reads.through_saver import (
     config_at,
     find_unfinished_answer,
@@ -35,7 +37,7 @@ from .._reads.through_saver import (
 from .._resume.context import UNKNOWN_SENDER, Sender
 from .._resume.history import History
 from .._resume.overlap import WaitingResume
-from .._resume.request import Request
+from .._resume.request import TOO_DEEP, Request
 from .._store.digest import Reload
 from .._store.metadata import kept_metadata, metadata_after, user_metadata
 from .._store.paused_step import PausedStep
@@ -78,6 +80,8 @@ def first_read(
     locks: Locks | None,
 ) -> io.Op[FirstRead]:
     request = Request.of(loop.input, reload)
+    if request.is_too_deep:
+        raise ResumeError(loop.thread_id, TOO_DEEP, reason="too_deep")
     shown = Shown(loop.thread_id)
     lock, waited = yield from _take_lock(inner, config, loop, options, request, locks, shown)
 
@@ -85,6 +89,8 @@ def first_read(
     latest = None
     if config[CONF].get("checkpoint_id"):
         latest = yield from io.get(inner, config_at(config, None))
+        if saved or not request.answers:  # the rules know what became of a pruned question
+            yield from check_not_pruned(inner, config, saved, latest, loop.delta_keys)
     if saved:
         loop.convert_joins(saved.checkpoint)
         if not request.resumes and loop.reenters(saved.metadata):
@@ -148,7 +154,11 @@ def _read_named_checkpoint(
     if not ns:
         is_named = history.head and keys.get("checkpoint_id") == history.head.checkpoint["id"]
         return history.head if is_named else None
-    saved = yield from io.get(inner, {CONF: {**keys, "checkpoint_ns": ns, "checkpoint_id": id}})
+    inside: RunnableConfig = {CONF: {**keys, "checkpoint_ns": ns, "checkpoint_id": id}}
+    saved = yield from io.get(inner, inside)
+    if saved is None:
+        latest = yield from io.get(inner, config_at(inside, None))
+        yield from check_not_pruned(inner, inside, None, latest, ())
     return saved if saved and saved.checkpoint["id"] == id else None
 
 

@@ -136,7 +136,7 @@ class Database:
         Inside the app's own transaction, the writes become part of that one. `waits=False` raises
         at once if another connection is writing to a SQLite file.
         """
-        return io.call(self._transaction, self._atransaction, writes, guard, waits)
+        return io.write(self._transaction, self._atransaction, writes, guard, waits)
 
     def _transaction(self, writes: Writes, guard: Statement | None, waits: bool) -> bool:
         saver = self.saver

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
@@ -33,6 +35,17 @@ class Dialect(Protocol):
     def load_metadata(self, stored: Any) -> Any: ...
 
 
+# The saver stores NaN and Infinity as Python writes them, which is not JSON. One such thread would
+# make a query fail for all.
+_METADATA = "CAST(metadata AS TEXT)"
+_WITH_NULLS = functools.reduce(
+    lambda sql, pair: f"replace({sql}, '{pair[0]}{pair[1]}', '{pair[0]}null')",
+    itertools.product((": ", ", ", "["), ("NaN", "Infinity", "-Infinity")),
+    _METADATA,
+)
+_VALID_METADATA = f"CASE WHEN json_valid({_METADATA}) THEN {_METADATA} ELSE {_WITH_NULLS} END"
+
+
 class Sqlite:
     param = "?"
     writes_table = "writes"
@@ -53,7 +66,7 @@ class Sqlite:
         from langgraph.checkpoint.sqlite.utils import search_where
 
         where, values = search_where(None, dict(filter))
-        return where.removeprefix("WHERE "), values
+        return where.removeprefix("WHERE ").replace(_METADATA, _VALID_METADATA), values
 
     def load_metadata(self, stored: Any) -> Any:
         return json.loads(stored or "{}")

@@ -276,7 +276,7 @@ class Index:
         log, threads = self._table(schema.CHANGES), self._table(schema.THREADS)
         known = f"""
             INSERT INTO {log} (thread_id, checkpoint_id, kind)
-            SELECT thread_id, '', '{RECHECK}' FROM {threads}
+            SELECT thread_id, checkpoint_id, '{RECHECK}' FROM {threads}
         """
         unknown = f"""
             WITH RECURSIVE {ALL_HEADS[POSTGRES]}
@@ -315,11 +315,19 @@ class Index:
         """
         return bool((yield from self.database.rows((sql, [thread_id] * 3))))
 
-    def log_deletion_of(self, thread_id: str) -> io.Op[bool]:
+    def erase(self, thread_id: str) -> io.Op[bool]:
+        """Delete what the index has of a thread. The log's row is for a reader in mid-batch."""
+        tables = [schema.EVENTS, schema.QUESTIONS, schema.THREADS, schema.CHANGES]
+        tables += [schema.FOLLOWED] if self.version > 1 else []
         columns = ("thread_id", "checkpoint_id", "is_deleted")
+        writes = [self._delete(table, "thread_id", [thread_id]) for table in tables]
         return self.database.transaction(
-            [self._insert(schema.CHANGES, columns, [(thread_id, "", 1)])]
+            [*writes, self._insert(schema.CHANGES, columns, [(thread_id, "", 1)])]
         )
+
+    def is_unfinished(self, thread_id: str) -> io.Op[bool]:
+        sql = f"SELECT 1 FROM {self._table(schema.THREADS)} WHERE thread_id = {self._param}"
+        return bool((yield from self.database.rows((sql, [thread_id]))))
 
     def events_before(self, time: str, after: int, most: int) -> io.Op[list[int]]:
         """Their numbers. Not of an unfinished step's answers, which an edit would report again."""

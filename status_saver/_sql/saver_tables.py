@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,12 @@ _HAS_ROW = """
 # A thread in one of these states has a pending write with this `idx` on its latest checkpoint.
 _ROW_OF_STATE = {"waiting": WRITES_IDX_MAP[INTERRUPT], "failed": WRITES_IDX_MAP[ERROR]}
 
+# On Postgres: whether a channel can schedule a task.
+_SCHEDULES = f"""(
+    {{0}} IN ('__start__', '{TASKS}') OR starts_with({{0}}, '{BRANCH_PREFIX}')
+    OR starts_with({{0}}, '{JOIN_PREFIX}')
+)"""
+
 # A condition on `h`, a thread's latest checkpoint, that passes over certainly finished threads.
 # Such a checkpoint has no pending writes, and no value in any channel that can schedule a task.
 # Only Postgres can see that: its checkpoint is JSON, and the other channel values are rows of
@@ -76,8 +83,7 @@ MAY_BE_UNFINISHED = {
         OR (
             SELECT c.checkpoint->>'v' <> '4' OR EXISTS (
                 SELECT FROM jsonb_each_text(c.checkpoint->'channel_versions') v
-                WHERE (v.key IN ('__start__', '{TASKS}') OR starts_with(v.key, '{BRANCH_PREFIX}')
-                       OR starts_with(v.key, '{JOIN_PREFIX}'))
+                WHERE {_SCHEDULES.format("v.key")}
                 AND (coalesce(c.checkpoint->'channel_values' ? v.key, false) OR (
                     SELECT b.type <> 'empty'
                         AND NOT (v.key = '{TASKS}' AND b.type = 'msgpack' AND b.blob = '\\x90')
@@ -237,6 +243,18 @@ def latest_checkpoints(
         )
     """
     return database.named_rows((database.saver.SELECT_SQL + join, [list(thread_ids)]))
+
+
+def without_state(saver: io.Saver) -> io.Saver:
+    """A copy of a Postgres saver that fetches only the blobs of channels that schedule tasks."""
+    if not (select := getattr(saver, "SELECT_SQL", None)):
+        return saver
+    join = "and bl.channel = jsonb_each_text.key"
+    clone = copy.copy(saver)
+    vars(clone)["SELECT_SQL"] = select.replace(
+        join, f"{join} and {_SCHEDULES.format('bl.channel')}"
+    )
+    return clone
 
 
 def head_versions(database: Database, thread_ids: Collection[str]) -> io.Op[dict[str, Row]]:

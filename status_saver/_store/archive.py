@@ -42,8 +42,10 @@ class Archive:
         """`saved` is what `archive_config` leads to."""
         self.stubs: list[CheckpointTuple] = []
         self._ancestors: dict[str, CheckpointTuple] = {}
-        for _, _, stored in (saved.pending_writes or ()) if saved else ():
+        for _, channel, stored in (saved.pending_writes or ()) if saved else ():
             assert saved is not None
+            if channel != RESUME:  # a copy through 0.4.0 added such writes
+                continue
             stub = _load_stub(stored, saved.config[CONF]["thread_id"])
             self.stubs.append(stub)
             if stored["is_ancestor"]:
@@ -63,13 +65,11 @@ def archive_checkpoint() -> Checkpoint:
     return empty_checkpoint(_ARCHIVE_ID)
 
 
-def dump_stub(
-    saved: CheckpointTuple, intact_writes: Iterable[PendingWrite], *, is_ancestor: bool
-) -> tuple[list[Write], str]:
+def dump_stub(saved: CheckpointTuple, *, is_ancestor: bool) -> tuple[list[Write], str]:
     """The `writes` and `task_id` arguments of the `put_writes` call that stores a stub.
 
     Args:
-        intact_writes: The checkpoint's writes, with the app's objects left as they are stored.
+        saved: Its writes must have the app's objects as they are stored.
         is_ancestor: False on another branch than the latest checkpoint's, where only the audit
             trail looks.
     """
@@ -85,7 +85,7 @@ def dump_stub(
         "channel_versions": checkpoint["channel_versions"],
         "versions_seen": dict(checkpoint["versions_seen"]),
         "triggers": {k: _dump_trigger(k, v) for k, v in values.items() if schedules_tasks(k)},
-        "writes": list(_without_state(intact_writes)),
+        "writes": list(_without_state(saved.pending_writes or ())),
     }
     # A saver replaces a RESUME write, so a prune that runs again brings its stubs up to date.
     return [(RESUME, stored)], as_uuid(short_hash(checkpoint["id"]))

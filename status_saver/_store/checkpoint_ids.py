@@ -31,6 +31,11 @@ def id_after(previous: str, new: str) -> str:
     return f"{digits[:8]}-{digits[8:12]}-6{digits[12:]}{new_parts[4]}"
 
 
+def was_made_before(id: object, other: str) -> bool:
+    """False for an id that LangGraph has not made."""
+    return bool(_UUID6.fullmatch(str(id))) and str(id) < other
+
+
 def time_in(id: str) -> datetime:
     """When an id was made. An id of another format counts as older than any other."""
     parts = _UUID6.fullmatch(id)

@@ -108,7 +108,7 @@ class PendingWrites:
         # Our records.
         self.answers: dict[str, Answer] = {}  # by `Answer.key`
         self.attempts: dict[str, Attempt] = {}  # by task id
-        self.tool_progress: dict[str, ToolProgress] = {}  # by task id
+        self.tool_parts: dict[tuple[str, int], ToolProgress] = {}  # by task id and part
         self.asked_at: Mapping[str, str] = {}  # by question id; see `listed.py`
         self.breakpoint: Breakpoint | None = None
         self.out_of_steps = False
@@ -176,6 +176,25 @@ class PendingWrites:
             name=name,
             lost=lost,
         )
+
+    @functools.cached_property
+    def tool_progress(self) -> dict[str, ToolProgress]:
+        """By task id."""
+        whole: dict[str, ToolProgress] = {}
+        for (task, _), part in sorted(self.tool_parts.items()):
+            whole[task] = whole[task].with_part(part) if task in whole else part._replace(part=0)
+        return whole
+
+    def changed_parts(self, progress: ToolProgress) -> list[ToolProgress]:
+        """The first comes last, because it has all the calls if 0.4.0 stored it."""
+
+        def is_stored(part: ToolProgress) -> bool:
+            old = self.tool_parts.get((part.task, part.part))
+            if old is None or old.results.keys() != part.results.keys():
+                return False
+            return (old.askers, old.numbers) == (part.askers, part.numbers)
+
+        return [part for part in reversed(progress.in_parts()) if not is_stored(part)]
 
     # Questions
 
@@ -274,7 +293,7 @@ class PendingWrites:
         elif isinstance(record, Attempt):
             self.attempts[record.task] = record
         elif isinstance(record, ToolProgress):
-            self.tool_progress[record.task] = record
+            self.tool_parts[record.task, record.part] = record
         elif isinstance(record, AskedTimes):
             self.asked_at = record.by_id
         elif isinstance(record, Abandoned):

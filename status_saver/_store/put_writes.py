@@ -21,7 +21,7 @@ from .._names import (
 )
 from .digest import Reload, UnserializedValue, same
 from .pending_writes import PendingWrites, as_questions
-from .records import Write, is_record
+from .records import Write
 
 TaskEnd = Literal["finished", "paused", "failed", "handled"]
 
@@ -49,7 +49,8 @@ def batches(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
 
 
 def _batches_with_special_writes(writes: Sequence[Write], task: str) -> list[Sequence[Write]]:
-    if task == NULL_TASK_ID or is_record(*writes[0]):
+    is_ours = writes[0][0] == RESUME and isinstance(writes[0][1], dict)  # a task's is a list
+    if task == NULL_TASK_ID or is_ours:
         return [writes]
     channels = [channel for channel, _ in writes]
     special = list({write[0]: write for write in writes if write[0] in REPLACEABLE}.values())

@@ -31,6 +31,9 @@ from .._names import RESUME, as_uuid
 
 MARK = "__status_saver__"  # the key that identifies a dict as ours; its value is the format version
 FORMAT_VERSION = 1
+# Only for the later parts of a `ToolProgress`. A reader that ignored them would repeat tool calls.
+_FORMAT_WITH_PARTS = 2
+_CALLS_IN_PART = 4
 
 Write = tuple[str, Any]  # a channel and a value
 RecordWrite = tuple[RunnableConfig, Sequence[Write], str]  # the arguments of `put_writes`
@@ -217,6 +220,26 @@ class ToolProgress(NamedTuple):
     """The key of the call that asked each question, by question id."""
     numbers: Mapping[str, Sequence[int]] = {}
     """The numbers that each call's subgraphs and `@task`s have been given."""
+    part: int = 0
+
+    def in_parts(self) -> list[ToolProgress]:
+        """As it is stored. A pause stores only the parts that have changed, because the index's log
+        keeps a copy of every write."""
+        results = list(self.results.items())
+        askers = list(self.askers.items())
+        return [
+            self._replace(
+                results=dict(results[start : start + _CALLS_IN_PART]),
+                askers=dict(askers[start : start + _CALLS_IN_PART]),
+                numbers={} if start else self.numbers,
+                part=start // _CALLS_IN_PART,
+            )
+            for start in range(0, max(len(results), len(askers), 1), _CALLS_IN_PART)
+        ]
+
+    def with_part(self, later: ToolProgress) -> ToolProgress:
+        results = {**self.results, **later.results}
+        return self._replace(results=results, askers={**self.askers, **later.askers})
 
 
 Record = Answer | Breakpoint | Marker | Attempt | AskedTimes | Abandoned | ToolProgress
@@ -289,9 +312,11 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
         stored = _dump_marker(key, "asked", {})
         stored["asked_at"] = dict(record.by_id)
     elif isinstance(record, ToolProgress):
-        key = f"tools-{record.task}"
+        key = f"tools-{record.task}" + (f"-{record.part}" if record.part else "")
         stored = _dump_marker(key, "tools", {})
         stored["tools"] = list(record)
+        if record.part:
+            stored[MARK] = _FORMAT_WITH_PARTS
     elif isinstance(record, Abandoned):
         key = f"abandoned-{min(record.tasks)}"
         stored = _dump_marker(key, "abandoned", {})
@@ -314,7 +339,8 @@ def is_record(channel: str, value: Any) -> bool:
 
 def load_record(stored: Mapping[str, Any]) -> Record:
     kind = stored.get("kind")
-    if stored[MARK] != FORMAT_VERSION or kind not in ("answer", "breakpoint"):
+    versions = (FORMAT_VERSION, _FORMAT_WITH_PARTS) if "tools" in stored else (FORMAT_VERSION,)
+    if stored[MARK] not in versions or kind not in ("answer", "breakpoint"):
         raise LaterFormatError(stored[MARK])
     if kind == "breakpoint":
         return Breakpoint(stored["round"], lost_answer="lost_answer" in stored)

@@ -79,7 +79,7 @@ def archive_of(*stubs):
 
 
 def stub(checkpoint, is_ancestor=True):
-    return dump_stub(checkpoint, checkpoint.pending_writes, is_ancestor=is_ancestor)
+    return dump_stub(checkpoint, is_ancestor=is_ancestor)
 
 
 def test_a_stub_has_the_questions_and_the_tasks_but_no_state():

@@ -43,11 +43,11 @@ class WithDb(TypedDict, total=False):
     db: Annotated[Any, UntrackedValue]
 
 
-def delta_state():
+def delta_state(**options):
     """As `State`, but the store builds its log from the writes of earlier checkpoints."""
     if not hasattr(channels, "DeltaChannel"):
         pytest.skip("DeltaChannel came with LangGraph 1.2")
-    log = channels.DeltaChannel(lambda old, new: list(itertools.chain(old, *new)))
+    log = channels.DeltaChannel(lambda old, new: list(itertools.chain(old, *new)), **options)
     return TypedDict("Delta", {"log": Annotated[list, log], "amount": Any}, total=False)
 
 

@@ -12,6 +12,7 @@ CONTEXT.set_forkserver_preload(
         __name__,
         "langgraph.checkpoint.postgres",
         "langgraph.checkpoint.postgres.aio",
+        "tests.generated.test_retention",
         "tests.support.payments",
         "tests.test_claims",
         "tests.test_crashes",

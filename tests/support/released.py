@@ -8,7 +8,7 @@ from pathlib import Path
 from langgraph.checkpoint.memory import InMemorySaver
 
 ROOT = Path(__file__).parents[2]
-COMMITS = {"0.3.0": "a6f1252"}
+COMMITS = {"0.3.0": "a6f1252", "0.4.0": "219079e"}
 _WORKER = """
 import pickle, sys
 sys.path[:0] = sys.argv[1:]

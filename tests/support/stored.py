@@ -125,13 +125,13 @@ CASES = {
             fan(
                 WithDb,
                 own=lambda s: {"db": "own", "item": 1},
-                q=lambda s: {"log": [interrupt(1), s.get("db")]},
+                q=lambda s: {"log": [interrupt(1), s.get("db") == "first"]},
             ).compile()
         ),
         [NEW],
         "waiting",
         YES,
-        ["yes", "restored"],
+        ["yes", False],
     ),
     "lost input": Case(
         lambda blip: (
