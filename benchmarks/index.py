@@ -12,7 +12,7 @@ from tests.support.savers import open_saver
 
 from .fill import TABLES, fill
 from .measure import Side, address, compare, is_wanted, ready
-from .works import pause_and_resume
+from .works import approval as approval_work
 
 THREADS = 100_000
 
@@ -93,7 +93,7 @@ async def approval(options, postgres):
             open_saver(store, second) as indexed,
         ):
             StatusSaver(indexed).create_index()
-            works = [pause_and_resume(call, StatusSaver(inner)) for inner in (plain, indexed)]
+            works = [approval_work(call, StatusSaver(inner)) for inner in (plain, indexed)]
             yield {"store": store, **await compare(*works, 5 * options.seconds)}
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import random
 import statistics
 import tempfile
 import time
@@ -77,12 +78,12 @@ async def timed(work):
 
 
 async def compare(prepare_base, prepare_ours, seconds, least=6):
-    """Time both in pairs, in alternating order. Each `prepare` returns the work to time."""
+    """Time both in pairs, in random order. Each `prepare` returns the work to time."""
     pairs, deadline = [], time.monotonic() + seconds
     gc.collect()
     gc.freeze()
     while len(pairs) < least + (least > 2) or time.monotonic() < deadline:
-        order = 1 if len(pairs) % 2 else -1
+        order = random.choice((1, -1))
         works = [await prepare() for prepare in (prepare_base, prepare_ours)[::order]]
         pairs.append([await timed(work) for work in works][::order])
         await asyncio.sleep(0)

@@ -7,10 +7,10 @@ from .works import WORKS
 
 
 async def run(options, postgres):
-    for name, (work, flags, stores, pairs) in WORKS.items():
+    for name, (work, flags, stores, pairs, sides) in WORKS.items():
         for store in stores:
-            for side in ("sync", "async"):
-                if is_wanted(options, f"{name} {store} -{side}"):
+            for side in sides:
+                if is_wanted(options, f"{name}: {store} -{side}"):
                     call = Side(side == "async")
                     with address(store, postgres) as place:
                         async with call.saver(store, place) as inner:

@@ -5,9 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import END
 from langgraph.types import Command, Send, interrupt
 
+from status_saver import StatusSaver, agents
 from tests.support.graphs import ask, chain, config, fan_out
 
 from .measure import STORES
@@ -26,14 +32,14 @@ def node(call, function):
     return anode if call.is_async else function
 
 
-def counter(call, saver):
+def counter(call, saver, steps=50):
     builder = chain(count=node(call, lambda state: {"amount": state["amount"] + 1}))
-    route = node(call, lambda state: END if state["amount"] == 50 else "count")
+    route = node(call, lambda state: END if state["amount"] == steps else "count")
     return builder.add_conditional_edges("count", route).compile(checkpointer=saver)
 
 
-def plain_run(call, saver):
-    graph = counter(call, saver)
+def plain_run(call, saver, steps=50):
+    graph = counter(call, saver, steps)
 
     async def prepare():
         return lambda: call(graph, "invoke", {"amount": 0}, new_thread())
@@ -87,15 +93,113 @@ def sends(call, saver, count=1000):
     return prepare
 
 
-def pause_and_resume(call, saver):
-    graph = chain(gate=node(call, ask("pay"))).compile(checkpointer=saver)
+def gate(call, saver, nested=False):
+    builder = chain(gate=node(call, ask("pay")))
+    return (chain(team=builder.compile()) if nested else builder).compile(checkpointer=saver)
+
+
+def approval(call, saver, nested=False, through="invoke"):
+    """The ask and the answer."""
+    graph = gate(call, saver, nested)
+
+    async def send(input, thread):
+        if through == "invoke":
+            return await call(graph, "invoke", input, thread)
+        if through == "stream":
+            return (await call.all(graph, "stream", input, thread))[-1]
+        events = [event async for event in graph.astream_events(input, thread)]
+        return [e["data"]["chunk"] for e in events if e["event"] == "on_chain_stream"][-1]
 
     async def work():
-        for thread in (new_thread() for _ in range(5)):
-            (asked,) = (await call(graph, "invoke", {"log": []}, thread))["__interrupt__"]
-            await call(graph, "invoke", Command(resume={asked.id: "yes"}), thread)
+        (asked,) = (await send({"log": []}, thread := new_thread()))["__interrupt__"]
+        await send(Command(resume={asked.id: "yes"}), thread)
 
     async def prepare():
+        return work
+
+    return prepare
+
+
+def on_waiting_thread(call, saver, act):
+    graph = gate(call, saver)
+
+    async def prepare():
+        await call(graph, "invoke", {"log": []}, thread := new_thread())
+        return lambda: act(graph, thread)
+
+    return prepare
+
+
+def edit(call, saver):
+    return on_waiting_thread(
+        call, saver, lambda graph, thread: call(graph, "update_state", thread, {"amount": 1})
+    )
+
+
+def cancel(call, saver):
+    """Unwrapped, the nearest thing is an edit that ends the step."""
+
+    def act(graph, thread):
+        if isinstance(saver, StatusSaver):
+            return call(saver, "cancel", thread)
+        return call(graph, "update_state", thread, None, END)
+
+    return on_waiting_thread(call, saver, act)
+
+
+class Model(GenericFakeChatModel):
+    """Calls its tool for each message of the user's."""
+
+    def bind_tools(self, tools, **kwargs):
+        return self
+
+    def _generate(self, messages, *args, **kwargs):
+        wire = {"name": "wire", "args": {"amount": 1}, "id": uuid.uuid4().hex}
+        reply = AIMessage("", tool_calls=[wire] * (messages[-1].content == "pay"))
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def wire(amount: int) -> str:
+    """Send money."""
+    return "Sent."
+
+
+def agent(saver):
+    review = HumanInTheLoopMiddleware({"wire": True})
+    return create_agent(Model(messages=iter(())), [wire], middleware=[review], checkpointer=saver)
+
+
+def agent_approval(call, saver, earlier=200):
+    graph = agent(saver)
+
+    async def prepare():
+        thread, chat = new_thread(), [("user", f"message {n}") for n in range(earlier)]
+        await call(graph, "invoke", {"messages": chat}, thread)
+
+        async def work():
+            (asked,) = (await call(graph, "invoke", {"messages": ["pay"]}, thread))["__interrupt__"]
+            approve = {"decisions": [{"type": "approve"}]}
+            await call(graph, "invoke", Command(resume={asked.id: approve}), thread)
+
+        return work
+
+    return prepare
+
+
+def message(call, saver):
+    """To an agent that waits. Unwrapped, the app rejects the call and then sends the message."""
+    graph = agent(saver)
+
+    async def prepare():
+        await call(graph, "invoke", {"messages": ["pay"]}, thread := new_thread())
+
+        async def work():
+            if isinstance(saver, StatusSaver):
+                return await call(agents, "send_message", graph, thread, "hello")
+            reject = Command(resume={"decisions": [{"type": "reject"}]})
+            await call(graph, "invoke", reject, thread)
+            return await call(graph, "invoke", {"messages": ["hello"]}, thread)
+
         return work
 
     return prepare
@@ -156,19 +260,27 @@ class Work(NamedTuple):
     options: tuple = ()
     stores: tuple = STORES
     pairs: int = 6  # the least to time
+    sides: tuple = ("sync", "async")
 
 
 SKIPPING = ("protect_pauses",)  # passed as True, so that an answer runs no other waiting task
-FINE = 200  # pairs, where the cost is a few percent and a short run would show mostly noise
+FINE = 100  # pairs, where the cost is a few percent and a short run would show mostly noise
+POOLS = ("memory", "sqlite", "pool")
+EVERY_STORE = (*STORES, "pool", "pgbouncer pool")
 WORKS = {
-    "50-step run": Work(plain_run, pairs=FINE),
-    "50-step run, existing thread": Work(plain_run_again, pairs=FINE),
+    "20 plain steps": Work(partial(plain_run, steps=20), stores=EVERY_STORE, pairs=FINE),
+    "50 steps, existing thread": Work(plain_run_again),
+    "approval": Work(approval, stores=EVERY_STORE, pairs=FINE),
+    "approval in a subgraph": Work(partial(approval, nested=True), stores=POOLS, pairs=FINE),
+    "approval through stream": Work(partial(approval, through="stream"), stores=POOLS, pairs=FINE),
+    "astream_events": Work(partial(approval, through="events"), stores=POOLS, sides=("async",)),
+    "update_state": Work(edit, stores=POOLS, pairs=FINE),
+    "cancel": Work(cancel, stores=POOLS),
+    "agent, 200 messages": Work(agent_approval, stores=POOLS),
+    "send_message": Work(message, stores=POOLS),
     "get_state": Work(get_state),
     "history": Work(history),
     "1,000 Sends": Work(sends),
-    "pause and resume": Work(
-        pause_and_resume, stores=(*STORES, "pool", "pgbouncer", "pgbouncer pool")
-    ),
     "500 in a loop": Work(asks_in_a_loop, stores=("memory",), pairs=2),
     "answer 1 of 1,000": Work(answer_one),
     "skipping: 1 of 100": Work(partial(answer_one, count=100), SKIPPING),

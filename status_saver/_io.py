@@ -21,6 +21,7 @@ from datetime import datetime, timezone
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
 from ._habits import repaired, with_consistent_reads
@@ -30,6 +31,7 @@ Saver = BaseCheckpointSaver[Any]  # its versions are of the user's type
 _Call = tuple[Callable[..., object], Callable[..., Awaitable[object]], tuple[object, ...]]
 Op = Generator[_Call, object, T]
 
+_MOST_THREADS = 16
 _detached: set[object] = set()
 
 
@@ -77,6 +79,18 @@ async def arun(op: Op[T]) -> T:
 
 def sleep(seconds: float) -> Op[None]:
     return call(time.sleep, asyncio.sleep, seconds)
+
+
+def gather(ops: Sequence[Op[T]]) -> Op[list[T]]:
+    """Run the ops side by side."""
+    if len(ops) == 1:
+        return [(yield from ops[0])]
+
+    def on_threads() -> list[T]:
+        with ContextThreadPoolExecutor(_MOST_THREADS) as executor:
+            return list(executor.map(run, ops))
+
+    return (yield from call(on_threads, lambda: asyncio.gather(*map(arun, ops))))
 
 
 def get(saver: Saver, config: RunnableConfig) -> Op[CheckpointTuple | None]:

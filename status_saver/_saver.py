@@ -64,6 +64,7 @@ from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.run_lock import calling_lock
 from ._run.start import first_read
+from ._sql.grouping import Writer
 from ._store.checkpoint_ids import id_after
 from ._store.command_writes import repeats_a_key, with_latest_values
 from ._store.marks import without_run_marks
@@ -266,7 +267,9 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             first = yield from first_read(
                 self.inner, config, loop, options, self._reload, self._locks
             )
-            GraphRun(loop, Run(loop, options, self._reload, first), parent=None)
+            GraphRun(
+                loop, Run(loop, options, self._reload, first), None, options, self._writer(loop)
+            )
             return first.history.head
         self._attach_if_subgraph(loop)
         saved = yield from io.get(self.inner, config)
@@ -280,9 +283,19 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             return
         parent = loop.parent_listener
         if isinstance(parent, GraphRun):
-            GraphRun(loop, parent.run, parent, self._options)
+            GraphRun(loop, parent.run, parent, self._options, self._writer(loop))
         else:
-            GraphRun(loop, Run.for_lone_subgraph(loop, self._options, self._reload), parent=None)
+            run = Run.for_lone_subgraph(loop, self._options, self._reload)
+            GraphRun(loop, run, None, self._options, self._writer(loop))
+
+    def _writer(self, loop: Loop) -> Writer:
+        ours = vars(StatusSaver)
+        is_direct = loop.saver is self and all(
+            getattr(getattr(self, name), "__func__", None) is ours[name]
+            for name in ("put", "aput", "put_writes", "aput_writes")
+        )
+        inner = self.inner if is_direct else None
+        return Writer(inner, is_async=loop.is_async, may_group=not loop.has_transcripts)
 
     def _read_for_edit(
         self, call: UpdateStateCall, config: RunnableConfig

@@ -8,11 +8,12 @@
     submit                 on_batch           a task's writes are on their way to the saver
     submit                 on_checkpoint      a checkpoint is on its way to the saver
     the exit stack         on_end             the graph is ending, and can still write
+    the exit stack         on_exit            the graph has ended
 
 Calls of `interrupt()` are events too: see `tasks.py`.
 
 These events fire on every step of every run, so even a function call on the way has a measurable
-cost. After a change here or in the listener, run `python -m benchmarks ratios --only 50-step`.
+cost. After a change here or in the listener, run `python -m benchmarks ratios --only steps`.
 """
 
 from __future__ import annotations
@@ -23,15 +24,15 @@ import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol
 
-from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
 
 from .. import _io as io
 from .. import _names as lg
+from .._sql.grouping import Call
 from . import graphs
 from .attempts import before_each_attempt
 from .background import BackgroundTasks, is_called_by
@@ -45,15 +46,6 @@ GraphEnd = Literal[
 """A graph is "closed" if the app left its stream before the end."""
 Writes = Sequence[tuple[str, Any]]
 Prepare = Callable[[], io.Op[None]]
-Save = Callable[..., object]
-"""LangGraph's function that stores a checkpoint, or the one that stores a task's writes."""
-SaveArgs = tuple[Any, ...]
-"""The arguments of a `Save`. A checkpoint's arguments differ between LangGraph releases."""
-
-
-def with_metadata(args: SaveArgs, more: Mapping[str, Any]) -> SaveArgs:
-    """A checkpoint's arguments, with keys in its metadata that the loop does not see."""
-    return *args[:-2], {**args[-2], **more}, args[-1]
 
 
 class Listener(Protocol):
@@ -72,17 +64,14 @@ class Listener(Protocol):
     def on_checkpoint_id(self, id: str) -> str:
         """Returns the id that the new checkpoint is to have instead."""
 
-    def on_batch(self, config: RunnableConfig, writes: Writes, task: str, *path: str) -> object:
-        """Submit `Hooks.save_writes` with these arguments, and return the future.
+    def on_batch(self, call: Call) -> object:
+        """Make this call of `put_writes`, and return its future. Or drop it, and return None."""
 
-        Or drop the batch, and return None. `path` is the task path, if the saver takes one.
-        """
+    def on_checkpoint(self, call: Call) -> object:
+        """Make this call, and return its future. Its checkpoint is a copy, and may be changed."""
 
-    def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
-        """Submit `Hooks.save_checkpoint` with `args`, and return the future.
-
-        `checkpoint` is among `args`. It is a copy made for the saver, and may be changed in place.
-        """
+    def on_exit(self, *, has_error: bool) -> io.Op[None]:
+        """LangGraph has submitted its last write."""
 
     def on_end(self, how: GraphEnd) -> None: ...
 
@@ -111,6 +100,10 @@ class Hooks:
         loop.listener = listener
         self._original_first = loop.raw._first
         vars(loop.raw)["_first"] = self._first
+        stack: Any = loop.raw.stack
+        drive = io.arun if loop.is_async else io.run
+        push = stack.push_async_exit if loop.is_async else stack.push
+        push(lambda kind, *_: drive(listener.on_exit(has_error=kind is not None)))
         if parent and loop.is_async and parent._event_loop is self._event_loop:
             self._protect_exit(parent)
 
@@ -183,8 +176,9 @@ class Hooks:
         raw = self._loop.raw
         attributes = vars(raw)
         self.submit: Callable[..., Any] = raw.submit
-        self.save_writes: Save = attributes["checkpointer_put_writes"]
-        self.save_checkpoint = cast(Save, raw._checkpointer_put_after_previous)
+        self._save_writes = attributes["checkpointer_put_writes"]
+        self._save_checkpoint = raw._checkpointer_put_after_previous
+        self._loop.stop_waiting_for_later_writes()
         self._original_put_writes = raw.put_writes
         self._original_put_checkpoint = raw._put_checkpoint
         self._checkpoint_id = raw.checkpoint["id"]
@@ -295,19 +289,19 @@ class Hooks:
 
     def _submit(self, function: Callable[..., object], *args: Any, **kwargs: object) -> object:
         # `==` and not `is`, because some releases bind these methods anew for each call.
-        if function == self.save_writes:
+        if function == self._save_writes:
             task = args[2]
-            write: Any = self._listener.on_batch(*args)
+            write: Any = self._listener.on_batch(Call(function, args))
             if started := self._background.started.get(task):
                 started.write = write
             return write
-        if function == self.save_checkpoint:
+        if function == self._save_checkpoint:
             checkpoint = args[-3]
             if checkpoint["id"] == self._loop.raw.checkpoint["id"]:
                 checkpoint["id"] = self._settle_checkpoint_id()
             if self._keys_changed_in_place:  # the next step may run before the saver does
                 graphs.copy_containers(checkpoint, self._keys_changed_in_place)
-            return self._listener.on_checkpoint(checkpoint, args)
+            return self._listener.on_checkpoint(Call(function, args, is_checkpoint=True))
         future = self.submit(function, *args, **kwargs)
         if args and isinstance(args[0], PregelExecutableTask):
             self._background.submitted(args[0], future)

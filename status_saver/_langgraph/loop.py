@@ -47,7 +47,7 @@ class Loop:
     __slots__ = (
         "_graph",
         "_next_tasks",
-        "has_deltas",
+        "delta_keys",
         "is_async",
         "is_nested",
         "raw",
@@ -70,7 +70,7 @@ class Loop:
         self.is_async = is_async
         self.runner = asyncio.current_task() if is_async else None
         self.is_nested = raw.is_nested
-        self.has_deltas = bool(graphs.delta_keys(raw.specs))
+        self.delta_keys = graphs.delta_keys(raw.specs)
         self.stores_every_step = raw.durability != "exit"
         self.streams = streams  # the caller gets control back before the run has ended
         self.updated_channels: set[str] | None = None  # the channels that trigger the first step
@@ -199,8 +199,13 @@ class Loop:
         ]
 
     @property
-    def delta_keys(self) -> Collection[str]:
-        return graphs.delta_keys(self.raw.specs)
+    def has_transcripts(self) -> bool:
+        """LangGraph may have to store such a graph's checkpoint twice, and so must do so itself."""
+        return any("Transcript" in type(channel).__name__ for channel in self.raw.specs.values())
+
+    @property
+    def waits_for_each_step(self) -> bool:
+        return self.raw.durability == "sync"
 
     @property
     def untracked_keys(self) -> tuple[str, ...]:
@@ -303,16 +308,6 @@ class Loop:
         return len(getattr(self.raw, "tasks", ())) == 1
 
     @property
-    def checkpoints_wait_for_later_writes(self) -> bool:
-        """Whether a checkpoint's job waits for later writes. Ask only if the graph `has_deltas`.
-
-        In 1.2.12, a checkpoint's job waits for all delta writes so far, even the next step's.
-        Later releases pass the job only the writes of the previous step.
-        """
-        job: Any = self.raw._checkpointer_put_after_previous
-        return "delta_write_futs" not in inspect.signature(job).parameters
-
-    @property
     def task_ids(self) -> set[str]:
         return {task.id for task in self._tasks}
 
@@ -355,6 +350,15 @@ class Loop:
             self.raw.skip_done_tasks = True
         else:
             self.raw.is_replaying = False
+
+    def stop_waiting_for_later_writes(self) -> None:
+        """In 1.2.12, storing a checkpoint waits for all delta writes so far, even the next step's.
+
+        Those are behind the checkpoint in our queue, and the earlier ones are ahead of it anyway.
+        """
+        save: Any = self.raw._checkpointer_put_after_previous
+        if self.delta_keys and "delta_write_futs" not in inspect.signature(save).parameters:
+            self.raw._delta_write_futs = None
 
     def add_checkpoint_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Store these keys with each new checkpoint. Nodes and tracers do not see them."""

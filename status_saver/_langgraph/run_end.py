@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from langgraph.errors import GraphInterrupt
 
+from .. import _io as io
 from .._io import detach, shielded
 from .loop import Loop
 
@@ -24,12 +25,22 @@ class Releasable(Protocol):
     async def arelease(self) -> None: ...
 
 
+class Queue(Protocol):
+    """A graph's writes. See `_run/write_queue.py`."""
+
+    @property
+    def is_empty(self) -> bool: ...
+
+    def flush(self) -> io.Op[None]: ...
+
+
 class RunExitHook:
     def __init__(self, loop: Loop, lock: Releasable) -> None:
         self.is_exiting = False
         self._lock = lock
         self._event_loop = asyncio.get_running_loop() if loop.is_async else None
         self._executor_tasks: list[Collection[asyncio.Future[object]]] = []
+        self._queues: list[Queue] = []
         self._is_detached = False  # the release runs in a task that no caller can cancel
 
         stack: Any = loop.raw.stack
@@ -44,16 +55,28 @@ class RunExitHook:
             stack.__exit__ = self._exit
             manager.on_chain_error = self._on_error
 
-    def include(self, loop: Loop, submit: Any) -> None:
-        """Also wait for the writes of this graph. `submit` is the method of its executor."""
+    def include(self, loop: Loop, submit: Any, queue: Queue) -> None:
+        """Also wait for this graph's tasks and writes. `submit` is the method of its executor."""
         if loop.is_async and asyncio.get_running_loop() is self._event_loop:
             self._executor_tasks.append(submit.__self__.tasks)
+            self._queues.append(queue)
+        elif not loop.is_nested:
+            self._queues.append(queue)
+
+    def release(self) -> None:
+        """For a sync run that has yet to exit."""
+        for queue in self._queues:
+            io.run(queue.flush())
+        self._lock.release()
 
     async def arelease(self) -> None:
         """Release after the writes that LangGraph does not wait for: those made as it exits."""
         try:
-            while unfinished := self._unfinished_work():
-                await asyncio.wait(unfinished)
+            while self.has_unfinished_work:
+                if unfinished := self._unfinished_tasks():
+                    await asyncio.wait(unfinished)
+                for queue in list(self._queues):
+                    await io.arun(queue.flush())
         except asyncio.CancelledError:
             # If detached, the event loop itself is ending. Otherwise `_aon_error` comes next.
             if self._is_detached:
@@ -63,10 +86,10 @@ class RunExitHook:
 
     @property
     def has_unfinished_work(self) -> bool:
-        """Whether an async run has a write or a task under way."""
-        return bool(self._unfinished_work())
+        has_writes = not all(queue.is_empty for queue in list(self._queues))
+        return has_writes or bool(self._unfinished_tasks())
 
-    def _unfinished_work(self) -> list[asyncio.Future[object]]:
+    def _unfinished_tasks(self) -> list[asyncio.Future[object]]:
         return [task for tasks in self._executor_tasks for task in list(tasks) if not task.done()]
 
     def _exit(self, *exc_info: object) -> object:

@@ -25,7 +25,7 @@ from __future__ import annotations
 import copy
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -512,28 +512,27 @@ class Delivery:
                 or all(a == b for a, b in zip(answer.ancestry, ancestry, strict=False))
             ]
 
-    def records_before(self, ancestry: TaskAncestry = ()) -> Iterator[RecordWrite] | None:
-        """The writes that must precede a write at `ancestry`, if there are any."""
-        answers = self.unsaved(ancestry)
+    def markers_before(self, ancestry: TaskAncestry) -> list[RecordWrite]:
+        """What must precede the write of the task at `ancestry`, besides its answers."""
         marker = self._markers.pop(ancestry[-1], None) if ancestry else None
-        if not (answers or marker):
-            return None
-        markers = [record_write(config, marker) for config in self._configs] if marker else []
-        return itertools.chain(markers, self.writes_for(answers))
+        return [record_write(config, marker) for config in self._configs] if marker else []
 
-    def writes_for(self, answers: Iterable[TrackedAnswer]) -> Iterator[RecordWrite]:
-        """The writes that store `answers`. Make each write before asking for the next.
+    def writes_for(self, answers: Collection[TrackedAnswer]) -> Iterator[list[RecordWrite]]:
+        """The writes that store `answers`. Make them all before asking for more.
 
         Two graphs may store the same answer at once, and the older state may arrive last. So
-        whoever finds that the answer has changed during its write stores the answer again.
+        whoever finds that an answer has changed during its write stores the answer again.
         """
-        for answer in answers:
-            while answer in self._unsaved:
-                record = answer.record
+        while records := {answer: answer.record for answer in answers if answer in self._unsaved}:
+            for answer in records:
                 answer.was_written = True
-                for config in (*self._configs, *answer.copies):
-                    yield record_write(config, record)
-                with self._mutex:
+            yield [
+                record_write(config, record)
+                for answer, record in records.items()
+                for config in (*self._configs, *answer.copies)
+            ]
+            with self._mutex:
+                for answer, record in records.items():
                     self._unsaved[answer] = None
                     if answer.record is record:
                         del self._unsaved[answer]

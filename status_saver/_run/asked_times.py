@@ -9,7 +9,7 @@ into one record, which is written when the step's last task has ended.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from datetime import timedelta
 
 from langgraph.types import Interrupt
@@ -19,7 +19,7 @@ from .._langgraph.loop import Loop
 from .._resume.matching import QuestionMatcher
 from .._store.digest import same
 from .._store.pending_writes import PendingWrites, id_of
-from .._store.records import AskedTimes, RecordWrite, record_write
+from .._store.records import AskedTimes, record_write
 from .._store.thread_status import parse_time
 from .write_queue import WriteQueue
 
@@ -72,10 +72,7 @@ class AskedTimesRecorder:
 
     def store(self) -> None:
         if self.has_unsaved and self._checkpoint_id == self._loop.checkpoint["id"]:
-            config = self._loop.write_config
-            self._queue.add_records(
-                _made_late(lambda: record_write(config, AskedTimes(dict(self._times))))
-            )
+            self._queue.add([record_write(self._loop.write_config, AskedTimes(dict(self._times)))])
         self.has_unsaved = False
 
     def _is_late(self, question: Interrupt, stored: PendingWrites | None, now: str) -> bool:
@@ -93,8 +90,3 @@ class AskedTimesRecorder:
 
 def _times_to_keep(stored: PendingWrites) -> dict[str, str]:
     return {id: time for id, time in stored.asked_at.items() if id in stored.questions}
-
-
-def _made_late(make: Callable[[], RecordWrite]) -> Iterator[RecordWrite]:
-    """Writes may be stored out of order, so each is made only when its turn comes."""
-    yield make()

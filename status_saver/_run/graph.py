@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
 from langchain_core.messages import ToolCall
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint
 from langgraph.types import Command, Interrupt, PregelExecutableTask
 
 from .. import _io as io
 from .. import _names as lg
 from .._errors import ResumeError
 from .._langgraph import middleware, tool_node
-from .._langgraph.hooks import GraphEnd, Hooks, Prepare, SaveArgs, Writes, with_metadata
+from .._langgraph.hooks import GraphEnd, Hooks, Prepare, Writes
 from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.pauses import origin_of_pause
 from .._langgraph.tasks import RunningTask, UnhookedAnswer, UnhookedCall
@@ -29,6 +26,7 @@ from .._resume.context import RunFindings
 from .._resume.skipping import tasks_to_skip
 from .._resume.task_answers import Task
 from .._resume.tracked_answer import TaskAncestry, TrackedAnswer
+from .._sql.grouping import Call, Writer
 from .._store.marks import GRAPH, load_handoff
 from .._store.paused_step import is_asked_in
 from .._store.pending_writes import (
@@ -39,7 +37,7 @@ from .._store.pending_writes import (
     id_of,
 )
 from .._store.put_writes import TaskEnd, amend, how_task_ended
-from .._store.records import Marker, ToolProgress, record_write
+from .._store.records import Marker, RecordWrite, ToolProgress, record_write
 from .._untracked.restore import UntrackedValues
 from .answering import TaskListener, answer_is_returned
 from .asked_times import AskedTimesRecorder
@@ -48,19 +46,19 @@ from .retries import Retries
 from .reviews import Reviewed, Reviews, TaskReview
 from .run import Run
 from .tool_calls import ToolCalls
-from .write_queue import Records, Unsaved, WriteQueue
+from .write_queue import Write, WriteQueue
 
 
 class GraphRun:
     def __init__(
-        self, loop: Loop, run: Run, parent: GraphRun | None, options: Options | None = None
+        self, loop: Loop, run: Run, parent: GraphRun | None, options: Options, writer: Writer
     ) -> None:
-        """`options` are those of the graph's own saver, if that may differ from the run's."""
+        """`options` and `writer` are those of the graph's own saver, which may not be the run's."""
         self.run = run
         self.lock = run.lock
         self._loop = loop
         self._parent = parent
-        self._options = options or run.options
+        self._options = options
         self._pinned = loop.pinned
         self._ancestry: TaskAncestry = ancestry_of(loop.config, parent._ancestry) if parent else ()
         # A subgraph that a node resumes with a Command of its own gets that answer from LangGraph.
@@ -84,12 +82,14 @@ class GraphRun:
         self._tool_nodes = loop.find_tool_nodes()
         self._tool_calls: dict[str, ToolCalls] = {}  # by task id, for the current step
         self._reviews: Reviews | None = None  # set in a resume of an agent
-        self._finished_subgraphs: list[tuple[TaskAncestry, list[Unsaved]]] = []  # not stored yet
+        self._finished_subgraphs: list[tuple[TaskAncestry, list[Write]]] = []  # not stored yet
         self._failed_tasks: set[str] = set()
         self._has_started_a_step = False
+        # A kill would cost routine work at most, and never an approval.
+        self._may_linger = not (run.first.request.resumes or loop.waits_for_each_step)
 
         self._hooks: Hooks = Hooks(loop, self, parent._hooks if parent else None)
-        self._queue = WriteQueue(loop, self._hooks, run.lock)
+        self._queue = WriteQueue(loop, writer, run.lock, run.writes_for)
         self._asked_times = AskedTimesRecorder(loop, run.matcher, self._queue)
         self._untracked: UntrackedValues = UntrackedValues(
             loop, self._options, parent._untracked if parent else None
@@ -106,7 +106,7 @@ class GraphRun:
 
     def on_start(self, apply_input: Callable[[], None]) -> None:
         loop = self._loop
-        self.lock.graph_started(loop, self._hooks.submit)
+        self.lock.graph_started(loop, self._hooks.submit, self._queue)
         self._note_what_was_loaded()
 
         def apply_and_check() -> None:
@@ -117,22 +117,21 @@ class GraphRun:
             if loop.checkpoint["id"] != self._loaded_id and not self._has_moved_on:
                 raise unsupported("stores checkpoints in a way that status_saver does not know")
 
-        may_be_refused = self._was_stored or isinstance(loop.input, Command)
-        with self._queue.held_back() if may_be_refused else contextlib.nullcontext():
-            if loop.is_nested:
-                if self._loaded_step.open or isinstance(loop.input, Command):
-                    self.run.authorize_in_subgraph(loop, self._loaded_step, self._options)
-                apply_and_check()
-                if not self._has_moved_on:
-                    self.run.enter_subgraph(loop, self._loaded_step)
-            elif not self.run.start(apply_and_check):
-                self._run_nothing()
-                return
-            loop.count_deltas_once()
-            if self._has_moved_on and loop.took_input:
-                self._abandon_loaded_step()
-            else:
-                self._prepare_to_resume()
+        if loop.is_nested:
+            if self._loaded_step.open or isinstance(loop.input, Command):
+                self.run.authorize_in_subgraph(loop, self._loaded_step, self._options)
+            apply_and_check()
+            if not self._has_moved_on:
+                self.run.enter_subgraph(loop, self._loaded_step)
+        elif not self.run.start(apply_and_check):
+            self._run_nothing()
+            return
+        loop.count_deltas_once()
+        if self._has_moved_on and loop.took_input:
+            self._abandon_loaded_step()
+        else:
+            self._prepare_to_resume()
+        self._queue.open()
 
     def _note_what_was_loaded(self) -> None:
         loop = self._loop
@@ -152,13 +151,12 @@ class GraphRun:
     def _run_nothing(self) -> None:
         """Under `strict=False`, a refused run returns the state and its questions."""
         step = self._loaded_step
-        self._queue.discard_all()
         self._hooks.halt({task: step.listed(task) for task in step.output if step.listed(task)})
 
     def _abandon_loaded_step(self) -> None:
         head = self.run.first.history.head
         if head and not self._loop.is_nested and (record := abandoned_by_leaving(head)):
-            self._queue.add_records([record_write(self._loop.write_config, record)])
+            self._queue.add([record_write(self._loop.write_config, record)])
 
     def _prepare_to_resume(self) -> None:
         loop = self._loop
@@ -206,14 +204,17 @@ class GraphRun:
         if self.lock.releases_early and not self._loop.is_nested:
             self.lock.tasks_added(map(RunningTask, tasks))
         waits = new_step and self._has_moved_on and self.run.first.request.resumes
-        return functools.partial(self._store_first, to_store, waits) if to_store or waits else None
+        if to_store or waits:
+            return functools.partial(self._store_first, to_store, waits)
+        self._queue.start(may_linger=self._may_linger)
+        return None
 
     def _store_first(self, answers: list[TrackedAnswer], waits_for_checkpoint: bool) -> io.Op[None]:
         """A resume never runs ahead of the store, or a failed write would repeat approved work."""
         if waits_for_checkpoint:
             yield from self._queue.wait_for_checkpoint()
         if answers:
-            yield from self._queue.store_now(self.run.delivery.writes_for(answers))
+            yield from self._queue.store_now(answers)
 
     def _prepare_answers(
         self, tasks: Iterable[RunningTask], *, new_step: bool
@@ -392,6 +393,10 @@ class GraphRun:
             self._keep_in_stream(task, writes, how, keep)
         else:
             keep(task, writes)
+        # After a step's only task, the loop goes straight on to its next step, or to its end.
+        loop = self._loop
+        if loop.streams or how == "handled" or not loop.step_has_one_task:
+            self._queue.start(may_linger=self._may_linger and how == "finished")
 
     def _stays_at_loaded_checkpoint(self) -> None:
         """A reassigned question must have its new team's metadata by the time it is stored."""
@@ -433,7 +438,7 @@ class GraphRun:
         config = loop.task_config(id)
         ancestry = ancestry_of(config, self._ancestry)
         if attempts := self._retries.question_asked(ancestry):
-            self._queue.add_records(attempts)
+            self._queue.add(attempts)
 
         # Answers go by the question's value, so a changed question needs a new id.
         ns = config[lg.CONF]["checkpoint_ns"]
@@ -447,7 +452,7 @@ class GraphRun:
             self.run.remote_graph_asks_again = True
         if origin == "one of many tool calls":
             marker = Marker("one_of_many", dict.fromkeys(map(id_of, questions), id))
-            self._queue.add_records([record_write(loop.write_config, marker)])
+            self._queue.add([record_write(loop.write_config, marker)])
 
         if not loop.is_nested:
             self.run.shows(map(id_of, questions))
@@ -463,27 +468,33 @@ class GraphRun:
             self._untracked.restore_channels()
         return self.run.id_for_new_checkpoint(id)
 
-    def on_checkpoint(self, checkpoint: Checkpoint, args: SaveArgs) -> object:
+    def on_checkpoint(self, call: Call) -> object:
+        *first, checkpoint, metadata, new_versions = call.args
         if not self._untracked.is_idle:
             checkpoint.update(self._untracked.for_checkpoint(checkpoint))
         if not self._loop.is_nested:
-            args = with_metadata(args, self.run.marks)
+            call = call._replace(args=(*first, checkpoint, metadata | self.run.marks, new_versions))
+        self.lock.thread_lock.check()  # raise here, so that the next step does not start
         delivery = self.run.delivery
-        if not delivery.is_resumed_step:
-            return self._queue.add_checkpoint(args, None)
-        delivery.work_is_done(self._ancestry)
-        return self._queue.add_checkpoint(args, delivery.records_before(self._ancestry))
+        if delivery.is_resumed_step:
+            delivery.work_is_done(self._ancestry)
+        markers = delivery.markers_before(self._ancestry)
+        outcome = self._queue.add(markers, call, answers=delivery.unsaved(self._ancestry))
+        if self._loop.waits_for_each_step:
+            self._queue.hurry()
+        return outcome
 
-    def on_batch(self, config: RunnableConfig, writes: Writes, task: str, *path: str) -> object:
+    def on_batch(self, call: Call) -> object:
+        config, writes, task, *path = call.args
         if task in self._unchanged_tasks and self._is_for_current_step(config):
             return None  # before 1.2.16, durability="exit" stores again all that it loaded
-        is_resumed_step = self.run.delivery.is_resumed_step
-        records = (
-            self._records_before(task, writes) if is_resumed_step or self._tool_calls else None
-        )
+        delivery = self.run.delivery
+        ancestry = self._tasks[task].ancestry if task in self._tasks else self._ancestry
+        answers = delivery.unsaved(ancestry)
+        records = delivery.markers_before(ancestry) + self._tool_progress(task, writes)
         if not self._untracked.is_idle:
             writes = self._untracked.for_batch(writes, task)
-        if not self._has_moved_on or is_resumed_step or self._failed_tasks:
+        if not self._has_moved_on or delivery.is_resumed_step or self._failed_tasks:
             writes = amend(
                 writes,
                 task,
@@ -493,24 +504,21 @@ class GraphRun:
                 awaits_correction=self._awaits_correction(writes),
                 failed_before=task in self._failed_tasks,
             )
-        if not writes:
-            return self._queue.add_records(records) if records else None
-        return self._queue.add_batch((config, writes, task, *path), records)
+        if not (writes or records or answers):
+            return None
+        call = call._replace(args=(config, writes, task, *path))
+        return self._queue.add(records, call if writes else None, answers=answers)
 
-    def _records_before(self, id: str, writes: Writes) -> Records | None:
-        task = self._tasks.get(id)
-        answers = self.run.delivery.records_before(task.ancestry if task else self._ancestry)
-        calls = self._tool_calls.pop(id, None)
-        how = how_task_ended(writes)
-        if calls is None or how == "finished":
-            return answers
+    def _tool_progress(self, task: str, writes: Writes) -> list[RecordWrite]:
+        calls = self._tool_calls.pop(task, None)
+        if calls is None or (how := how_task_ended(writes)) == "finished":
+            return []
         progress = calls.progress(as_questions(writes[0][1]) if how == "paused" else ())
         if progress is None:
-            return answers
+            return []
         results = {key: self._untracked.for_result(r) for key, r in progress.results.items()}
         parts = self._stored_step.changed_parts(progress._replace(results=results))
-        config = self._loop.write_config
-        return itertools.chain(answers or (), [record_write(config, part) for part in parts])
+        return [record_write(self._loop.write_config, part) for part in parts]
 
     def _awaits_correction(self, writes: Writes) -> bool:
         """Whether a task lists a question that was skipped, and so must keep its error."""
@@ -533,8 +541,9 @@ class GraphRun:
                 self._hooks.clear_error(task)
         # When a subgraph is cancelled, LangGraph stores nothing for the subgraph's tasks.
         for task in list(self._tool_calls) if was_cut_off else ():
-            if records := self._records_before(task, [(lg.ERROR, None)]):
-                self._queue.add_records(records)
+            ancestry = self._tasks[task].ancestry if task in self._tasks else self._ancestry
+            records = self._tool_progress(task, [(lg.ERROR, None)])
+            self._queue.add(records, answers=self.run.delivery.unsaved(ancestry))
         if how != "finished":
             self._store_finished_subgraphs()
         if self._loop.is_nested:
@@ -543,6 +552,9 @@ class GraphRun:
             self._stays_at_loaded_checkpoint()
             self._asked_times.store()
             self.run.end(how, self._queue, has_moved_on=self._has_moved_on)
+
+    def on_exit(self, *, has_error: bool) -> io.Op[None]:
+        return self._queue.close(raises=not has_error)
 
     def _subgraph_ended(self, how: GraphEnd) -> None:
         if how in ("finished", "breakpoint"):
@@ -573,7 +585,7 @@ class GraphRun:
             is_needed = not self._loop.has_finished(self._loop.own_task_in(ancestry))
             if is_needed and (task is None or task in ancestry):
                 self._finished_subgraphs.remove(entry)
-                self._queue.add_unsaved(writes)
+                self._queue.extend(writes)
 
     def _caller_may_not_finish(self) -> bool:
         """Whether the calling task could still pause, fail or be cancelled after this graph."""

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._errors import NotAllowedError, ResumeError, StaleResumeError, error_for
@@ -37,12 +37,13 @@ from .._resume.messages import keeps_changing
 from .._resume.request import Request, Reviewer
 from .._resume.rules import refusal_for
 from .._resume.thread_facts import lost_a_node
+from .._resume.tracked_answer import TrackedAnswer
 from .._store.checkpoint_ids import id_after
 from .._store.digest import Reload
 from .._store.marks import GRAPH, RESUMED_AT
 from .._store.metadata import configurable_mark, user_metadata
 from .._store.pending_writes import PendingWrites
-from .._store.records import Answer, Breakpoint, Marker, Record, record_write
+from .._store.records import Answer, Breakpoint, Marker, Record, RecordWrite, record_write
 from .admission import Admission, Admitted
 from .start import FirstRead
 from .write_queue import WriteQueue
@@ -193,6 +194,9 @@ class Run:
             return True
         return not all(reviews.approves_all(r.value) for r in self._resumed_delivery.records())
 
+    def writes_for(self, answers: Sequence[TrackedAnswer]) -> Iterator[list[RecordWrite]]:
+        return self._resumed_delivery.writes_for(answers)
+
     def saw_checkpoint(self, id: str) -> None:
         self._newest_checkpoint_id = max(self._newest_checkpoint_id, id)
 
@@ -215,7 +219,7 @@ class Run:
 
     def store_new_metadata(self, queue: WriteQueue) -> None:
         if change := next(self._change_metadata, None):
-            queue.add_checkpoint_change(change)
+            queue.add(change=change)
 
     def leave_resumed_step(self, queue: WriteQueue) -> None:
         """The resumed step has ended, and its answers must reach no later step."""
@@ -239,7 +243,7 @@ class Run:
             if not self._loop.has_paused_task:
                 self._store_record(Marker("stopped", {}), queue)
         if how == "failed" and (missed := delivery.run_failed()):
-            queue.add_records(delivery.writes_for(missed))
+            queue.add(answers=missed)
         if how == "out of steps":
             self._store_record(Marker("out_of_steps", {}), queue)
         if has_moved_on:
@@ -271,12 +275,12 @@ class Run:
             self._report_change(change)
 
     def _store_changed_answers(self, queue: WriteQueue) -> None:
-        if records := self.delivery.records_before():
-            queue.add_records(records)
+        if answers := self.delivery.unsaved():
+            queue.add(answers=answers)
 
     def _store_record(self, record: Record, queue: WriteQueue) -> None:
         self._loop.store_now()  # a record must not be stored before its checkpoint
-        queue.add_records([record_write(self._loop.write_config, record)])
+        queue.add([record_write(self._loop.write_config, record)])
 
     def _report_change(self, change: ChangedQuestion) -> None:
         """Any question may change once. One that changes at every answer can never be answered.

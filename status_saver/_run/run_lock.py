@@ -15,14 +15,12 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 
 from .. import _io as io
 from .._errors import TakenOverError
 from .._langgraph.loop import Loop, calling_listener
-from .._langgraph.run_end import RunExitHook
+from .._langgraph.run_end import Queue, RunExitHook
 from .._langgraph.tasks import RunningTask
 from .._locks.base import Lock
 from .._locks.lease import LockLease
@@ -53,10 +51,7 @@ class RunLock:
         """Whether a run on `loop`, started from one of this run's nodes, can share this lock."""
         return False
 
-    def graph_started(self, loop: Loop, submit: Callable[..., object]) -> None:
-        pass
-
-    def write_submitted(self, write: Future[object]) -> None:
+    def graph_started(self, loop: Loop, submit: Callable[..., object], queue: Queue) -> None:
         pass
 
     def tasks_added(self, tasks: Iterable[RunningTask]) -> None:
@@ -85,7 +80,6 @@ class HeldRunLock(RunLock):
         self._ended: set[str] = set()  # the top-level tasks that have ended, or will not run
         self._running: set[str] = set()
         self._step_is_pausing = False
-        self._writes: deque[Future[object]] = deque()  # a sync stream's writes, until they are done
         self._at_work: set[str] = set()  # the top-level tasks that have begun, and not ended
         self._last_active = time.monotonic()
 
@@ -93,14 +87,8 @@ class HeldRunLock(RunLock):
         # A node that invokes its own graph on its own thread is a second resume, and must wait.
         return holder is self.lease and not self._loop.runs_same_graph(loop)
 
-    def graph_started(self, loop: Loop, submit: Callable[..., object]) -> None:
-        self._exit_hook.include(loop, submit)
-
-    def write_submitted(self, write: Future[object]) -> None:
-        with self._mutex:
-            while self._writes and self._writes[0].done():
-                self._writes.popleft()
-            self._writes.append(write)
+    def graph_started(self, loop: Loop, submit: Callable[..., object], queue: Queue) -> None:
+        self._exit_hook.include(loop, submit, queue)
 
     def tasks_added(self, tasks: Iterable[RunningTask]) -> None:
         for task in tasks:
@@ -120,8 +108,7 @@ class HeldRunLock(RunLock):
         yield from ()
 
     def is_idle_for(self, seconds: float) -> bool:
-        has_writes = not all(write.done() for write in list(self._writes))
-        if self._at_work or has_writes or self._exit_hook.has_unfinished_work:
+        if self._at_work or self._exit_hook.has_unfinished_work:
             return False
         is_ending = self._exit_hook.is_exiting or self.lease.stream is None
         return not is_ending and time.monotonic() >= self._last_active + seconds
@@ -155,17 +142,7 @@ class HeldRunLock(RunLock):
         if self._loop.is_async:
             io.detach(self._exit_hook.arelease())
         else:
-            with self._mutex:
-                writes = list(self._writes)
-            self._release_after(writes)
-
-    def _release_after(self, writes: list[Future[object]]) -> None:
-        while writes and writes[-1].done():
-            writes.pop()
-        if writes:
-            writes[-1].add_done_callback(lambda _: self._release_after(writes))
-        else:
-            self.lease.release()
+            self._exit_hook.release()
 
 
 def wait_as_new_input(

@@ -1,229 +1,330 @@
-"""The order in which one graph's writes, and our records, reach the saver.
+"""One graph's writes, and our records, on their way to the saver in the order of their making.
 
-LangGraph stores each write in a background job, and the jobs run in any order. Where order matters,
-as for an answer that must be final before the work that depends on it is stored, both writes go
-into one job.
+Unwrapped, each write is a background job, and the jobs race. Here they wait in one queue, and
+whoever gets to the queue first stores all that is waiting:
 
-A task's writes also wait for their own checkpoint to be stored. Unwrapped, the two race, and the
-sync Redis saver hides a question that wins (langgraph-redis issue 133).
+    the run itself      when it would otherwise only wait: for an answer, under `durability="sync"`,
+                        and at its end
+    a background job    while nodes are at work
+
+On Postgres, writes that wait together share a transaction. So there the background job lets a
+routine write linger for a few milliseconds, and twenty quick steps cost a commit or two.
 """
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
+import contextvars
+import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
 
 from .. import _io as io
-from .._langgraph.hooks import Hooks, Save, SaveArgs, Writes
 from .._langgraph.loop import Loop
-from .._store.put_writes import how_task_ended
+from .._resume.tracked_answer import TrackedAnswer
+from .._sql.grouping import Call, Writer
 from .._store.records import RecordWrite
 from .run_lock import RunLock
 
-Records = Iterable[RecordWrite]
-"""A generator makes each write only as the job reaches it, so the write has the latest state."""
+AnswerWrites = Callable[[Sequence[TrackedAnswer]], Iterator[list[RecordWrite]]]
+"""See `Delivery.writes_for`."""
+Outcome = Future[None] | asyncio.Future[None]
 
-Unsaved = tuple[bool, SaveArgs]
-_Job = Future[Any] | asyncio.Future[Any]
+_LINGER = 0.005  # seconds
+_IDLE_THREAD_LIFE = 1.0
+_MOST_AT_ONCE = 200
+_INTERRUPTIONS = (KeyboardInterrupt, asyncio.CancelledError)
 
 
-class _ReportingExecutor:
-    """Submits a sync stream's jobs, and reports each job to the run's lock.
-
-    A stream releases its lock as soon as it has paused, and must first wait for these jobs.
-    """
-
-    def __init__(self, hooks: Hooks, lock: RunLock) -> None:
-        self._hooks = hooks
-        self._lock = lock
-
-    def submit(self, function: Callable[..., object], *args: object) -> Future[object]:
-        job: Future[object] = self._hooks.submit(function, *args)
-        self._lock.write_submitted(job)
-        return job
+@dataclasses.dataclass(slots=True)
+class Write:
+    calls: Sequence[Call]
+    answers: Sequence[TrackedAnswer]
+    """Their records are stored first, as they are by then."""
+    outcome: Outcome
+    change: io.Op[None] | None = None
+    """Stores the current checkpoint again."""
 
 
 class WriteQueue:
-    def __init__(self, loop: Loop, hooks: Hooks, lock: RunLock) -> None:
-        self._loop = loop
-        self._hooks = hooks
+    """Nothing is stored before `open`, because LangGraph submits a Command that we may refuse."""
+
+    def __init__(
+        self, loop: Loop, writer: Writer, lock: RunLock, answer_writes: AnswerWrites
+    ) -> None:
+        self._writer = writer
         self._lock = lock
-        self._thread_lock = lock.thread_lock
-        self._is_async = loop.is_async
-        # An async run finds its unfinished writes through the loop's executor instead.
-        reports_writes = lock.releases_early and not (loop.is_nested or loop.is_async)
-        self._executor = _ReportingExecutor(hooks, lock) if reports_writes else hooks
-        self._is_held_back = False  # no write may go straight to the saver
-        self._discards = False
-        self._diverted: list[Unsaved] | None = None
-        self._gate = threading.Lock()
-        self._checkpoint_job: _Job | None = None  # the job that stores the newest checkpoint
-        # Two jobs may need the same record, and MongoDB fails if both insert it at once.
-        self._one_record_at_a_time = asyncio.Lock() if loop.is_async else threading.Lock()
+        self._answer_writes = answer_writes
+        self._put_writes = loop.saver.aput_writes if loop.is_async else loop.saver.put_writes
+        self._has_deltas = bool(loop.delta_keys)
+        self._waiting: list[Write] = []  # a write stays here until it is stored
+        self._diverted: list[Write] | None = None
+        self._is_open = False
+        self._error: BaseException | None = None
+        self._checkpoint: Outcome | None = None  # the newest
+        self._job = _Task(self._store_all) if loop.is_async else _Thread(self._store_all)
 
-    @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
-        """No write is stored during the block, and none ever is if the block raises.
+    def open(self) -> None:
+        self._is_open = True
 
-        LangGraph submits a Command's `update` before we can tell whether to refuse the Command.
+    @property
+    def is_empty(self) -> bool:
+        return not (self._waiting and self._is_open)
+
+    def add(
+        self,
+        records: Sequence[RecordWrite] = (),
+        call: Call | None = None,
+        *,
+        answers: Sequence[TrackedAnswer] = (),
+        change: io.Op[None] | None = None,
+    ) -> Outcome:
+        """`call` is made only if the answers and records before it were stored.
+
+        The write waits for the next `start`, `hurry` or `flush`.
         """
-        with self._gate:
-            self._is_held_back = True
-            try:
-                yield
-            except BaseException:
-                self.discard_all()
-                raise
-            self._is_held_back = self._discards  # the block may have called `discard_all`
-
-    def discard_all(self) -> None:
-        self._is_held_back = True
-        self._discards = True
+        calls = [*self._as_calls(records), call] if call else self._as_calls(records)
+        outcome = self._job.new_future()
+        target = self._waiting if self._diverted is None else self._diverted
+        target.append(Write(calls, answers, outcome, change))
+        if change or (call and call.is_checkpoint):
+            self._checkpoint = outcome
+        return outcome
 
     @contextlib.contextmanager
-    def diverted(self) -> Iterator[list[Unsaved]]:
-        """The block's writes are not stored, but collected for `add_unsaved` of another graph."""
-        self._diverted = []
+    def diverted(self) -> Iterator[list[Write]]:
+        """The block's writes are collected for `extend`, and not stored."""
+        writes: list[Write] = []
+        self._diverted = writes
         try:
-            yield self._diverted
+            yield writes
         finally:
             self._diverted = None
 
-    def add_unsaved(self, writes: list[Unsaved]) -> None:
-        def store() -> io.Op[None]:
-            saver = self._loop.saver
-            for is_checkpoint, args in (
-                writes if not (self._discards or self._lock.was_stopped) else ()
-            ):
-                if is_checkpoint:
-                    yield from io.call(saver.put, saver.aput, *args[-4:])
-                else:
-                    yield from self._write(self._hooks.save_writes, args)
+    def extend(self, writes: list[Write]) -> None:
+        self._waiting += writes
 
-        self._executor.submit(self._arun if self._is_async else self._run, store())
+    def start(self, *, may_linger: bool = False) -> None:
+        """Store in the background."""
+        if self._waiting and self._is_open:
+            self._job.start(_LINGER if may_linger and self._writer.groups else 0)
 
-    def _divert(self, write: Unsaved) -> _Job:
-        assert self._diverted is not None
-        self._diverted.append(write)
-        job: Future[None] = Future()
-        job.set_result(None)
-        return job
+    def hurry(self) -> None:
+        """For a caller that is about to wait anyway. A sync run stores on its own thread."""
+        if self._waiting and self._is_open:
+            self._job.hurry()
 
-    # Each `add_` method stores in the background. The loop waits for the job as it exits.
+    def flush(self) -> io.Op[None]:
+        while self._waiting and self._is_open:
+            yield from self._job.finish()
 
-    def add_checkpoint(self, args: SaveArgs, records: Records | None) -> _Job:
-        """`records` are stored first."""
-        if self._diverted is not None:
-            return self._divert((True, args))
-        save = self._hooks.save_checkpoint
-        if self._thread_lock.can_be_lost:
-            self._thread_lock.check()  # raise here, so that the next step does not start
-        if records or self._needs_checks:
-            self._checkpoint_job = self._submit_in_order(save, args, records, None)
-        else:
-            self._checkpoint_job = self._executor.submit(save, *args)
-        return self._checkpoint_job
-
-    def add_checkpoint_change(self, change: io.Op[None]) -> None:
-        """`change` stores the current checkpoint again. Later writes wait for it."""
-        if not (self._discards or self._lock.was_stopped):
-            run = self._arun if self._is_async else self._run
-            self._checkpoint_job = self._executor.submit(run, change)
-
-    def add_batch(self, args: SaveArgs, records: Records | None) -> _Job:
-        """`args` are those of the saver's `put_writes`. `records` are stored first."""
-        if self._diverted is not None:
-            return self._divert((False, args))
-        save = self._hooks.save_writes
-        first = self._job_to_wait_for(writes=args[1])
-        if first or records or self._needs_checks:
-            return self._submit_in_order(save, args, records, first)
-        return self._executor.submit(save, *args)
-
-    def add_records(self, records: Records) -> _Job:
-        return self._submit_in_order(None, (), records, self._job_to_wait_for(None))
-
-    def store_now(self, records: Records) -> io.Op[None]:
-        yield from _wait_for(self._job_to_wait_for(None))
-        yield from self._store_records(records)
+    def store_now(self, answers: Sequence[TrackedAnswer]) -> io.Op[None]:
+        outcome = self.add(answers=answers)
+        yield from self.flush()
+        outcome.result()
 
     def wait_for_checkpoint(self) -> io.Op[None]:
         """Raises if the newest checkpoint could not be stored."""
-        if job := self._checkpoint_job:
-            yield from _wait_for(job)
-            job.result()
+        outcome = self._checkpoint
+        yield from self.flush()
+        if outcome:
+            outcome.result()
 
-    @property
-    def _needs_checks(self) -> bool:
-        """False if a write can go straight to the saver."""
-        return self._is_held_back or self._thread_lock.can_be_lost or self._lock.was_stopped
-
-    def _job_to_wait_for(self, writes: Writes | None) -> _Job | None:
-        """The job that stores the current checkpoint, if a write has to wait for that job.
-
-        `writes` is a task's batch, or None for records of our own. The checkpoint's job was
-        submitted first, so a waiting write cannot keep it from a worker.
-        """
-        job = self._checkpoint_job
-        if job is None or job.done():
-            return None
-        loop = self._loop
-        if loop.has_deltas:
-            # Two jobs that waited for each other would deadlock.
-            return None if loop.checkpoints_wait_for_later_writes else job
-        # Without a DeltaChannel, the next checkpoint replaces the output of a step's only task. No
-        # later run will read that output, so it need not wait, which keeps a routine step fast.
-        is_output = writes is not None and how_task_ended(writes) == "finished"
-        return None if is_output and loop.step_has_one_task else job
-
-    def _submit_in_order(
-        self, save: Save | None, args: SaveArgs, records: Records | None, first: _Job | None
-    ) -> _Job:
-        """Submit one job that waits for `first`, then stores `records`, then calls `save`."""
-        work = self._store_in_order(save, args, records, first)
-        return self._executor.submit(self._arun if self._is_async else self._run, work)
-
-    def _run(self, work: io.Op[None]) -> None:
-        with self._gate:
-            pass
-        io.run(work)
-
-    async def _arun(self, work: io.Op[None]) -> None:
-        if self._gate.locked():  # from Python 3.12, LangGraph starts a job as it submits it
-            await asyncio.sleep(0)  # nothing awaits while the gate is locked, so once is enough
-        await io.arun(work)
-
-    def _store_in_order(
-        self, save: Save | None, args: SaveArgs, records: Records | None, first: _Job | None
-    ) -> io.Op[None]:
-        if self._discards or self._lock.was_stopped:
-            return
-        yield from _wait_for(first)
-        if records:
-            yield from self._store_records(records)
-        if save:
-            yield from self._write(save, args)
-
-    def _store_records(self, records: Records) -> io.Op[None]:
-        yield from io.as_is(self._one_record_at_a_time.acquire)
+    def close(self, *, raises: bool) -> io.Op[None]:
+        """Store the rest. With `raises`, raise the first error of any write, as LangGraph would."""
         try:
-            for record in records:
-                yield from self._write(self._hooks.save_writes, record)
+            yield from self.flush()
         finally:
-            self._one_record_at_a_time.release()
+            self._job.close()
+        if raises and self._error:
+            raise self._error
 
-    def _write(self, save: Save, args: SaveArgs) -> io.Op[None]:
-        if self._thread_lock.can_be_lost:
-            yield from self._thread_lock.confirm()
-        yield from io.as_is(save, *args)
+    # Storing
+
+    def _store_all(self) -> io.Op[None]:
+        try:
+            yield from self._store_waiting()
+        except _INTERRUPTIONS as interruption:
+            # Unwrapped, Ctrl-C does not reach the writes. To store one twice does no harm.
+            try:
+                yield from self._store_waiting()
+            except _INTERRUPTIONS:
+                self._finish([interruption] * len(self._waiting))
+            raise
+
+    def _store_waiting(self) -> io.Op[None]:
+        while writes := self._waiting[:_MOST_AT_ONCE]:
+            if self._lock.was_stopped or (yield from self._store_as_group(writes)):
+                self._finish([None] * len(writes))
+                continue
+            for wave in waves(writes, self._writer.is_concurrent, self._has_deltas):
+                self._finish((yield from io.gather(list(map(self._store_alone, wave)))))
+
+    def _store_as_group(self, writes: list[Write]) -> io.Op[bool]:
+        """False if the writes must be tried one by one, so that each gets its own error."""
+        if self._error or not self._writer.groups or any(write.change for write in writes):
+            return False
+        answers = list(dict.fromkeys(answer for write in writes for answer in write.answers))
+        records = map(self._as_calls, self._answer_writes(answers))
+        calls = [*next(records, ()), *(call for write in writes for call in write.calls)]
+        try:
+            while calls:
+                yield from self._confirm_lock()
+                yield from self._writer.store_together(calls)
+                calls = next(records, [])
+        except Exception:
+            return False
+        return True
+
+    def _store_alone(self, write: Write) -> io.Op[BaseException | None]:
+        try:
+            if write.change:
+                yield from write.change
+            for records in self._answer_writes(write.answers) if write.answers else ():
+                yield from self._make(self._as_calls(records))
+            yield from self._make(write.calls)
+        except (*_INTERRUPTIONS, GeneratorExit):
+            raise
+        except BaseException as error:
+            return error
+        return None
+
+    def _as_calls(self, records: Sequence[RecordWrite]) -> list[Call]:
+        return [Call(self._put_writes, record) for record in records]
+
+    def _make(self, calls: Sequence[Call]) -> io.Op[None]:
+        for call in calls:
+            yield from self._confirm_lock()
+            yield from io.as_is(call.function, *call.args)
+
+    def _confirm_lock(self) -> io.Op[None]:
+        lock = self._lock.thread_lock
+        if lock.can_be_lost:
+            yield from lock.confirm()
+
+    def _finish(self, errors: Sequence[BaseException | None]) -> None:
+        """The first writes of the queue have ended in these ways."""
+        for write, error in zip(self._waiting[: len(errors)], errors, strict=True):
+            self._error = self._error or error
+            if write.outcome.done():
+                continue  # a run that waited for the write was cancelled
+            if error:
+                write.outcome.set_exception(error)
+                write.outcome.exception()  # or asyncio would log that nobody has looked at it
+            else:
+                write.outcome.set_result(None)
+        del self._waiting[: len(errors)]
 
 
-def _wait_for(job: _Job | None) -> io.Op[None]:
-    """If the job fails, the loop raises its error as it exits."""
-    if job is not None:
-        yield from io.call(concurrent.futures.wait, asyncio.wait, [job])
+def waves(writes: Sequence[Write], is_concurrent: bool, has_deltas: bool) -> Iterator[list[Write]]:
+    """The writes that may go to the saver at once: a step's tasks, and the next checkpoint.
+
+    A task's writes follow their own checkpoint, or the sync Redis saver would hide a question. A
+    `DeltaChannel` is rebuilt from the writes before a checkpoint, so there those come first too.
+    """
+    wave: list[Write] = []
+    tasks: set[str] = set()
+    for write in writes:
+        own_tasks = {call.task for call in write.calls}
+        is_checkpoint = "" in own_tasks
+        must_wait = write.answers or write.change or (is_checkpoint and has_deltas)
+        if wave and (must_wait or not is_concurrent or "" in tasks or own_tasks & tasks):
+            yield wave
+            wave, tasks = [], set()
+        wave.append(write)
+        tasks |= {""} if write.change else own_tasks
+    yield wave
+
+
+class _Thread:
+    """Does a sync run's storing, in the background or on the thread of whoever waits for it."""
+
+    def __init__(self, work: Callable[[], io.Op[None]]) -> None:
+        self._work = work
+        self._turn = threading.Lock()
+        self._changed = threading.Condition()
+        self._due: float | None = None
+        self._is_running = False
+        self._is_closed = False
+
+    def new_future(self) -> Outcome:
+        return Future()
+
+    def start(self, delay: float) -> None:
+        due = time.monotonic() + delay
+        with self._changed:
+            if self._due is not None and self._due <= due:
+                return
+            self._due = due
+            self._changed.notify()
+            if self._is_running:
+                return
+            self._is_running = True
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=[self._serve], name="status_saver writes").start()
+
+    def hurry(self) -> None:
+        with self._turn:
+            self._due = None
+            io.run(self._work())
+
+    def finish(self) -> io.Op[None]:
+        return io.as_is(self.hurry)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while self._wait_until_due():
+            with contextlib.suppress(*_INTERRUPTIONS):  # from the saver; the run will raise it
+                self.hurry()
+
+    def _wait_until_due(self) -> bool:
+        with self._changed:
+            while (due := self._due) is None or due > time.monotonic():
+                if due is not None:
+                    self._changed.wait(due - time.monotonic())
+                elif self._is_closed or not (self._changed.wait(_IDLE_THREAD_LIFE) or self._due):
+                    self._is_running = False
+                    return False
+            return True
+
+
+class _Task:
+    """Does an async run's storing, in a task that the run's cancellation does not reach."""
+
+    def __init__(self, work: Callable[[], io.Op[None]]) -> None:
+        self._work = work
+        self._event_loop = asyncio.get_running_loop()
+        self._task: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def new_future(self) -> Outcome:
+        return self._event_loop.create_future()
+
+    def start(self, delay: float) -> None:
+        if io.running_loop() is not self._event_loop:
+            self._event_loop.call_soon_threadsafe(self.start, delay)
+        elif not delay:
+            self.hurry()
+        elif self._timer is None:
+            self._timer = self._event_loop.call_later(delay, self.hurry)
+
+    def hurry(self) -> None:
+        self.close()
+        if self._task is None or self._task.done():
+            self._task = io.detach(io.arun(self._work()))
+
+    def finish(self) -> io.Op[None]:
+        self.hurry()
+        return io.as_is(asyncio.wait, [self._task])
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

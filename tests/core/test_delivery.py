@@ -64,8 +64,9 @@ class Run:
         return self.stored.get(question.id) or PendingWrites(self.rows).answer_to[question.id]
 
     def save(self):
-        for _, ((_, value),), _ in self.delivery.writes_for(self.delivery.unsaved()):
-            self.stored[value["id"]] = load_record(value)
+        for writes in self.delivery.writes_for(self.delivery.unsaved()):
+            for _, ((_, value),), _ in writes:
+                self.stored[value["id"]] = load_record(value)
         return self
 
 
@@ -251,11 +252,11 @@ def test_a_record_is_due_before_the_writes_of_its_own_stack():
 def test_a_record_that_changed_while_it_was_being_stored_is_stored_again():
     run = Run([asks(T, INNER)], new(INNER))
     run.start(T, "inner", rows=[asks("inner", INNER)])
-    writes = run.delivery.records_before()
+    writes = run.delivery.writes_for(run.delivery.unsaved())
     first = next(writes)
     run.delivery.finished((T, "inner"))
-    assert [write[1][0][1]["state"] for write in (first, *writes)] == ["live", "settled"]
-    assert run.delivery.records_before() is None
+    assert [write[1][0][1]["state"] for (write,) in (first, *writes)] == ["live", "settled"]
+    assert run.delivery.unsaved() == []
 
 
 @pytest.mark.parametrize("copies", [(), ["subgraph"]])
