@@ -292,7 +292,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         ours = vars(StatusSaver)
         is_direct = loop.saver is self and all(
             getattr(getattr(self, name), "__func__", None) is ours[name]
-            for name in ("put", "aput", "put_writes", "aput_writes")
+            for name in (("aput", "aput_writes") if loop.is_async else ("put", "put_writes"))
         )
         inner = self.inner if is_direct else None
         return Writer(inner, is_async=loop.is_async, may_group=not loop.has_transcripts)

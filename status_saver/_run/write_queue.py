@@ -13,30 +13,23 @@ routine write linger for a few milliseconds, and twenty quick steps cost a commi
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import contextvars
 import dataclasses
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 
 from .. import _io as io
 from .._langgraph.loop import Loop
 from .._resume.tracked_answer import TrackedAnswer
 from .._sql.grouping import Call, Writer
 from .._store.records import RecordWrite
+from .jobs import INTERRUPTIONS, Outcome, TaskJob, ThreadJob
 from .run_lock import RunLock
 
 AnswerWrites = Callable[[Sequence[TrackedAnswer]], Iterator[list[RecordWrite]]]
 """See `Delivery.writes_for`."""
-Outcome = Future[None] | asyncio.Future[None]
 
 _LINGER = 0.005  # seconds
-_IDLE_THREAD_LIFE = 1.0
 _MOST_AT_ONCE = 200
-_INTERRUPTIONS = (KeyboardInterrupt, asyncio.CancelledError)
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,7 +58,7 @@ class WriteQueue:
         self._is_open = False
         self._error: BaseException | None = None
         self._checkpoint: Outcome | None = None  # the newest
-        self._job = _Task(self._store_all) if loop.is_async else _Thread(self._store_all)
+        self._job = TaskJob(self._store_all) if loop.is_async else ThreadJob(self._store_all)
 
     def open(self) -> None:
         self._is_open = True
@@ -147,11 +140,11 @@ class WriteQueue:
     def _store_all(self) -> io.Op[None]:
         try:
             yield from self._store_waiting()
-        except _INTERRUPTIONS as interruption:
+        except INTERRUPTIONS as interruption:
             # Unwrapped, Ctrl-C does not reach the writes. To store one twice does no harm.
             try:
                 yield from self._store_waiting()
-            except _INTERRUPTIONS:
+            except INTERRUPTIONS:
                 self._finish([interruption] * len(self._waiting))
             raise
 
@@ -186,7 +179,7 @@ class WriteQueue:
             for records in self._answer_writes(write.answers) if write.answers else ():
                 yield from self._make(self._as_calls(records))
             yield from self._make(write.calls)
-        except (*_INTERRUPTIONS, GeneratorExit):
+        except (*INTERRUPTIONS, GeneratorExit):
             raise
         except BaseException as error:
             return error
@@ -237,94 +230,3 @@ def waves(writes: Sequence[Write], is_concurrent: bool, has_deltas: bool) -> Ite
         wave.append(write)
         tasks |= {""} if write.change else own_tasks
     yield wave
-
-
-class _Thread:
-    """Does a sync run's storing, in the background or on the thread of whoever waits for it."""
-
-    def __init__(self, work: Callable[[], io.Op[None]]) -> None:
-        self._work = work
-        self._turn = threading.Lock()
-        self._changed = threading.Condition()
-        self._due: float | None = None
-        self._is_running = False
-        self._is_closed = False
-
-    def new_future(self) -> Outcome:
-        return Future()
-
-    def start(self, delay: float) -> None:
-        due = time.monotonic() + delay
-        with self._changed:
-            if self._due is not None and self._due <= due:
-                return
-            self._due = due
-            self._changed.notify()
-            if self._is_running:
-                return
-            self._is_running = True
-        context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=[self._serve], name="status_saver writes").start()
-
-    def hurry(self) -> None:
-        with self._turn:
-            self._due = None
-            io.run(self._work())
-
-    def finish(self) -> io.Op[None]:
-        return io.as_is(self.hurry)
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
-
-    def _serve(self) -> None:
-        while self._wait_until_due():
-            with contextlib.suppress(*_INTERRUPTIONS):  # from the saver; the run will raise it
-                self.hurry()
-
-    def _wait_until_due(self) -> bool:
-        with self._changed:
-            while (due := self._due) is None or due > time.monotonic():
-                if due is not None:
-                    self._changed.wait(due - time.monotonic())
-                elif self._is_closed or not (self._changed.wait(_IDLE_THREAD_LIFE) or self._due):
-                    self._is_running = False
-                    return False
-            return True
-
-
-class _Task:
-    """Does an async run's storing, in a task that the run's cancellation does not reach."""
-
-    def __init__(self, work: Callable[[], io.Op[None]]) -> None:
-        self._work = work
-        self._event_loop = asyncio.get_running_loop()
-        self._task: asyncio.Future[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-
-    def new_future(self) -> Outcome:
-        return self._event_loop.create_future()
-
-    def start(self, delay: float) -> None:
-        if io.running_loop() is not self._event_loop:
-            self._event_loop.call_soon_threadsafe(self.start, delay)
-        elif not delay:
-            self.hurry()
-        elif self._timer is None:
-            self._timer = self._event_loop.call_later(delay, self.hurry)
-
-    def hurry(self) -> None:
-        self.close()
-        if self._task is None or self._task.done():
-            self._task = io.detach(io.arun(self._work()))
-
-    def finish(self) -> io.Op[None]:
-        self.hurry()
-        return io.as_is(asyncio.wait, [self._task])
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None

@@ -14,6 +14,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
 from .. import _io as io
 from .._local_writes import note_write
 from .._names import CONF
@@ -59,7 +61,10 @@ class Writer:
                 getattr(cursor, method)(sql, params)
 
     async def _asend(self, calls: Sequence[Call]) -> None:
-        statements = await asyncio.to_thread(self._statements, calls)  # as the saver serializes
+        if type(self._saver.serde) is JsonPlusSerializer:  # it holds the GIL, on a thread too
+            statements = self._statements(calls)
+        else:
+            statements = await asyncio.to_thread(self._statements, calls)
         async with self._saver._cursor(pipeline=True) as cursor:
             for method, sql, params in statements:
                 await getattr(cursor, method)(sql, params)
