@@ -25,7 +25,7 @@ generated: $(READY)
 
 stacks: .venvs/stacks/ready
 	.venvs/stacks/bin/python -m pytest -q -n 2 --dist loadfile tests/stacks/test_*.py $(ARGS)
-	.venvs/stacks/bin/python -m pytest -q -n 2 tests/test_claims.py -k valkey $(ARGS)
+	.venvs/stacks/bin/python -m pytest -q -n 2 tests/production/test_claims.py -k valkey $(ARGS)
 	.venvs/stacks/bin/python -m pytest $(PYTEST) --stores valkey,dynamodb --sample -m scenario $(ARGS)
 
 savers: $(READY)

@@ -8,31 +8,27 @@ from datetime import timedelta
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from . import _io as io
+from . import _ops as ops
 from ._errors import ThreadBusyError
+from ._format.status import ThreadStatus
 from ._index.retain import forget_thread, purge_events
-from ._local_writes import note_write
-from ._locks.choose import Locks
-from ._locks.waiting import after_any_run
+from ._locks.lease import after_any_run
 from ._names import CONF
 from ._options import Options
 from ._query.search import time_before
-from ._reads.through_saver import head_config
-from ._retention.batches import OldThreads
+from ._retention.batches import OldThreads, Tally
 from ._retention.prune import checked_thread_ids, prune
 from ._retention.purge import Purge
-from ._retention.tally import Tally
 from ._run.run_lock import calling_lock
-from ._store.thread_status import ThreadStatus
+from ._store.reads import head_config
+from ._store.store import Store, note_write
 
 logger = logging.getLogger("status_saver")
 
 
 class RetentionMethods:
-    inner: BaseCheckpointSaver[Any]
-    _locks: Locks | None
+    _store: Store
     _options: Options
 
     def prune(
@@ -46,13 +42,13 @@ class RetentionMethods:
             strategy: "delete" erases each thread instead, as `delete_thread` does.
             options: For a saver that has a `prune` with further arguments.
         """
-        io.run(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
+        ops.run(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
 
     async def aprune(
         self, thread_ids: Iterable[str], *, strategy: str = "keep_latest", **options: Any
     ) -> None:
         """`prune`, for `await`."""
-        await io.arun(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
+        await ops.arun(self._prune(checked_thread_ids(thread_ids, strategy), strategy, options))
 
     def purge(
         self,
@@ -69,7 +65,7 @@ class RetentionMethods:
             keep_events: The threads' events stay in the feed. A thread whose answers no feed holds
                 is left, and at the end that raises RuntimeError. False erases the events too.
         """
-        return io.run(self._purge(older_than, filter, keep_events))
+        return ops.run(self._purge(older_than, filter, keep_events))
 
     async def apurge(
         self,
@@ -79,33 +75,33 @@ class RetentionMethods:
         keep_events: bool = True,
     ) -> int:
         """`purge`, for `await`."""
-        return await io.arun(self._purge(older_than, filter, keep_events))
+        return await ops.arun(self._purge(older_than, filter, keep_events))
 
     def purge_events(self, *, older_than: timedelta) -> int:
         """Delete the events that are at least this old, and return how many."""
-        return io.run(purge_events(self.inner, time_before(older_than)))
+        return ops.run(purge_events(self._store, time_before(older_than)))
 
     async def apurge_events(self, *, older_than: timedelta) -> int:
         """`purge_events`, for `await`."""
-        return await io.arun(purge_events(self.inner, time_before(older_than)))
+        return await ops.arun(purge_events(self._store, time_before(older_than)))
 
     def delete_thread(self, thread_id: str | RunnableConfig, *args: Any, **kwargs: Any) -> None:
         """Erase a thread and its events. Waits for a run, up to `lock_timeout`."""
         timeout = self._options.lock_timeout
-        return cast(None, io.run(self._delete_thread(thread_id, timeout, args, kwargs)))
+        return cast(None, ops.run(self._delete_thread(thread_id, timeout, args, kwargs)))
 
     async def adelete_thread(
         self, thread_id: str | RunnableConfig, *args: Any, **kwargs: Any
     ) -> None:
         """`delete_thread`, for `await`."""
         timeout = self._options.lock_timeout
-        return cast(None, await io.arun(self._delete_thread(thread_id, timeout, args, kwargs)))
+        return cast(None, await ops.arun(self._delete_thread(thread_id, timeout, args, kwargs)))
 
     def _prune(
         self, thread_ids: list[str], strategy: str, options: Mapping[str, Any]
-    ) -> io.Op[None]:
+    ) -> ops.Op[None]:
         if strategy == "keep_latest":
-            return (yield from prune(self.inner, self._locks, thread_ids, options))
+            return (yield from prune(self._store, thread_ids, options))
         for thread_id in thread_ids:
             try:
                 yield from self._delete_thread(thread_id, 0, (), {})
@@ -114,9 +110,9 @@ class RetentionMethods:
 
     def _purge(
         self, older_than: timedelta, filter: dict[str, Any] | None, keep_events: bool
-    ) -> io.Op[int]:
-        old = OldThreads(self.inner, older_than, filter)
-        return Purge(self.inner, self._locks, old, Tally(), keep_events).run()
+    ) -> ops.Op[int]:
+        old = OldThreads(self._store, older_than, filter)
+        return Purge(self._store, old, Tally(), keep_events).run()
 
     def _delete_thread(
         self,
@@ -124,7 +120,7 @@ class RetentionMethods:
         timeout: float,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-    ) -> io.Op[object]:
+    ) -> ops.Op[object]:
         """Some savers return a value, although the base class does not."""
         if isinstance(thread, list | tuple | set | ThreadStatus | None):
             raise TypeError("delete_thread takes one thread id, or a config.")
@@ -132,16 +128,16 @@ class RetentionMethods:
             head_config(thread)[CONF]["thread_id"] if isinstance(thread, Mapping) else thread
         )
 
-        def delete() -> io.Op[object]:
-            return io.write(
-                lambda: self.inner.delete_thread(thread_id, *args, **kwargs),
-                lambda: self.inner.adelete_thread(thread_id, *args, **kwargs),
+        def delete() -> ops.Op[object]:
+            return ops.write(
+                lambda: self._store.saver.delete_thread(thread_id, *args, **kwargs),
+                lambda: self._store.saver.adelete_thread(thread_id, *args, **kwargs),
             )
 
         lease = calling_lock().lease
         result = yield from after_any_run(
-            self._locks, {CONF: {"thread_id": thread_id}}, timeout, delete, lease
+            self._store, {CONF: {"thread_id": thread_id}}, timeout, delete, lease
         )
         note_write(thread_id)
-        yield from forget_thread(self.inner, str(thread_id))
+        yield from forget_thread(self._store, str(thread_id))
         return result

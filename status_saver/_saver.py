@@ -1,7 +1,7 @@
 """`StatusSaver` itself: the methods that LangGraph calls.
 
 Each method finds out who is calling, hands the work to another module, and returns. The methods
-about whole threads are in `_thread_api.py` and `_retention_api.py`, and `_mirror.py` forwards
+about whole threads are in `_thread_api.py` and `_retention_api.py`, and `_capabilities.py` forwards
 everything else.
 """
 
@@ -34,19 +34,24 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from typing_extensions import Unpack
 
-from . import _io as io
+from . import _ops as ops
 from . import _selftest
+from ._capabilities import mirror, unmirrored
 from ._edit.update_state import plan_edit
-from ._habits import repaired, with_consistent_reads
+from ._format.marks import configurable_mark, id_after, kept_metadata, without_run_marks
+from ._format.pending_writes import PendingWrites
+from ._format.put_writes import batches, repeats_a_key, with_latest_values
+from ._format.records import Marker, Write, dump_record
+from ._format.repairs import repaired
+from ._format.state_view import view
+from ._format.step import scheduled
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
-from ._local_writes import note_write
 from ._locks.base import EDIT, FORK, Lock
-from ._locks.choose import locks_for
-from ._locks.waiting import with_thread_lock
-from ._mirror import mirror, unmirrored
+from ._locks.lease import locks_for, with_thread_lock
 from ._names import CONF
+from ._old_modules import with_old_names
 from ._options import (
     AnswerRequest,
     OptionKeywords,
@@ -56,24 +61,15 @@ from ._options import (
     ThreadLock,
     check_saver,
 )
-from ._reads.ancestors import check_not_pruned
-from ._reads.listing import aas_shown, as_shown
-from ._reads.through_saver import config_at
 from ._retention_api import RetentionMethods
 from ._run.graph import GraphRun
 from ._run.run import Run
 from ._run.run_lock import calling_lock
 from ._run.start import first_read
-from ._sql.grouping import Writer
-from ._store.checkpoint_ids import id_after
-from ._store.command_writes import repeats_a_key, with_latest_values
-from ._store.marks import without_run_marks
-from ._store.metadata import configurable_mark, kept_metadata
-from ._store.next_tasks import scheduled
-from ._store.pending_writes import PendingWrites
-from ._store.put_writes import batches
-from ._store.records import Marker, Write, dump_record
-from ._store.state_view import view
+from ._run.write_queue import WriteQueue
+from ._store.listing import aas_shown, as_shown
+from ._store.reads import check_not_pruned, config_at
+from ._store.store import Store, note_write
 from ._thread_api import ThreadMethods
 from ._untracked.losses import Scrubber
 
@@ -174,9 +170,8 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     def _set_up(self, inner: BaseCheckpointSaver[Any], options: Options) -> None:
         self.inner = inner
         self._options = options
-        self._takes_task_path = io.takes_task_path(inner.put_writes)
-        self._atakes_task_path = io.takes_task_path(inner.aput_writes)
-        self._locks = locks_for(inner, options.lock)
+        self._store = Store(inner)
+        self._store.locks = locks_for(self._store, options.lock)
         self._unsupported = _selftest.problem(StatusSaver, ["runs"])
 
     def _check_supported(self, *features: _selftest.Feature) -> None:
@@ -190,9 +185,9 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             raise RuntimeError(self._unsupported)
         reader = caller.reader()
         if reader.loop:
-            return io.run(self._read_for_run(reader.loop, config))
+            return ops.run(self._read_for_run(reader.loop, config))
         if reader.edit and reader.edit.is_plain:
-            return io.run(self._read_for_edit(reader.edit, config))
+            return ops.run(self._read_for_edit(reader.edit, config))
         return self._shown_to(reader, self._inner_for(reader).get_tuple(config), config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -200,11 +195,11 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             raise RuntimeError(self._unsupported)
         reader = caller.reader()
         if reader.loop:
-            read = io.arun(self._read_for_run(reader.loop, config))
+            read = ops.arun(self._read_for_run(reader.loop, config))
             # A sibling's failure cancels a subgraph twice, and psycopg would close its connection.
-            return await (io.shielded(io.detach(read)) if reader.loop.is_nested else read)
+            return await (ops.shielded(ops.detach(read)) if reader.loop.is_nested else read)
         if reader.edit and reader.edit.is_plain:
-            return await io.arun(self._read_for_edit(reader.edit, config))
+            return await ops.arun(self._read_for_edit(reader.edit, config))
         return self._shown_to(reader, await self._inner_for(reader).aget_tuple(config), config)
 
     def list(
@@ -244,7 +239,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
 
     def _inner_for(self, reader: caller.Reader) -> BaseCheckpointSaver[Any]:
         """A run also reads earlier checkpoints, to rebuild a `DeltaChannel`."""
-        return self.inner if reader.for_state else with_consistent_reads(self.inner)
+        return self.inner if reader.for_state else self._store.with_consistent_reads
 
     def _shown_to(
         self, reader: caller.Reader, saved: CheckpointTuple | None, config: RunnableConfig
@@ -260,51 +255,45 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         warnings.warn(_HIDDEN_RUN, RuntimeWarning, stacklevel=1)
         return saved  # that run needs all of LangGraph's writes
 
-    def _read_for_run(self, loop: Loop, config: RunnableConfig) -> io.Op[CheckpointTuple | None]:
+    def _read_for_run(self, loop: Loop, config: RunnableConfig) -> ops.Op[CheckpointTuple | None]:
         """A graph is starting. Its first read is where we attach a `GraphRun` to its loop."""
-        if not loop.is_nested and loop.claim():
-            options = self._options
-            first = yield from first_read(
-                self.inner, config, loop, options, self._reload, self._locks
-            )
-            GraphRun(
-                loop, Run(loop, options, self._reload, first), None, options, self._writer(loop)
-            )
+        if not loop.is_nested and loop.attach():
+            first = yield from first_read(self._store, config, loop, self._options)
+            self._listen(loop, Run(loop, self._options, self._store.reload, first))
             return first.history.head
         self._attach_if_subgraph(loop)
-        saved = yield from io.get(self.inner, config)
+        saved = yield from self._store.get(config)
         if saved and isinstance(loop.listener, GraphRun):
             # Newer releases read the latest checkpoint before a fork, which must sort after it.
             loop.listener.run.saw_checkpoint(saved.checkpoint["id"])
         return saved
 
     def _attach_if_subgraph(self, loop: Loop | None) -> None:
-        if loop is None or not loop.is_nested or not loop.claim():
+        if loop is None or not loop.is_nested or not loop.attach():
             return
         parent = loop.parent_listener
         if isinstance(parent, GraphRun):
-            GraphRun(loop, parent.run, parent, self._options, self._writer(loop))
+            self._listen(loop, parent.run, parent)
         else:
-            run = Run.for_lone_subgraph(loop, self._options, self._reload)
-            GraphRun(loop, run, None, self._options, self._writer(loop))
+            self._listen(loop, Run.for_lone_subgraph(loop, self._options, self._store.reload))
 
-    def _writer(self, loop: Loop) -> Writer:
-        ours = vars(StatusSaver)
+    def _listen(self, loop: Loop, run: Run, parent: GraphRun | None = None) -> None:
+        # Writes may bypass `put` and `put_writes` only if no one else's code is in those.
         is_direct = loop.saver is self and all(
-            getattr(getattr(self, name), "__func__", None) is ours[name]
+            getattr(getattr(self, name), "__func__", None) is vars(StatusSaver)[name]
             for name in (("aput", "aput_writes") if loop.is_async else ("put", "put_writes"))
         )
-        inner = self.inner if is_direct else None
-        return Writer(inner, is_async=loop.is_async, may_group=not loop.has_transcripts)
+        queue = WriteQueue(loop, self._store if is_direct else None, run.lock, run.writes_for)
+        GraphRun(loop, run, parent, self._options, queue)
 
     def _read_for_edit(
         self, call: UpdateStateCall, config: RunnableConfig
-    ) -> io.Op[CheckpointTuple | None]:
+    ) -> ops.Op[CheckpointTuple | None]:
         """`update_state` without `as_node` is starting. See `_langgraph/intercept.py`."""
         where = call.where_stored(config)
 
-        def under_lock(lock: Lock) -> io.Op[CheckpointTuple | None]:
-            saved, edit = yield from plan_edit(self.inner, call, where, self._options)
+        def under_lock(lock: Lock) -> ops.Op[CheckpointTuple | None]:
+            saved, edit = yield from plan_edit(self._store, call, where, self._options)
             stored = (yield from edit.make(lock)) if edit else None
             return (
                 call.finish_with(stored)
@@ -312,7 +301,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
                 else _as_shown_to(caller.Reader(edit=call), saved, config)
             )
 
-        saved, edit = yield from plan_edit(self.inner, call, where, self._options)
+        saved, edit = yield from plan_edit(self._store, call, where, self._options)
         if edit is None:  # nothing is at stake, so the edit need not wait for a run
             return _as_shown_to(caller.Reader(edit=call), saved, config)
         self._check_supported("update_state")
@@ -320,12 +309,9 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         timeout = self._options.lock_timeout
         return (
             yield from with_thread_lock(
-                self._locks, config, EDIT, timeout, under_lock, callers_lease=calling_lock().lease
+                self._store, config, EDIT, timeout, under_lock, callers_lease=calling_lock().lease
             )
         )
-
-    def _reload(self, value: Any) -> Any:
-        return self.serde.loads_typed(self.serde.dumps_typed(value))
 
     # Writes. A run's writes have been through its `GraphRun` by the time they arrive here.
 
@@ -339,7 +325,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         if self._unsupported:
             raise RuntimeError(self._unsupported)
         if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
-            stored = io.run(self._put_if_edit(config, checkpoint, metadata, new_versions))
+            stored = ops.run(self._put_if_edit(config, checkpoint, metadata, new_versions))
         else:
             stored = self.inner.put(config, checkpoint, metadata, new_versions)
         note_write(config[CONF].get("thread_id"))
@@ -355,7 +341,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         if self._unsupported:
             raise RuntimeError(self._unsupported)
         if metadata.get("source") != "loop":  # not a step of a run, so it may be an edit
-            stored = await io.arun(self._put_if_edit(config, checkpoint, metadata, new_versions))
+            stored = await ops.arun(self._put_if_edit(config, checkpoint, metadata, new_versions))
         else:
             stored = await self.inner.aput(config, checkpoint, metadata, new_versions)
         note_write(config[CONF].get("thread_id"))
@@ -364,7 +350,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
-        path = (task_path,) if self._takes_task_path else ()
+        path = (task_path,) if self._store.takes_task_path else ()
         if self._options.scrub and not caller.is_of_top_level_run(config):
             writes = self._scrubbed_if_edit(writes)
         for batch in batches(writes, task_id):
@@ -374,7 +360,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[Write], task_id: str, task_path: str = ""
     ) -> None:
-        path = (task_path,) if self._atakes_task_path else ()
+        path = (task_path,) if self._store.atakes_task_path else ()
         if self._options.scrub and not caller.is_of_top_level_run(config):
             writes = self._scrubbed_if_edit(writes)
         for batch in batches(writes, task_id):
@@ -387,7 +373,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
-    ) -> io.Op[RunnableConfig]:
+    ) -> ops.Op[RunnableConfig]:
         if already_stored := finished_edit(config):
             return already_stored
         if edit := caller.edit_in_progress():
@@ -401,35 +387,35 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
                 scrubber = Scrubber(edit.untracked, schema=edit.schema)
                 checkpoint = scrubber.edited(checkpoint, edit.loaded, scrubs=self._options.scrub)
         inner = self.inner
-        put = io.call(inner.put, inner.aput, config, checkpoint, metadata, new_versions)
+        put = ops.call(inner.put, inner.aput, config, checkpoint, metadata, new_versions)
         stored = yield from (self._unless_pruned(edit, put) if edit else put)
         if edit and edit.gives_up_step and scheduled(checkpoint, ()):
             # The tasks that had finished lead on to others, which would look like approved work.
             writes, task_id = dump_record(Marker("given_up", {}))
-            yield from io.put_writes(inner, stored, writes, task_id, "")
+            yield from self._store.put_writes(stored, writes, task_id)
         return stored
 
     def _unless_pruned(
-        self, edit: caller.EditInProgress, put: io.Op[RunnableConfig]
-    ) -> io.Op[RunnableConfig]:
+        self, edit: caller.EditInProgress, put: ops.Op[RunnableConfig]
+    ) -> ops.Op[RunnableConfig]:
         """A fork takes the lock, so that no `prune` deletes what the fork is built on."""
-        inner = self.inner
+        store = self._store
         config = edit.config
         named_id = config[CONF].get("checkpoint_id")
-        latest = (yield from io.get(inner, config_at(config, None))) if named_id else None
+        latest = (yield from store.get(config_at(config, None))) if named_id else None
         if latest is None or latest.checkpoint["id"] == named_id:
             return (yield from put)
 
-        def under_lock(lock: Lock) -> io.Op[RunnableConfig]:
-            saved = yield from io.get(inner, config)
-            yield from check_not_pruned(inner, config, saved, latest, edit.delta_keys)
+        def under_lock(lock: Lock) -> ops.Op[RunnableConfig]:
+            saved = yield from store.get(config)
+            yield from check_not_pruned(store, config, saved, latest, edit.delta_keys)
             return (yield from put)
 
         timeout = self._options.lock_timeout
         lease = calling_lock().lease
         return (
             yield from with_thread_lock(
-                self._locks, config, FORK, timeout, under_lock, callers_lease=lease
+                self._store, config, FORK, timeout, under_lock, callers_lease=lease
             )
         )
 
@@ -456,7 +442,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     if hasattr(BaseCheckpointSaver, "with_allowlist"):  # from langgraph-checkpoint 4.0.1
 
         def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> StatusSaver:
-            inner = self.inner.with_allowlist(extra_allowlist)
+            inner = self.inner.with_allowlist(with_old_names(extra_allowlist))
             return self if inner is self.inner else self._clone_around(inner)
 
     def __copy__(self) -> StatusSaver:
@@ -465,11 +451,11 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     def _clone_around(self, inner: BaseCheckpointSaver[Any]) -> StatusSaver:
         """A clone of this saver, sharing its locks, that wraps a clone of the inner saver."""
         clone = object.__new__(type(self))
-        vars(clone).update(vars(self), inner=inner)
+        vars(clone).update(vars(self), inner=inner, _store=self._store.around(inner))
         return clone
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "_locks"}
+        state = {name: value for name, value in vars(self).items() if name != "_store"}
         return _rebuild, (unmirrored(type(self)), state)
 
     def __getattr__(self, name: str) -> Any:

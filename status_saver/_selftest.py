@@ -23,7 +23,7 @@ from langgraph.types import Command, Send, interrupt
 from langsmith import tracing_context  # langchain-core requires it
 from typing_extensions import TypedDict
 
-from . import _io as io
+from . import _ops as ops
 from ._errors import ResumeError
 from ._langgraph import versions
 
@@ -54,9 +54,9 @@ def misbehaviour(wrap: Wrap, feature: Feature) -> str | None:
         _is_testing.set(True)
         with tracing_context(enabled=False):
             for scenario in _SCENARIOS[feature]:
-                io.run(scenario(wrap))
+                ops.run(scenario(wrap))
                 if sys.version_info >= (3, 11):  # before that, interrupt() fails in any async run
-                    asyncio.run(io.arun(scenario(wrap)))
+                    asyncio.run(ops.arun(scenario(wrap)))
 
     # A new thread and context, because the caller may be in an event loop, or in a node.
     with ThreadPoolExecutor(1) as pool:
@@ -102,11 +102,11 @@ class _Client:
         self.graph = builder.compile(checkpointer=self.saver, interrupt_before=stop_before.split())
         self.ids: dict[str, str] = {}  # of every question so far, by its value
 
-    def send(self, input: object, then: str, *, refusal: str | None = None) -> io.Op[None]:
+    def send(self, input: object, then: str, *, refusal: str | None = None) -> ops.Op[None]:
         """`then` is the expected status: the nodes that are next, and the open questions."""
         reason = None
         try:
-            yield from io.call(self.graph.invoke, self.graph.ainvoke, input, _THREAD)
+            yield from ops.call(self.graph.invoke, self.graph.ainvoke, input, _THREAD)
         except ResumeError as error:
             reason = error.reason
         _expect("the refusal", reason, refusal)
@@ -115,11 +115,11 @@ class _Client:
     def answer(self, question: str, answer: str, **fields: Any) -> Command[str]:
         return Command(resume={self.ids[question]: answer}, **fields)
 
-    def edit(self, values: _State, as_node: str | None = None) -> io.Op[object]:
-        return io.call(self.graph.update_state, self.graph.aupdate_state, _THREAD, values, as_node)
+    def edit(self, values: _State, as_node: str | None = None) -> ops.Op[object]:
+        return ops.call(self.graph.update_state, self.graph.aupdate_state, _THREAD, values, as_node)
 
-    def expect_status(self, expected: str) -> io.Op[None]:
-        state = yield from io.call(self.graph.get_state, self.graph.aget_state, _THREAD)
+    def expect_status(self, expected: str) -> ops.Op[None]:
+        state = yield from ops.call(self.graph.get_state, self.graph.aget_state, _THREAD)
         for view in (state, self.saver.status(_THREAD)):
             found = " ".join([*view.next, *(f"{question.value}?" for question in view.interrupts)])
             _expect("the status", found, expected)
@@ -136,7 +136,7 @@ def _new_graph() -> Any:
     return StateGraph(_State)
 
 
-def _answers(wrap: Wrap) -> io.Op[None]:
+def _answers(wrap: Wrap) -> ops.Op[None]:
     """A subgraph with two questions, beside a Send that has lost an untracked value."""
     mails = []
     team = _new_graph()
@@ -164,7 +164,7 @@ def _answers(wrap: Wrap) -> io.Op[None]:
     _expect("a secret being stored", "secret" in repr(list(client.saver.list(_THREAD))), False)
 
 
-def _changed_question(wrap: Wrap) -> io.Op[None]:
+def _changed_question(wrap: Wrap) -> ops.Op[None]:
     """A price changes while its question waits."""
     prices = ["10"]
     builder = _new_graph().add_node("pay", lambda state: {"log": [interrupt(prices[-1])]})
@@ -178,7 +178,7 @@ def _changed_question(wrap: Wrap) -> io.Op[None]:
     client.expect_log(["no"])
 
 
-def _three_wait(wrap: Wrap, entered: list[str]) -> io.Op[_Client]:
+def _three_wait(wrap: Wrap, entered: list[str]) -> ops.Op[_Client]:
     """Two Sends and a plain node ask."""
 
     def ask(name: str) -> _State:
@@ -194,7 +194,7 @@ def _three_wait(wrap: Wrap, entered: list[str]) -> io.Op[_Client]:
     return client
 
 
-def _skipping(wrap: Wrap) -> io.Op[None]:
+def _skipping(wrap: Wrap) -> ops.Op[None]:
     """Three questions wait, through new input and each other's answers."""
     entered: list[str] = []
     client = yield from _three_wait(wrap, entered)
@@ -205,7 +205,7 @@ def _skipping(wrap: Wrap) -> io.Op[None]:
     _expect("the tasks that were entered", "".join(sorted(entered)), "aabbcc")
 
 
-def _edit(wrap: Wrap) -> io.Op[None]:
+def _edit(wrap: Wrap) -> ops.Op[None]:
     client = yield from _three_wait(wrap, [])
     ids_before = dict(client.ids)
     yield from client.edit({"amount": 5})
@@ -215,12 +215,12 @@ def _edit(wrap: Wrap) -> io.Op[None]:
     _expect("the edit", client.graph.get_state(_THREAD).values["amount"], 5)
 
 
-def _cancel(wrap: Wrap) -> io.Op[None]:
+def _cancel(wrap: Wrap) -> ops.Op[None]:
     builder = _new_graph().add_node("pay", lambda state: {"log": [interrupt("pay")]})
     client = _Client(builder.set_entry_point("pay"), wrap)
 
     yield from client.send({"log": ["first"]}, "pay pay?")
-    yield from io.call(client.saver.cancel, client.saver.acancel, _THREAD)
+    yield from ops.call(client.saver.cancel, client.saver.acancel, _THREAD)
     yield from client.send(client.answer("pay", "yes"), "", refusal="cancelled")
     yield from client.edit({"log": ["note"]})
     yield from client.send(None, "")
@@ -228,7 +228,7 @@ def _cancel(wrap: Wrap) -> io.Op[None]:
     client.expect_log(["first", "note", "second"])
 
 
-_SCENARIOS: dict[Feature, list[Callable[[Wrap], io.Op[None]]]] = {
+_SCENARIOS: dict[Feature, list[Callable[[Wrap], ops.Op[None]]]] = {
     "runs": [_answers, _changed_question, _skipping],
     "update_state": [_edit],
     "cancel": [_cancel],

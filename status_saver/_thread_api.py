@@ -8,38 +8,34 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.pregel import Pregel
 
-from . import _io as io
+from . import _ops as ops
 from ._edit.cancel import cancel
 from ._edit.rename import Renaming, rename_node
-from ._index.create import create_index, drop_index
+from ._format.answers import AnswerRecord
+from ._format.status import Question, ThreadStatus
+from ._format.step import ThreadState
 from ._index.events import Event
+from ._index.setup import create_index, drop_index
 from ._langgraph.graphs import node_facts
 from ._locks.base import CANCEL, EDIT
-from ._locks.choose import Locks
-from ._locks.waiting import with_thread_lock
+from ._locks.lease import with_thread_lock
 from ._options import Options, checked_ids
 from ._query.audit import list_answers
-from ._query.event_search import EventSearch
-from ._query.index import index_for_listing
-from ._query.question_search import QuestionSearch
+from ._query.events import EventSearch
+from ._query.questions import QuestionSearch
 from ._query.recover import recover
-from ._query.search import Criteria
-from ._query.status import status
-from ._query.thread_search import ThreadSearch
-from ._reads.through_saver import head_config
+from ._query.search import Criteria, index_for_listing
+from ._query.threads import ThreadSearch, status
 from ._selftest import Feature
 from ._sql.index_tables import Index
-from ._store.answer_log import AnswerRecord
-from ._store.listed import Question
-from ._store.thread_status import ThreadState, ThreadStatus
+from ._store.reads import head_config
+from ._store.store import Store
 
 
 class ThreadMethods:
-    inner: BaseCheckpointSaver[Any]
-    _locks: Locks | None
+    _store: Store
     _options: Options
     _catches_up = True  # whether a read may bring the index up to date
 
@@ -49,11 +45,11 @@ class ThreadMethods:
 
     def status(self, thread: str | RunnableConfig) -> ThreadStatus:
         """Where a thread stands, given its id or config. Raises LookupError if there is none."""
-        return io.run(status(self.inner, self._locks, head_config(thread)))
+        return ops.run(status(self._store, head_config(thread)))
 
     async def astatus(self, thread: str | RunnableConfig) -> ThreadStatus:
         """`status`, for `await`."""
-        return await io.arun(status(self.inner, self._locks, head_config(thread)))
+        return await ops.arun(status(self._store, head_config(thread)))
 
     def threads(
         self,
@@ -76,7 +72,7 @@ class ThreadMethods:
             limit: The maximum number of threads.
         """
         criteria = Criteria(filter, older_than, oldest_first, after, limit)
-        return ThreadSearch(self.inner, self._index, criteria, state, self._locks).run()
+        return ThreadSearch(self._store, self._index, criteria, state).run()
 
     def athreads(
         self,
@@ -90,7 +86,7 @@ class ThreadMethods:
     ) -> AsyncIterator[ThreadStatus]:
         """`threads`, for `async for`."""
         criteria = Criteria(filter, older_than, oldest_first, after, limit)
-        return ThreadSearch(self.inner, self._index, criteria, state, self._locks).arun()
+        return ThreadSearch(self._store, self._index, criteria, state).arun()
 
     def count_threads(
         self,
@@ -100,8 +96,10 @@ class ThreadMethods:
         older_than: timedelta | None = None,
     ) -> int:
         """How many threads `threads` would yield."""
-        search = ThreadSearch(self.inner, self._index, Criteria(filter, older_than), state)
-        return io.run(search.count())
+        search = ThreadSearch(
+            self._store, self._index, Criteria(filter, older_than), state, is_count=True
+        )
+        return ops.run(search.count())
 
     async def acount_threads(
         self,
@@ -111,8 +109,10 @@ class ThreadMethods:
         older_than: timedelta | None = None,
     ) -> int:
         """`count_threads`, for `await`."""
-        search = ThreadSearch(self.inner, self._index, Criteria(filter, older_than), state)
-        return await io.arun(search.count())
+        search = ThreadSearch(
+            self._store, self._index, Criteria(filter, older_than), state, is_count=True
+        )
+        return await ops.arun(search.count())
 
     def questions(
         self,
@@ -135,7 +135,7 @@ class ThreadMethods:
             limit: The maximum number of questions.
         """
         criteria = Criteria(filter, older_than, oldest_first, after, limit)
-        return QuestionSearch(self.inner, self._index, criteria, where).run()
+        return QuestionSearch(self._store, self._index, criteria, where).run()
 
     def aquestions(
         self,
@@ -149,7 +149,7 @@ class ThreadMethods:
     ) -> AsyncIterator[Question]:
         """`questions`, for `async for`."""
         criteria = Criteria(filter, older_than, oldest_first, after, limit)
-        return QuestionSearch(self.inner, self._index, criteria, where).arun()
+        return QuestionSearch(self._store, self._index, criteria, where).arun()
 
     def events(
         self,
@@ -168,7 +168,7 @@ class ThreadMethods:
             limit: The maximum number of events.
         """
         return EventSearch(
-            self.inner, after, since, limit, filter, catches_up=self._catches_up
+            self._store, after, since, limit, filter, catches_up=self._catches_up
         ).run()
 
     def aevents(
@@ -181,7 +181,7 @@ class ThreadMethods:
     ) -> AsyncIterator[Event]:
         """`events`, for `async for`."""
         return EventSearch(
-            self.inner, after, since, limit, filter, catches_up=self._catches_up
+            self._store, after, since, limit, filter, catches_up=self._catches_up
         ).arun()
 
     def create_index(self) -> None:
@@ -189,27 +189,27 @@ class ThreadMethods:
 
         It is safe to call this again, from several workers at once, and while runs are going on.
         """
-        io.run(create_index(self.inner))
+        ops.run(create_index(self._store))
 
     async def acreate_index(self) -> None:
         """`create_index`, for `await`."""
-        await io.arun(create_index(self.inner))
+        await ops.arun(create_index(self._store))
 
     def drop_index(self) -> None:
         """Remove all that `create_index` added, including the events. No index is no error."""
-        io.run(drop_index(self.inner))
+        ops.run(drop_index(self._store))
 
     async def adrop_index(self) -> None:
         """`drop_index`, for `await`."""
-        await io.arun(drop_index(self.inner))
+        await ops.arun(drop_index(self._store))
 
     def list_answers(self, thread: str | RunnableConfig) -> list[AnswerRecord]:
         """Every answer that a thread has accepted, in subgraphs and forks too, oldest first."""
-        return io.run(list_answers(self.inner, head_config(thread)))
+        return ops.run(list_answers(self._store, head_config(thread)))
 
     async def alist_answers(self, thread: str | RunnableConfig) -> list[AnswerRecord]:
         """`list_answers`, for `await`."""
-        return await io.arun(list_answers(self.inner, head_config(thread)))
+        return await ops.arun(list_answers(self._store, head_config(thread)))
 
     def cancel(
         self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
@@ -220,13 +220,13 @@ class ThreadMethods:
         `StaleResumeError` and changes nothing. If `thread` is a config, the `answered_by` of its
         metadata is recorded.
         """
-        return io.run(self._cancel(thread, checked_ids(ids)))
+        return ops.run(self._cancel(thread, checked_ids(ids)))
 
     async def acancel(
         self, thread: str | RunnableConfig, ids: Iterable[str] | None = None
     ) -> ThreadStatus:
         """`cancel`, for `await`."""
-        return await io.arun(self._cancel(thread, checked_ids(ids)))
+        return await ops.arun(self._cancel(thread, checked_ids(ids)))
 
     def rename_node(
         self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, old: str, new: str
@@ -235,13 +235,13 @@ class ThreadMethods:
 
         Nothing runs. The node's questions keep their ids, their answers and their keys.
         """
-        return io.run(self._rename_node(graph, thread, Renaming(old, new)))
+        return ops.run(self._rename_node(graph, thread, Renaming(old, new)))
 
     async def arename_node(
         self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, old: str, new: str
     ) -> ThreadStatus:
         """`rename_node`, for `await`."""
-        return await io.arun(self._rename_node(graph, thread, Renaming(old, new)))
+        return await ops.arun(self._rename_node(graph, thread, Renaming(old, new)))
 
     def recover(
         self,
@@ -256,7 +256,7 @@ class ThreadMethods:
         A thread that another graph was running is left alone, unless `any_graph` is True.
         `kwargs`, such as `context`, go to `graph.invoke`.
         """
-        return io.run(recover(self.inner, self._locks, graph, thread, kwargs, any_graph=any_graph))
+        return ops.run(recover(self._store, graph, thread, kwargs, any_graph=any_graph))
 
     async def arecover(
         self,
@@ -267,24 +267,22 @@ class ThreadMethods:
         **kwargs: Any,
     ) -> bool:
         """`recover`, for `await`."""
-        return await io.arun(
-            recover(self.inner, self._locks, graph, thread, kwargs, any_graph=any_graph)
-        )
+        return await ops.arun(recover(self._store, graph, thread, kwargs, any_graph=any_graph))
 
-    def _index(self) -> io.Op[Index | None]:
-        return index_for_listing(self.inner, catches_up=self._catches_up)
+    def _index(self) -> ops.Op[Index | None]:
+        return index_for_listing(self._store, catches_up=self._catches_up)
 
     def _cancel(
         self, thread: str | RunnableConfig, ids: Collection[str] | None
-    ) -> io.Op[ThreadStatus]:
+    ) -> ops.Op[ThreadStatus]:
         config = head_config(thread)
         self._check_supported("runs", "cancel")
-        work = functools.partial(cancel, self.inner, thread, ids)
-        return with_thread_lock(self._locks, config, CANCEL, self._options.lock_timeout, work)
+        work = functools.partial(cancel, self._store, thread, ids)
+        return with_thread_lock(self._store, config, CANCEL, self._options.lock_timeout, work)
 
     def _rename_node(
         self, graph: Pregel[Any, Any, Any, Any], thread: str | RunnableConfig, renaming: Renaming
-    ) -> io.Op[ThreadStatus]:
+    ) -> ops.Op[ThreadStatus]:
         if renaming.old in graph.nodes or renaming.new not in graph.nodes:
             raise ValueError(
                 f"rename_node takes the deployed graph, which has the node {renaming.new!r} and no "
@@ -293,6 +291,6 @@ class ThreadMethods:
         config = head_config(thread)
         self._check_supported("runs", "update_state")
         # Under strict msgpack, only the graph's own copy of the saver may load the app's classes.
-        inner = getattr(graph.checkpointer, "inner", self.inner)
-        work = functools.partial(rename_node, inner, config, node_facts(graph.nodes), renaming)
-        return with_thread_lock(self._locks, config, EDIT, self._options.lock_timeout, work)
+        store = self._store.around(getattr(graph.checkpointer, "inner", self._store.saver))
+        work = functools.partial(rename_node, store, config, node_facts(graph.nodes), renaming)
+        return with_thread_lock(self._store, config, EDIT, self._options.lock_timeout, work)

@@ -25,7 +25,7 @@ from mutmut.mutation.mutators import mutation_operators
 ROOT = Path(__file__).parent.parent
 CHECKED = py_compile.PycInvalidationMode.CHECKED_HASH
 PURE = (
-    "_store/[a-z]*.py",
+    "_format/[a-z]*.py",
     "_resume/[a-z]*.py",
     "_edit/conflicts.py",
     "_edit/carry.py",

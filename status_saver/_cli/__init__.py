@@ -1,4 +1,8 @@
-"""The `status-saver` command. It parses, calls the public API and prints."""
+"""The `status-saver` command. It parses, calls the library and prints.
+
+`commands` declares the subcommands, and `listings` and `maintenance` carry them out. What those
+need beyond the public API is in `library`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The subcommands `threads` and `questions`."""
+"""The subcommands that only read: `threads`, `questions`, `events`, `show` and `answers`."""
 
 from __future__ import annotations
 
@@ -6,43 +6,30 @@ import contextlib
 import functools
 import heapq
 import itertools
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 import click
 
-from .. import Question, ThreadState, ThreadStatus
-from .._store.cursor import Position
-from .._store.listed import QuestionPosition
-from .._store.thread_status import STATES
-from . import arguments, render
-from .progress import count_of_threads
-from .stores import ReadingSaver, open_saver
-from .text import report
-from .unreadable import UnreadableThreads
+from .. import Question, StatusSaver, ThreadState, ThreadStatus
+from . import arguments, library, render
+from .arguments import DATABASE_VARIABLE, check_text, database
+from .library import ReadingSaver
+from .maintenance import catch_up, opened
+from .render import count_of_threads
+from .serde import UnreadableThreads, cannot_read, cause_of
+from .stores import open_saver
+from .text import CommandError, report
 
+_POLL_INTERVAL = 1.0  # seconds
+T = TypeVar("T")
 Listed = TypeVar("Listed", ThreadStatus, Question)
 
 
-@click.command()
-@arguments.db_argument
-@click.option(
-    "--state",
-    "states",
-    multiple=True,
-    type=click.Choice(STATES, case_sensitive=False),
-    help="Only threads in this state. Repeatable.",
-)
-@arguments.filter_option
-@click.option(
-    "--older-than", type=arguments.Duration(), help="Only threads idle for so long: 90m, 2d."
-)
-@arguments.oldest_first_option
-@arguments.after_option
-@arguments.limit_option
-@click.option("--count", is_flag=True, help="Print only how many there are.")
-@arguments.json_option
 def threads(
     db: str | None,
     states: Sequence[ThreadState],
@@ -54,7 +41,6 @@ def threads(
     count: bool,
     as_json: bool,
 ) -> int:
-    """List threads, newest first."""
     readings = arguments.filter_readings(filters)
     with _searching(db, as_json) as unreadable:
         search = functools.partial(
@@ -66,7 +52,7 @@ def threads(
             limit=limit,
         )
         searches = [search(filter=reading) for reading in readings]
-        merged = _merged(searches, Position.of, oldest_first)
+        merged = _merged(searches, library.position_of_thread, oldest_first)
         # A thread that moved on between two of the searches has two positions.
         unique = (next(group) for _, group in itertools.groupby(merged, lambda s: s.thread_id))
         found = itertools.islice(unique, limit)
@@ -85,16 +71,6 @@ def threads(
     return report(problems)
 
 
-@click.command()
-@arguments.db_argument
-@arguments.filter_option
-@click.option(
-    "--older-than", type=arguments.Duration(), help="Only questions asked so long ago: 90m, 2d."
-)
-@arguments.oldest_first_option
-@arguments.after_option
-@arguments.limit_option
-@arguments.json_option
 def questions(
     db: str | None,
     filters: Sequence[str],
@@ -104,7 +80,6 @@ def questions(
     limit: int | None,
     as_json: bool,
 ) -> int:
-    """List the questions that can be answered, newest first."""
     readings = arguments.filter_readings(filters)
     with _searching(db, as_json) as unreadable:
         search = functools.partial(
@@ -115,7 +90,9 @@ def questions(
             limit=limit,
         )
         searches = [search(filter=reading) for reading in readings]
-        found = itertools.islice(_merged(searches, QuestionPosition.of, oldest_first), limit)
+        found = itertools.islice(
+            _merged(searches, library.position_of_question, oldest_first), limit
+        )
         if as_json:
             render.print_questions_json(found)
         else:
@@ -150,3 +127,66 @@ def _merged(
         *searches, key=lambda found: position_of(found.cursor), reverse=not oldest_first
     )
     return (next(group) for _, group in itertools.groupby(merged, lambda found: found.cursor))
+
+
+def events(
+    db: str | None,
+    filters: Sequence[str],
+    since: datetime | None,
+    after: str | None,
+    limit: int | None,
+    follow: bool,
+    as_json: bool,
+) -> None:
+    printer = render.EventPrinter(as_json=as_json)
+    readings = arguments.filter_readings(filters)
+    has_warned = False
+    while True:
+        # Opened anew each time, because a read-only SQLite file may be opened as a snapshot.
+        with opened(db) as inner:
+            if (problem := catch_up(inner)) and not has_warned:
+                report([problem])
+                has_warned = True
+            saver = ReadingSaver(inner, lock=None)
+            found = (
+                event
+                for event in saver.events(after=printer.last_cursor or after, since=since)
+                if any(library.has_metadata(event.metadata, reading) for reading in readings)
+            )
+            printer.print(itertools.islice(found, limit and limit - printer.count))
+        sys.stdout.flush()
+        if not follow or printer.count == limit:
+            return printer.finish()
+        time.sleep(_POLL_INTERVAL)
+
+
+def show(names: Sequence[str], as_json: bool) -> None:
+    status = _read_thread(names, StatusSaver.status)
+    if as_json:
+        render.print_json(status, with_tasks=True)
+    else:
+        render.print_thread(status)
+
+
+def answers(names: Sequence[str], as_json: bool) -> None:
+    records = _read_thread(names, StatusSaver.list_answers)
+    if as_json:
+        render.print_answers_json(records)
+    else:
+        render.print_answers(records)
+
+
+def _read_thread(names: Sequence[str], read: Callable[[StatusSaver, str], T]) -> T:
+    if len(names) != 2 and not (len(names) == 1 and os.environ.get(DATABASE_VARIABLE)):
+        raise click.UsageError(f"Give a database and a thread id, or set {DATABASE_VARIABLE}.")
+    *db, thread_id = names
+    check_text(thread_id, "The thread id")
+    with open_saver(database(*db)) as inner:
+        unreadable = UnreadableThreads(inner).ids_by_cause
+        try:
+            return read(StatusSaver(inner), thread_id)
+        except Exception as error:
+            if not unreadable and type(error) is LookupError:
+                raise CommandError(str(error)) from None
+            cause = next(iter(unreadable), None) or cause_of(error)
+            raise CommandError(cannot_read([thread_id], cause)) from None

@@ -12,8 +12,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from .. import StatusSaver
-from .._sql.saver_tables import POSTGRES_TABLE_CHECKS
+from .library import POSTGRES_TABLE_CHECKS
 from .serde import PlainSerializer
 from .text import CommandError
 
@@ -29,12 +28,6 @@ _CONNECTION_PROBLEMS = {
     "translate": "the host name is unknown",
     "ssl": "the TLS settings do not suit the server",
 }
-
-
-class ReadingSaver(StatusSaver):
-    """Never brings the index up to date, because a listing must write nothing."""
-
-    _catches_up = False
 
 
 def open_saver(

@@ -11,29 +11,25 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.types import Command
 
-from .. import _io as io
 from .. import _names as lg
+from .. import _ops as ops
+from .._format.digest import UnserializedValue
+from .._format.marks import CANCELLED, id_after, own_keys
+from .._format.records import ToolProgress, Write
+from .._format.status import ThreadStatus, thread_status
+from .._format.step import Step, schedules_tasks, shows_triggers
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import Lock
 from .._options import Options
-from .._reads.through_saver import config_at, head_config, read_existing, read_history
-from .._resume.acceptance import refusal_error
-from .._resume.context import ResumeContext
+from .._resume.facts import ResumeContext, ThreadFacts
 from .._resume.history import History
 from .._resume.messages import Refuse
 from .._resume.request import Request
-from .._resume.rules import decide
-from .._resume.thread_facts import ThreadFacts
-from .._store.checkpoint_ids import id_after
-from .._store.digest import UnserializedValue
-from .._store.marks import CANCELLED
-from .._store.metadata import own_keys
-from .._store.next_tasks import schedules_tasks, shows_triggers, tasks_by_id
-from .._store.pending_writes import PendingWrites, next_step_number
-from .._store.records import ToolProgress, Write
-from .._store.thread_status import ThreadStatus, thread_status
+from .._resume.rules import decide, refusal_error
+from .._store.reads import config_at, head_config, read_existing, read_history
+from .._store.store import Store
 from .carry import TaskWrites
-from .checkpoints import is_state_key, state_updates, store, with_values
+from .checkpoints import is_state_key, state_updates, store_checkpoint, with_values
 
 
 class Cancelled(NamedTuple):
@@ -47,13 +43,13 @@ class Cancelled(NamedTuple):
 
 
 def cancel(
-    inner: io.Saver, thread: str | RunnableConfig, ids: Collection[str] | None, lock: Lock
-) -> io.Op[ThreadStatus]:
+    store: Store, thread: str | RunnableConfig, ids: Collection[str] | None, lock: Lock
+) -> ops.Op[ThreadStatus]:
     """The caller holds the thread's `lock`."""
     config = head_config(thread)
-    saved = yield from read_existing(inner, config)
+    saved = yield from read_existing(store, config)
     if ids is not None:
-        yield from _check_still_open(inner, config, saved, ids)
+        yield from _check_still_open(store, config, saved, ids)
     status = thread_status(saved)
     if status.state == "done":
         return status
@@ -62,10 +58,10 @@ def cancel(
             "cancel cannot tell the triggers of a graph built on Pregel itself."
         )
 
-    step_number = next_step_number(saved)
+    step_number = Step(saved).number
     new_id = id_after(saved.checkpoint["id"], str(uuid6(clock_seq=step_number)))
-    intact = yield from read_existing(with_opaque_objects(inner), config)
-    result = cancelled(intact, saved, new_id, lambda last: inner.get_next_version(last, None))
+    intact = yield from read_existing(with_opaque_objects(store), config)
+    result = cancelled(intact, saved, new_id, store.next_version)
 
     metadata: Any = {"source": "update", "step": step_number, "parents": {}}
     metadata |= {key: value for key, value in saved.metadata.items() if key == lg.DELTA_COUNTERS}
@@ -77,8 +73,8 @@ def cancel(
     parent = saved.parent_config if result.is_sibling else saved.config
     parent = config_at(config, parent[lg.CONF].get("checkpoint_id") if parent else None)
     batches = [TaskWrites(result.updates, lg.NULL_TASK_ID)] if result.updates else []
-    stored = yield from store(inner, lock, saved, parent, result.checkpoint, metadata, batches)
-    return thread_status(stored)
+    yield from store_checkpoint(store, lock, saved, parent, result.checkpoint, metadata, batches)
+    return thread_status((yield from read_existing(store, config_at(config, new_id))))
 
 
 def _who_cancels(thread: RunnableConfig) -> Any:
@@ -95,15 +91,15 @@ def cancelled(
     `intact` is `saved` with its objects left as they are stored, so that no class is lost.
     """
     old = intact.checkpoint
-    step = PendingWrites(intact.pending_writes)
+    step = Step(intact)
     emptied = [channel for channel in old["channel_values"] if schedules_tasks(channel)]
     version = next_version(max(old["channel_versions"].values()))
-    new: Checkpoint = {**old, "id": new_id, "ts": io.now(), "channel_values": {}}
+    new: Checkpoint = {**old, "id": new_id, "ts": ops.now(), "channel_values": {}}
     new["channel_versions"] = dict.fromkeys(emptied, version)
 
-    readable = PendingWrites(saved.pending_writes)
+    readable = Step(saved)
     updates = state_updates(step)
-    for task in tasks_by_id(saved, readable):
+    for task in readable.tasks:
         updates += (write for write in step.output.get(task, ()) if is_state_key(write[0]))
         if task in readable.tool_progress and not step.finished(task):
             updates += _results_of_finished_calls(readable.tool_progress[task])
@@ -121,11 +117,11 @@ def _results_of_finished_calls(progress: ToolProgress) -> Iterator[Write]:
 
 
 def _check_still_open(
-    inner: io.Saver, config: RunnableConfig, saved: CheckpointTuple, ids: Collection[str]
-) -> io.Op[None]:
+    store: Store, config: RunnableConfig, saved: CheckpointTuple, ids: Collection[str]
+) -> ops.Op[None]:
     request = Request("cancel", dict.fromkeys(ids, UnserializedValue(object())))
     history = History(saved, request, every_step=True)
-    yield from read_history(inner, config, history)
+    yield from read_history(store, config, history)
     context = ResumeContext(request, ThreadFacts(history, (), ()), Options())
     decision = decide(context)
     if isinstance(decision, Refuse):

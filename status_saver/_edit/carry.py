@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import _names as lg
-from .._store.next_tasks import ScheduledTask, schedules_tasks
-from .._store.paused_step import PausedStep
-from .._store.pending_writes import PendingWrites, id_of
-from .._store.records import Answer, AskedTimes, Marker, Record, Write, dump_record, is_record
+from .._format.pending_writes import PendingWrites, id_of
+from .._format.records import Answer, AskedTimes, Marker, Record, Write, dump_record, is_record
+from .._format.step import ScheduledTask, Step, schedules_tasks
 
 
 class TaskWrites(NamedTuple):
@@ -25,13 +24,13 @@ class TaskWrites(NamedTuple):
     task_path: str = ""
 
 
-def can_carry(paused: PausedStep) -> bool:
+def can_carry(paused: Step) -> bool:
     """Whether the whole step can be copied.
 
     The new ids of `@task`s and error handlers cannot be worked out from the store. And an answer
     whose question is not on record could later be given to a question that the edit has changed.
     """
-    step = paused.step
+    step = paused
     unfinished = [id for id in paused.tasks if not step.finished(id)]
     has_calls = any(id not in paused.tasks for id in step.output)
     # A node that raises `NodeInterrupt` gives its question an id that shows nothing.
@@ -47,15 +46,15 @@ def can_carry(paused: PausedStep) -> bool:
 
 
 def carry(
-    paused: PausedStep, new_tasks: Mapping[str, ScheduledTask], updates: Sequence[Write] = ()
+    paused: Step, new_tasks: Mapping[str, ScheduledTask], updates: Sequence[Write] = ()
 ) -> list[TaskWrites]:
     """The step's writes and records, as a new checkpoint must have them.
 
     Args:
-        new_tasks: The step's tasks at that checkpoint, from `PausedStep.tasks_at`.
+        new_tasks: The step's tasks at that checkpoint, from `Step.tasks_at`.
         updates: What earlier Commands wrote to the state, if that checkpoint does not have it.
     """
-    step = paused.step
+    step = paused
     new_ids = dict(zip(paused.tasks, new_tasks, strict=True))
     gotos = [write for write in step.command_writes if schedules_tasks(write[0])]
     batches = [TaskWrites([*updates, *gotos], lg.NULL_TASK_ID)]
@@ -81,7 +80,7 @@ def _questions_are_on_record(step: PendingWrites, task: str, answers: list[Answe
     return count >= len(step.resume_values.get(task, ()))
 
 
-def _control_writes(paused: PausedStep) -> dict[str, list[Write]]:
+def _control_writes(paused: Step) -> dict[str, list[Write]]:
     """Each task's INTERRUPT, RESUME and ERROR writes, exactly as they were stored."""
     by_task: dict[str, list[Write]] = {}
     for task, channel, value in paused.saved.pending_writes or ():

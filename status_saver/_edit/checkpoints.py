@@ -8,17 +8,20 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 
-from .. import _io as io
 from .. import _names as lg
+from .. import _ops as ops
+from .._format.marks import configurable_mark, kept_metadata, own_keys
+from .._format.pending_writes import PendingWrites, abandoned_by_leaving
+from .._format.records import Write, dump_record
+from .._format.step import schedules_tasks
 from .._langgraph.opaque import with_opaque_objects
-from .._local_writes import note_write
 from .._locks.base import Lock
-from .._reads.through_saver import config_at, read_existing
-from .._store.metadata import configurable_mark, kept_metadata, own_keys
-from .._store.next_tasks import schedules_tasks
-from .._store.pending_writes import PendingWrites, abandoned_by_leaving
-from .._store.records import Write, dump_record
+from .._sql.grouping import Call
+from .._store.reads import config_at, read_existing
+from .._store.store import Store
 from .carry import TaskWrites
+
+_CONFIG_KEYS = ("thread_id", "checkpoint_ns", "checkpoint_id")
 
 
 def with_values(old: Checkpoint, new: Checkpoint, keys: Collection[str]) -> Checkpoint:
@@ -44,16 +47,16 @@ def is_state_key(channel: str) -> bool:
     return not (channel in (*lg.CONTROL, lg.NO_WRITES, lg.RETURN) or schedules_tasks(channel))
 
 
-def store(
-    inner: io.Saver,
+def store_checkpoint(
+    store: Store,
     lock: Lock,
     old: CheckpointTuple,
     parent: RunnableConfig,
     checkpoint: Checkpoint,
     metadata: CheckpointMetadata,
     batches: Collection[TaskWrites],
-) -> io.Op[CheckpointTuple]:
-    """Store a checkpoint that follows `old`, with its pending writes, and return it as stored.
+) -> ops.Op[RunnableConfig]:
+    """Store a checkpoint that follows `old`, with its pending writes, and return its config.
 
     The writes go first. Nobody sees them until the checkpoint exists, so after a crash the thread
     is either as it was before or completely changed.
@@ -68,29 +71,32 @@ def store(
 
     if abandoned := abandoned_by_leaving(old):
         batches = [*batches, TaskWrites(*dump_record(abandoned))]
+    where = config_at(parent, checkpoint["id"])
+    put = (parent, checkpoint, {**kept, **metadata}, new_versions)
+    if store.writing(is_async=(yield from ops.is_async())).groups:
+        calls = [Call(store.saver.put_writes, (where, *batch)) for batch in batches]
+        yield from lock.confirm()
+        yield from store.put_together([*calls, Call(store.saver.put, put, is_checkpoint=True)])
+        return {lg.CONF: {key: where[lg.CONF][key] for key in _CONFIG_KEYS}}
+
     for batch in batches:
-        yield from io.put_writes(inner, config_at(parent, checkpoint["id"]), *batch)
+        yield from store.put_writes(where, *batch)
     yield from lock.confirm()
-    config = yield from io.put(inner, parent, checkpoint, {**kept, **metadata}, new_versions)
-    note_write(config[lg.CONF]["thread_id"])
-    stored = yield from io.get(inner, config)
-    if stored and batches and not stored.pending_writes:
+    config = yield from store.put(*put)
+    may_hide_writes = batches and not store.keeps_first_write
+    if may_hide_writes and not (yield from read_existing(store, config)).pending_writes:
         # The sync Redis saver hides writes that arrived before their checkpoint.
         for batch in batches:
-            yield from io.put_writes(inner, config, *batch)
-        stored = yield from io.get(inner, config)
-    return stored or CheckpointTuple(config, checkpoint, metadata, parent, [])
+            yield from store.put_writes(config, *batch)
+    return config
 
 
-def replace_metadata(
-    inner: io.Saver, config: RunnableConfig, own: Mapping[str, Any]
-) -> io.Op[None]:
+def replace_metadata(store: Store, config: RunnableConfig, own: Mapping[str, Any]) -> ops.Op[None]:
     """Store the config's checkpoint again, with `own` in place of the app's metadata."""
-    saved = yield from read_existing(with_opaque_objects(inner), config)
+    saved = yield from read_existing(with_opaque_objects(store), config)
     old = own_keys(saved.metadata)
     metadata: Any = {key: value for key, value in saved.metadata.items() if key not in old}
     parent_id = saved.parent_config[lg.CONF]["checkpoint_id"] if saved.parent_config else None
     keys = {key: value for key, value in config[lg.CONF].items() if key != "run_id"}
     parent = config_at({"configurable": keys}, parent_id)
-    yield from io.put(inner, parent, saved.checkpoint, metadata | own, {})
-    note_write(config[lg.CONF]["thread_id"])
+    yield from store.put(parent, saved.checkpoint, metadata | own, {})

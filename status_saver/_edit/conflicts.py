@@ -15,11 +15,11 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _names as lg
-from .._resume.context import EditConflicts
-from .._store.digest import Reload, UnserializedValue, contents, digest
-from .._store.paused_step import PausedStep
-from .._store.pending_writes import PendingWrites
-from .._store.records import Write
+from .._format.digest import Reload, UnserializedValue, contents, digest
+from .._format.pending_writes import PendingWrites
+from .._format.records import Write
+from .._format.step import Step
+from .._resume.facts import EditConflicts
 from .carry import can_carry
 
 
@@ -107,7 +107,7 @@ class Change:
 
 
 def find_conflicts(
-    paused: PausedStep,
+    paused: Step,
     change: Change,
     subgraphs: Mapping[str, CheckpointTuple],
     without_reducer: Collection[str],
@@ -140,13 +140,13 @@ def has_paused_subgraph(step: PendingWrites, subgraphs: Collection[CheckpointTup
     """Whether one of the step's subgraphs is at a breakpoint or a question."""
     if subgraphs and step.at_breakpoint:
         return True
-    return any(PendingWrites(saved.pending_writes).open for saved in subgraphs)
+    return any(Step(saved).open for saved in subgraphs)
 
 
-def has_waiting_send(paused: PausedStep) -> bool:
+def has_waiting_send(paused: Step) -> bool:
     """Whether a task of the step has yet to run on an input of its own."""
     sent = (id for id, task in paused.tasks.items() if task.path[0] == lg.PUSH and task.arg)
-    return not all(map(paused.step.will_not_rerun, sent))
+    return not all(map(paused.will_not_rerun, sent))
 
 
 def _subgraph_misses(change: Change, saved: CheckpointTuple, schema: Collection[str]) -> bool:
@@ -154,17 +154,17 @@ def _subgraph_misses(change: Change, saved: CheckpointTuple, schema: Collection[
     return shares_a_key or change.is_missed_by(saved.checkpoint["channel_values"])
 
 
-def _send_args(paused: PausedStep, replaces_sends: bool) -> Iterator[Any]:
+def _send_args(paused: Step, replaces_sends: bool) -> Iterator[Any]:
     """The inputs of the step's unfinished tasks, and of Sends that its finished tasks have made."""
     if not replaces_sends:
         for id, task in paused.tasks.items():
-            if not paused.step.will_not_rerun(id):
+            if not paused.will_not_rerun(id):
                 yield task.arg
     for channel, send in _output_of(paused):
         if channel == lg.TASKS:
             yield getattr(send, "arg", None)
 
 
-def _output_of(paused: PausedStep) -> Iterator[Write]:
-    for output in paused.step.output.values():
+def _output_of(paused: Step) -> Iterator[Write]:
+    for output in paused.output.values():
         yield from output

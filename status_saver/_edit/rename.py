@@ -15,19 +15,19 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.types import Send
 
-from .. import _io as io
 from .. import _names as lg
+from .. import _ops as ops
 from .._errors import error_for
+from .._format.marks import id_after
+from .._format.records import Write
+from .._format.status import ThreadStatus, thread_status
+from .._format.step import NodeFacts, Step
 from .._locks.base import Lock
-from .._reads.through_saver import config_at, read_existing, read_subgraphs
 from .._resume.messages import CANNOT_RENAME
-from .._store.checkpoint_ids import id_after
-from .._store.paused_step import NodeFacts, PausedStep
-from .._store.pending_writes import PendingWrites, next_step_number
-from .._store.records import Write
-from .._store.thread_status import ThreadStatus, thread_status
+from .._store.reads import config_at, read_existing, read_subgraphs
+from .._store.store import Store
 from .carry import TaskWrites, can_carry, carry
-from .checkpoints import state_updates, store
+from .checkpoints import state_updates, store_checkpoint
 
 
 class Renaming(NamedTuple):
@@ -77,38 +77,37 @@ class Renaming(NamedTuple):
 
 
 def rename_node(
-    inner: io.Saver,
+    store: Store,
     config: RunnableConfig,
     nodes: Mapping[str, NodeFacts],
     renaming: Renaming,
     lock: Lock,
-) -> io.Op[ThreadStatus]:
+) -> ops.Op[ThreadStatus]:
     """`nodes` are those of the deployed graph. The caller holds the thread's `lock`."""
-    saved = yield from read_existing(inner, config)
+    saved = yield from read_existing(store, config)
     status = thread_status(saved)
     old = saved.checkpoint
-    checkpoint = renaming.checkpoint(old, lambda last: inner.get_next_version(last, None))
-    paused = PausedStep(saved, PendingWrites(saved.pending_writes), nodes)
+    checkpoint = renaming.checkpoint(old, store.next_version)
+    paused = Step(saved).in_graph(nodes)
     is_next = any(task.name == renaming.old for task in paused.tasks.values())
     channels = [*old["channel_values"], *(write[1] for write in saved.pending_writes or ())]
     if status.state == "done" or not (is_next or any(c != renaming.channel(c) for c in channels)):
         return status
-    if not can_carry(paused) or (yield from read_subgraphs(inner, config, paused)):
+    if not can_carry(paused) or (yield from read_subgraphs(store, config, paused)):
         ids = [question.id for question in status.interrupts]
         raise error_for(status.thread_id, *CANNOT_RENAME, ids)
 
-    step_number = next_step_number(saved)
+    step_number = paused.number
     checkpoint["id"] = id_after(old["id"], str(uuid6(clock_seq=step_number)))
-    checkpoint["ts"] = io.now()
+    checkpoint["ts"] = ops.now()
     checkpoint["updated_channels"] = None
     new_tasks = paused.tasks_at(checkpoint["id"], step_number, renaming.node)
     batches = [
         TaskWrites([renaming.write(*write) for write in writes], task_id, path)
-        for writes, task_id, path in carry(paused, new_tasks, state_updates(paused.step))
+        for writes, task_id, path in carry(paused, new_tasks, state_updates(paused))
     ]
     metadata: CheckpointMetadata = saved.metadata
     parent_id = saved.parent_config[lg.CONF]["checkpoint_id"] if saved.parent_config else None
     parent = config_at(config, parent_id)
-    return thread_status(
-        (yield from store(inner, lock, saved, parent, checkpoint, metadata, batches))
-    )
+    yield from store_checkpoint(store, lock, saved, parent, checkpoint, metadata, batches)
+    return thread_status((yield from read_existing(store, config_at(config, checkpoint["id"]))))

@@ -15,14 +15,15 @@ from typing import Any, Literal, NamedTuple
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
-from .. import _io as io
 from .. import _names as lg
+from .. import _ops as ops
+from .._format.digest import same
+from .._format.records import MARK
+from .._format.step import ScheduledTask, scheduled
 from .._langgraph import graphs
 from .._langgraph.intercept import UpdateStateCall
-from .._reads.through_saver import read_existing
-from .._store.digest import same
-from .._store.next_tasks import ScheduledTask, scheduled
-from .._store.records import MARK
+from .._store.reads import read_existing
+from .._store.store import Store
 
 
 class Routing(NamedTuple):
@@ -38,12 +39,12 @@ class Routing(NamedTuple):
 
 
 def ask_routers(
-    inner: io.Saver,
+    store: Store,
     call: UpdateStateCall,
     saved: CheckpointTuple,
     edited: Checkpoint,
     untracked_values: Mapping[str, Any],
-) -> io.Op[Routing]:
+) -> ops.Op[Routing]:
     """`edited` is the checkpoint of `saved` with the new values."""
     last_nodes = graphs.last_run_nodes(saved.checkpoint, call.nodes)
     with_router = list(filter(call.has_router, last_nodes))
@@ -51,11 +52,11 @@ def ask_routers(
         return Routing("no router")
     ignored = {MARK, *graphs.untracked_keys(call.channels)}
 
-    def routed(checkpoint: Checkpoint) -> io.Op[list[Checkpoint]]:
+    def routed(checkpoint: Checkpoint) -> ops.Op[list[Checkpoint]]:
         head = saved._replace(checkpoint={**checkpoint, "id": saved.checkpoint["id"]})
         results = []
         for node in with_router:
-            results.append((yield from call.dry_run_as(node, inner, head, untracked_values)))
+            results.append((yield from call.dry_run_as(node, store, head, untracked_values)))
         return [result.checkpoint for result in results]
 
     paused = _tasks([saved.checkpoint], ignored)
@@ -65,7 +66,7 @@ def ask_routers(
         if same(new, paused):
             return Routing("same")
         # Loaded again, because a reducer may have changed a value in place.
-        before = yield from routed((yield from read_existing(inner, saved.config)).checkpoint)
+        before = yield from routed((yield from read_existing(store, saved.config)).checkpoint)
     except Exception:  # for instance, the router needs an untracked value
         return Routing("no router")
     has_same_nodes = [name for name, _ in new] == [name for name, _ in paused]

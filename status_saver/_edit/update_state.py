@@ -20,28 +20,27 @@ from typing import Any, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
 
-from .. import _io as io
 from .. import _names as lg
+from .. import _ops as ops
+from .._format.marks import CANCELLED, cancelled_checkpoint_id
+from .._format.pending_writes import PendingWrites
+from .._format.put_writes import with_latest_values
+from .._format.records import Marker, dump_record
+from .._format.step import Step
 from .._langgraph import graphs
 from .._langgraph.intercept import DryRun, UpdateStateCall
 from .._locks.base import Lock
 from .._options import Options
-from .._reads.through_saver import config_at, find_unfinished_answer, read_existing, read_subgraphs
-from .._resume.acceptance import refusal_error
-from .._resume.context import NO_CONFLICTS, EditConflicts, ResumeContext
+from .._resume.facts import NO_CONFLICTS, EditConflicts, ResumeContext, ThreadFacts
 from .._resume.history import History
 from .._resume.messages import Refuse
 from .._resume.request import Request
-from .._resume.rules import decide
-from .._resume.thread_facts import ThreadFacts
-from .._store.command_writes import with_latest_values
-from .._store.marks import CANCELLED, cancelled_checkpoint_id
-from .._store.paused_step import PausedStep
-from .._store.pending_writes import PendingWrites
-from .._store.records import Marker, dump_record
+from .._resume.rules import decide, refusal_error
+from .._store.reads import config_at, find_unfinished_answer, read_existing, read_subgraphs
+from .._store.store import Store
 from .._untracked.losses import Scrubber
 from .carry import TaskWrites, carry
-from .checkpoints import state_updates, store, with_values
+from .checkpoints import state_updates, store_checkpoint, with_values
 from .conflicts import (
     Change,
     changed_values,
@@ -56,31 +55,31 @@ _REQUEST = Request("edit", {}, has_update=True)
 
 
 def plan_edit(
-    inner: io.Saver, call: UpdateStateCall, config: RunnableConfig, options: Options
-) -> io.Op[tuple[CheckpointTuple | None, ValuesOnlyEdit | None]]:
+    store: Store, call: UpdateStateCall, config: RunnableConfig, options: Options
+) -> ops.Op[tuple[CheckpointTuple | None, ValuesOnlyEdit | None]]:
     """The checkpoint to edit, and how we make the edit. None if LangGraph's way does no harm."""
-    saved = yield from io.get(inner, config)
+    saved = yield from store.get(config)
     latest = None
     if config[lg.CONF].get("checkpoint_id"):
-        latest = yield from io.get(inner, config_at(config, None))
+        latest = yield from store.get(config_at(config, None))
     history = History(saved, _REQUEST, every_step=True, latest=latest)
     if saved is None:
         _check(config, ThreadFacts(history, (), ()))
     if saved is None or history.superseded:
         return saved, None
 
-    paused = PausedStep(saved, history.step, graphs.node_facts(call.nodes))
-    subgraphs = yield from read_subgraphs(inner, config, paused)
+    paused = history.step.in_graph(graphs.node_facts(call.nodes))
+    subgraphs = yield from read_subgraphs(store, config, paused)
     deployed = [id for id, task in paused.tasks.items() if task.name in call.nodes]
     thread = ThreadFacts(history, deployed, call.nodes)
-    edit = ValuesOnlyEdit(inner, call, config, paused, thread, subgraphs, scrubs=options.scrub)
+    edit = ValuesOnlyEdit(store, call, config, paused, thread, subgraphs, scrubs=options.scrub)
     if thread.listed or has_paused_subgraph(history.step, subgraphs.values()):
         return saved, edit
     if not call.can_dry_run:
         return saved, None
     if history.cancelled:
         return saved, edit
-    if options.protect_answers and (yield from find_unfinished_answer(inner, config, saved)):
+    if options.protect_answers and (yield from find_unfinished_answer(store, config, saved)):
         return saved, edit
     return saved, None
 
@@ -88,17 +87,17 @@ def plan_edit(
 class ValuesOnlyEdit:
     def __init__(
         self,
-        inner: io.Saver,
+        store: Store,
         call: UpdateStateCall,
         config: RunnableConfig,
-        paused: PausedStep,
+        paused: Step,
         thread: ThreadFacts,
         subgraphs: Mapping[str, CheckpointTuple],
         *,
         scrubs: bool,
     ) -> None:
         self._scrubs = scrubs
-        self._inner = inner
+        self._store = store
         self._call = call
         self._config = config
         self._paused = paused
@@ -110,7 +109,7 @@ class ValuesOnlyEdit:
         self._deltas = graphs.delta_keys(call.channels)
         self._written_in_step = {channel for _, channel, _ in paused.saved.pending_writes or ()}
 
-    def make(self, lock: Lock) -> io.Op[CheckpointTuple | None]:
+    def make(self, lock: Lock) -> ops.Op[CheckpointTuple | None]:
         """Store the edit under the thread's `lock`, or raise.
 
         Returns None if LangGraph is to make the edit after all.
@@ -118,7 +117,7 @@ class ValuesOnlyEdit:
         saved = self._saved
         if not self._call.can_dry_run:
             _check(self._config, self._thread, EditConflicts(cannot_carry=True))
-        result = yield from self._call.dry_run(self._inner, saved)
+        result = yield from self._call.dry_run(self._store, saved)
         cancelled_id = cancelled_checkpoint_id(saved)
         if cancelled_id and _has_goto(result):
             return None  # like `as_node`, a `goto` asks for the thread to continue
@@ -138,7 +137,7 @@ class ValuesOnlyEdit:
             routing = Routing("no router")
         else:
             untracked = {key: result.writes[key] for key in self._untracked if key in result.writes}
-            routing = yield from ask_routers(self._inner, self._call, saved, checkpoint, untracked)
+            routing = yield from ask_routers(self._store, self._call, saved, checkpoint, untracked)
         conflicts = yield from self._conflicts(old_values, result, routing)
         _check(self._config, self._thread, conflicts)
 
@@ -152,7 +151,10 @@ class ValuesOnlyEdit:
             batches = carry(self._paused, new_tasks)
         parent_keys = self._config[lg.CONF] | saved.config[lg.CONF]
         parent: RunnableConfig = {**self._config, "configurable": parent_keys}
-        return (yield from store(self._inner, lock, saved, parent, checkpoint, metadata, batches))
+        config = yield from store_checkpoint(
+            self._store, lock, saved, parent, checkpoint, metadata, batches
+        )
+        return CheckpointTuple(config, checkpoint, metadata, parent, [])
 
     @property
     def _earlier_updates(self) -> list[tuple[str, Any]]:
@@ -160,19 +162,19 @@ class ValuesOnlyEdit:
         updates = state_updates(PendingWrites(writes))
         return [(key, value) for key, value in updates if key not in self._untracked]
 
-    def _after_earlier_commands(self, result: DryRun) -> io.Op[DryRun]:
+    def _after_earlier_commands(self, result: DryRun) -> ops.Op[DryRun]:
         """Earlier Commands may have left updates on the step. They go into the state first."""
         if not self._earlier_updates:
             return result
         replaced = set(self._without_reducer).intersection(result.writes)
         kept = [(key, value) for key, value in self._earlier_updates if key not in replaced]
         writes = [*kept, *result.writes.items()]
-        return (yield from self._call.dry_run(self._inner, self._saved, writes))
+        return (yield from self._call.dry_run(self._store, self._saved, writes))
 
     def _conflicts(
         self, old_values: Mapping[str, Any], result: DryRun, routing: Routing
-    ) -> io.Op[EditConflicts]:
-        step = self._paused.step
+    ) -> ops.Op[EditConflicts]:
+        step = self._paused
         has_work_done = bool(step.answers or step.resume_values or any(step.output.values()))
         if routing.verdict == "unclear" or (routing.checkpoint and has_work_done):
             return EditConflicts(changes_route=True)
@@ -196,13 +198,13 @@ class ValuesOnlyEdit:
             cannot_carry=conflicts.cannot_carry or cannot_store,
         )
 
-    def _removed_parts(self, keys: Collection[str], result: DryRun) -> io.Op[set[str]]:
+    def _removed_parts(self, keys: Collection[str], result: DryRun) -> ops.Op[set[str]]:
         if not (self._paused.has_sends or self._subgraphs):
             return set()
         # Load again, because a reducer may have changed a value in place. An empty dry run then
         # gives the old values, including those of DeltaChannels, which the checkpoint lacks.
-        reloaded = yield from read_existing(self._inner, self._saved.config)
-        unchanged = yield from self._call.dry_run(self._inner, reloaded, [])
+        reloaded = yield from read_existing(self._store, self._saved.config)
+        unchanged = yield from self._call.dry_run(self._store, reloaded, [])
         old = unchanged.checkpoint["channel_values"]
         new = result.checkpoint["channel_values"]
         old_parts = {part for key in keys for part in part_digests(old.get(key))}

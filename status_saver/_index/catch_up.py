@@ -22,15 +22,14 @@ from collections.abc import Sequence
 
 from langgraph.checkpoint.base import CheckpointTuple
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.status import parse_time, sortable, thread_status
 from .._names import CONF
-from .._reads.in_bulk import read_in_bulk
-from .._reads.through_saver import head_config, read_questions
 from .._sql.database import Row, is_database_error
 from .._sql.index_rows import CHECKPOINT, RECHECK, LogRow, NewRows, Progress
 from .._sql.index_tables import Index
-from .._store.listed import sortable
-from .._store.thread_status import parse_time, thread_status
+from .._store.reads import head_config, read_in_bulk, read_questions
+from .._store.store import Store
 from . import log_rows
 from .events import load_question
 from .feed import Followed, NewEvent, ThreadFeed
@@ -44,7 +43,7 @@ _RETRY_PAUSE = 0.02  # seconds
 _MOST_RETRIES = 100  # in a row, while another reader's transaction holds the index
 
 
-def catch_up(index: Index, *, is_patient: bool, only: str | None = None) -> io.Op[bool]:
+def catch_up(index: Index, *, is_patient: bool, only: str | None = None) -> ops.Op[bool]:
     """Work through the log as it is now. Returns False if some of it had to be left.
 
     Args:
@@ -75,7 +74,7 @@ def catch_up(index: Index, *, is_patient: bool, only: str | None = None) -> io.O
             retries = 0
         elif is_patient and retries < _MOST_RETRIES:
             retries += 1
-            yield from io.sleep(_RETRY_PAUSE)
+            yield from ops.sleep(_RETRY_PAUSE)
         else:
             return False
 
@@ -83,7 +82,7 @@ def catch_up(index: Index, *, is_patient: bool, only: str | None = None) -> io.O
 class _Batch:
     def __init__(self, index: Index, unreadable: set[str]) -> None:
         self._index = index
-        self._inner: io.Saver = index.database.saver
+        self._store = Store(index.database.saver)
         self._unreadable = unreadable
         self._began_at = Progress(0, 0)
         self._log: defaultdict[str, list[LogRow]] = defaultdict(list)
@@ -99,7 +98,7 @@ class _Batch:
         self._events: dict[str, list[tuple[int, NewEvent]]] = {}
         self._may_be_recorded: set[str] = set()  # identities
 
-    def read_log(self, after_id: int, last_id: int, only: str | None) -> io.Op[int | None]:
+    def read_log(self, after_id: int, last_id: int, only: str | None) -> ops.Op[int | None]:
         """Pick the batch's rows. Returns the log id up to which they reach, or None if none."""
         index = self._index
         self._began_at = yield from index.progress()
@@ -122,15 +121,15 @@ class _Batch:
             self._followed[thread_id].append(log_rows.load_followed(followed))
         return self._reached
 
-    def work_out(self) -> io.Op[None]:
+    def work_out(self) -> ops.Op[None]:
         ids = list(self._log)
         for start in range(0, len(ids), _THREADS_LOADED_AT_ONCE):
             some = ids[start : start + _THREADS_LOADED_AT_ONCE]
-            loaded = yield from read_in_bulk(self._inner, some)
+            loaded = yield from read_in_bulk(self._store, some)
             heads = {saved.config[CONF]["thread_id"]: saved for saved in loaded}
             for id in some:
                 try:
-                    head = heads.pop(id, None) or (yield from io.get(self._inner, head_config(id)))
+                    head = heads.pop(id, None) or (yield from self._store.get(head_config(id)))
                     yield from self._work_out_thread(id, head)
                 except Exception as error:
                     if is_database_error(error):
@@ -140,7 +139,7 @@ class _Batch:
                     )
                     self._unreadable.add(id)
 
-    def commit(self, *, waits: bool) -> io.Op[bool]:
+    def commit(self, *, waits: bool) -> ops.Op[bool]:
         """Returns False if another reader has committed since `read_log`, or is doing so now."""
         if not self._log_ids:
             return True
@@ -166,7 +165,7 @@ class _Batch:
         )
         return (yield from self._index.commit(self._began_at, new, waits=waits))
 
-    def _work_out_thread(self, id: str, head: CheckpointTuple | None) -> io.Op[None]:
+    def _work_out_thread(self, id: str, head: CheckpointTuple | None) -> ops.Op[None]:
         rows = self._log[id]
         done_ids = {row.id for row in rows}
         # A thread that was deleted and then started again begins afresh.
@@ -184,7 +183,7 @@ class _Batch:
 
         is_deleted = deleted_at is not None
         followed = [] if is_deleted else self._followed[id]
-        serde = self._inner.serde
+        serde = self._store.serde
         feed = ThreadFeed(id, followed, functools.partial(load_question, serde))
         if any(row.kind is None for row in rows):
             known = [row.checkpoint_id for row in rows] + [q.checkpoint_id for q in followed]
@@ -192,7 +191,7 @@ class _Batch:
             covered, stored = yield from self._index.stored_rows(id, since)
             if not done_ids.issuperset(covered):
                 # These log rows go too, and a run may have written them since `head` was loaded.
-                head = (yield from io.get(self._inner, head_config(id))) or head
+                head = (yield from self._store.get(head_config(id))) or head
             asked_at = yield from self._times_of_questions(head)
             began = sortable(parse_time(self._index.created_at))
             found = log_rows.fold_stored_rows(feed, stored, serde, asked_at, began)
@@ -216,7 +215,7 @@ class _Batch:
         self._new_followed += [(id, *log_rows.dump_followed(q)) for q in feed.followed.values()]
         self._events[id] = events
 
-    def _was_erased(self, id: str, rows: Sequence[LogRow]) -> io.Op[bool]:
+    def _was_erased(self, id: str, rows: Sequence[LogRow]) -> ops.Op[bool]:
         """Whether a thread that is gone was deleted, and not purged, which leaves its events.
 
         `purge` takes only finished threads, and leaves no trigger's row. But `create_index` may log
@@ -227,12 +226,12 @@ class _Batch:
         has_no_write = any(row.kind in (None, RECHECK) for row in rows)
         return has_no_write and (yield from self._index.is_unfinished(id))
 
-    def _times_of_questions(self, head: CheckpointTuple) -> io.Op[dict[str, str]]:
+    def _times_of_questions(self, head: CheckpointTuple) -> ops.Op[dict[str, str]]:
         """When each question that the thread lists was asked, by its id."""
-        listed = yield from read_questions(self._inner, head)
+        listed = yield from read_questions(self._store, head)
         return {question.id: sortable(question.asked_at) for question in listed}
 
-    def _with_missed_checkpoints(self, id: str, rows: Sequence[LogRow]) -> io.Op[list[LogRow]]:
+    def _with_missed_checkpoints(self, id: str, rows: Sequence[LogRow]) -> ops.Op[list[LogRow]]:
         """A write's trigger misses a checkpoint that is logged first but commits later."""
         logged = {row.checkpoint_id: row.id for row in rows if row.kind == CHECKPOINT}
         found: dict[str, str | None] = {}

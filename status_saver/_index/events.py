@@ -9,12 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from .._format.marks import own_keys
+from .._format.pending_writes import as_questions, id_of
+from .._format.records import Answer, load_record, short_hash
+from .._format.status import decode_cursor, encode_cursor, parse_time
 from .._sql.index_rows import EventRow
-from .._store.cursor import decode_cursor, encode_cursor
-from .._store.metadata import own_keys
-from .._store.pending_writes import as_questions, id_of
-from .._store.records import Answer, load_record, short_hash
-from .._store.thread_status import parse_time
 
 EventKind = Literal["asked", "answered", "cancelled", "closed"]
 

@@ -21,10 +21,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._store.digest import same
-from .._store.keys import key_of_question, keyed_answers
-from .._store.marks import CANCELLED
-from .._store.records import Answer, Marker
+from .._format.answers import key_of_question, keyed_answers
+from .._format.digest import same
+from .._format.marks import CANCELLED
+from .._format.records import Answer, Marker
 from .events import EventKind, Stored
 
 

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import ormsgpack  # langgraph-checkpoint requires it
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from .._habits import repaired_write
+from .._format.marks import time_in
+from .._format.pending_writes import as_questions, id_of
+from .._format.records import Answer, Marker, is_record, load_record
+from .._format.repairs import repaired_write
+from .._format.status import sortable
 from .._names import ERROR, INTERRUPT, RESUME
 from .._sql.index_rows import CHECKPOINT, OUTPUT, FollowedRow, LogRow
-from .._store.checkpoint_ids import time_in
-from .._store.listed import sortable
-from .._store.pending_writes import as_questions, id_of
-from .._store.records import Answer, Marker, is_record, load_record
 from .events import Stored
 from .feed import Change, Followed, Listed, NewEvent, ThreadFeed, Unconfirmed
 

@@ -6,14 +6,13 @@ import dataclasses
 import logging
 from datetime import datetime
 
-from .. import _io as io
-from .._sql.database import Database
-from .._sql.index_location import locate
+from .. import _ops as ops
+from .._format.status import sortable
+from .._sql.index_schema import locate
 from .._sql.index_tables import Index
-from .._store.listed import sortable
+from .._store.store import Store
 from .catch_up import catch_up
-from .create import up_to_date_index
-from .find import obstacle, open_index
+from .setup import obstacle, open_index, up_to_date_index
 
 logger = logging.getLogger("status_saver")
 
@@ -21,14 +20,14 @@ _EVENTS_IN_BATCH = 2000
 _NEEDS_RIGHTS = "This needs the rights INSERT, UPDATE and DELETE on the status_saver_* tables"
 
 
-def index_to_change(inner: io.Saver, *, is_needed: bool) -> io.Op[Index | None]:
+def index_to_change(store: Store, *, is_needed: bool) -> ops.Op[Index | None]:
     """The database's index, if it has one. If we may not change it: an error, or else None."""
-    database = Database.of(inner)
-    location = (yield from locate(database)) if database and database.keeps_history else None
+    database = store.tables
+    location = (yield from locate(database)) if database else None
     if not (location and location.has_tables):
         return None
     try:
-        index = yield from up_to_date_index(inner)
+        index = yield from up_to_date_index(store)
         if not (index.is_current and index.location.can_write):
             raise PermissionError(f"{_NEEDS_RIGHTS}, and an index that this release has migrated.")
     except (PermissionError, RuntimeError):
@@ -38,22 +37,22 @@ def index_to_change(inner: io.Saver, *, is_needed: bool) -> io.Op[Index | None]:
     return index
 
 
-def read_new_rows(index: Index) -> io.Op[bool]:
+def read_new_rows(index: Index) -> ops.Op[bool]:
     """Catch up with what the log has now, and not with what it had when `index` was opened."""
     return catch_up(dataclasses.replace(index, has_changes=True), is_patient=True)
 
 
-def read_the_log(inner: io.Saver) -> io.Op[None]:
-    index = yield from index_to_change(inner, is_needed=False)
+def read_the_log(store: Store) -> ops.Op[None]:
+    index = yield from index_to_change(store, is_needed=False)
     # Inside the app's transaction, a catch-up would stall every other reader's feed.
     if index and not index.location.is_in_transaction:
         yield from catch_up(index, is_patient=True)
 
 
-def forget_thread(inner: io.Saver, thread_id: str) -> io.Op[None]:
+def forget_thread(store: Store, thread_id: str) -> ops.Op[None]:
     """Remove a deleted thread from the index now. Otherwise the next catch-up would do it."""
     try:
-        index = yield from _readable_index(inner)
+        index = yield from _readable_index(store)
         is_unlogged = index and (
             not index.is_current or (yield from index.would_miss_deletion_of(thread_id))
         )
@@ -71,17 +70,17 @@ def forget_thread(inner: io.Saver, thread_id: str) -> io.Op[None]:
         logger.warning("Thread %r stays in the index until its next reader: %r", thread_id, error)
 
 
-def _readable_index(inner: io.Saver) -> io.Op[Index | None]:
-    database = Database.of(inner)
-    location = (yield from locate(database)) if database and database.keeps_history else None
+def _readable_index(store: Store) -> ops.Op[Index | None]:
+    database = store.tables
+    location = (yield from locate(database)) if database else None
     if not (database and location and location.can_read) or obstacle(location):
         return None
     return (yield from open_index(database, location))
 
 
-def purge_events(inner: io.Saver, before: datetime) -> io.Op[int]:
-    yield from up_to_date_index(inner)  # which raises if there is none
-    index = yield from index_to_change(inner, is_needed=True)
+def purge_events(store: Store, before: datetime) -> ops.Op[int]:
+    yield from up_to_date_index(store)  # which raises if there is none
+    index = yield from index_to_change(store, is_needed=True)
     assert index is not None
     yield from catch_up(index, is_patient=True)
     count = 0

@@ -18,7 +18,7 @@ from langgraph.constants import END
 from langgraph.pregel import Pregel
 
 from .. import _names as lg
-from .._store.paused_step import StateKeys
+from .._format.step import StateKeys
 from .graphs import delta_keys, keys_without_reducer, state_keys, untracked_keys
 from .intercept import UpdateStateCall
 from .loop import Loop

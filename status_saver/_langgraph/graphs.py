@@ -10,9 +10,9 @@ from langgraph.channels import LastValue, Topic, UntrackedValue
 from langgraph.checkpoint.base import Checkpoint
 
 from .. import _names as lg
-from .._store.paused_step import NodeFacts, StateKeys
-from .._store.records import short_hash
-from .tool_node import tool_names, tool_node_in
+from .._format.records import short_hash
+from .._format.step import NodeFacts, StateKeys
+from .agents import tool_names, tool_node_in
 
 if TYPE_CHECKING:
     from langgraph.pregel._read import PregelNode

@@ -22,30 +22,33 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Protocol
 
 from langgraph.checkpoint.base import CheckpointMetadata
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
 
-from .. import _io as io
 from .. import _names as lg
+from .. import _ops as ops
+from .._ops import detach, shielded
 from .._sql.grouping import Call
 from . import graphs
-from .attempts import before_each_attempt
-from .background import BackgroundTasks, is_called_by
 from .finishing import finish_if_returned
-from .loop import Loop
+from .loop import Loop, ancestry_of
 from .skip_tasks import SkippedTasks
+from .tasks import before_each_attempt
 
 GraphEnd = Literal[
     "finished", "paused", "breakpoint", "out of steps", "drained", "failed", "cancelled", "closed"
 ]
 """A graph is "closed" if the app left its stream before the end."""
 Writes = Sequence[tuple[str, Any]]
-Prepare = Callable[[], io.Op[None]]
+Prepare = Callable[[], ops.Op[None]]
 
 
 class Listener(Protocol):
@@ -70,7 +73,7 @@ class Listener(Protocol):
     def on_checkpoint(self, call: Call) -> object:
         """Make this call, and return its future. Its checkpoint is a copy, and may be changed."""
 
-    def on_exit(self, *, has_error: bool) -> io.Op[None]:
+    def on_exit(self, *, has_error: bool) -> ops.Op[None]:
         """LangGraph has submitted its last write."""
 
     def on_end(self, how: GraphEnd) -> None: ...
@@ -101,7 +104,7 @@ class Hooks:
         self._original_first = loop.raw._first
         vars(loop.raw)["_first"] = self._first
         stack: Any = loop.raw.stack
-        drive = io.arun if loop.is_async else io.run
+        drive = ops.arun if loop.is_async else ops.run
         push = stack.push_async_exit if loop.is_async else stack.push
         push(lambda kind, *_: drive(listener.on_exit(has_error=kind is not None)))
         if parent and loop.is_async and parent._event_loop is self._event_loop:
@@ -131,7 +134,7 @@ class Hooks:
     def clear_error(self, task: str) -> None:
         self._keep(task, [(lg.ERROR, None)])
 
-    def wait_for_calls_of(self, task: str) -> io.Op[None]:
+    def wait_for_calls_of(self, task: str) -> ops.Op[None]:
         return self._background.wait_for_calls_of(task)
 
     def forget_calls_of(self, task: str) -> None:
@@ -202,13 +205,13 @@ class Hooks:
         matched = self._original_match()
         with self._mutex:
             if prepare := self._announce_tasks():
-                io.run(prepare())
+                ops.run(prepare())
         return matched
 
     async def _amatch_cached_writes(self) -> object:
         matched = await self._original_match()
         if prepare := self._announce_tasks():
-            await io.arun(self._prepare_in_task(prepare) if self._loop.is_nested else prepare())
+            await ops.arun(self._prepare_in_task(prepare) if self._loop.is_nested else prepare())
         return matched
 
     def _announce_tasks(self) -> Prepare | None:
@@ -237,9 +240,9 @@ class Hooks:
             return None
         return prepare
 
-    def _prepare_in_task(self, prepare: Prepare) -> io.Op[None]:
+    def _prepare_in_task(self, prepare: Prepare) -> ops.Op[None]:
         """psycopg closes a connection whose query is cancelled twice, as a task can be."""
-        return io.as_is(lambda: self._run_to_its_end(io.arun(prepare())))
+        return ops.as_is(lambda: self._run_to_its_end(ops.arun(prepare())))
 
     # Tasks end
 
@@ -311,7 +314,7 @@ class Hooks:
 
     def _exit(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if error is not None:
-            io.run(self._background.wait())
+            ops.run(self._background.wait())
         self._listener.on_end(self._how_it_ended(error))
 
     async def _aexit(
@@ -319,7 +322,7 @@ class Hooks:
     ) -> None:
         if error is not None:
             message = error.args[:1] if isinstance(error, asyncio.CancelledError) else ()
-            await io.arun(self._background.cancel_and_wait(*message))
+            await ops.arun(self._background.cancel_and_wait(*message))
         if isinstance(error, Exception):
             await self._wait_for_orphans()
         if self._uncancellable:
@@ -376,7 +379,218 @@ class Hooks:
 
     def _run_to_its_end(self, work: Coroutine[object, None, object]) -> Awaitable[object]:
         """If the awaiting task is cancelled, `work` goes on, and this loop's exit waits for it."""
-        running = io.detach(work)
+        running = ops.detach(work)
         self._uncancellable.add(running)
         running.add_done_callback(self._uncancellable.discard)
-        return io.shielded(running)
+        return ops.shielded(running)
+
+
+# The tasks that a loop runs in the background, until their writes have reached the loop.
+#
+# LangGraph does not wait for these writes in two places where they matter:
+#
+# - When one task raises, the loop exits and stores what it has. A sibling that returns a moment
+#   later loses its output, and so runs again on the next resume.
+# - When a node is retried, a `@task` of the failed attempt may still be running.
+
+AnyFuture = Future[object] | asyncio.Future[object]
+
+_FIRST_POLL = 0.0005
+_LONGEST_POLL = 0.02
+# LangGraph passes on a task's writes in a callback of the task's future. Ctrl-C can prevent that
+# callback from being registered, so the wait for the callback is limited to this many seconds.
+_CALLBACK_TIMEOUT = 1.0
+
+
+@dataclass(slots=True)
+class StartedTask:
+    task: PregelExecutableTask
+    future: AnyFuture
+    has_ended: bool = False  # its writes have reached the loop
+    write: AnyFuture | None = None  # the saver call that stores its writes
+    was_cancelled: bool = False  # by `BackgroundTasks.cancel_and_wait`
+
+    @property
+    def is_running(self) -> bool:
+        if self.has_ended:
+            return self.write is not None and not self.write.done()
+        return not self.future.done()
+
+    @property
+    def awaits_callback(self) -> bool:
+        if self.has_ended:
+            return False
+        if self.future.cancelled():
+            return True
+        error = self.future.exception()
+        if isinstance(error, GraphInterrupt):
+            return bool(error.args[0])  # a subgraph's breakpoint leaves no writes
+        return not isinstance(error, GraphBubbleUp)
+
+
+class BackgroundTasks:
+    """The background tasks of a loop's current step."""
+
+    def __init__(self) -> None:
+        self.started: dict[str, StartedTask] = {}  # by task id; `Hooks` keeps them up to date
+
+    def submitted(self, task: PregelExecutableTask, future: AnyFuture) -> None:
+        self.started[task.id] = StartedTask(task, future)
+
+    def wait_for_calls_of(self, task_id: str) -> ops.Op[None]:
+        """Wait for every `@task` that a task has called, directly or through another `@task`."""
+        return _wait(lambda: [s for s in self._all() if is_called_by(s.task, task_id)])
+
+    def wait(self) -> ops.Op[None]:
+        """Wait until the writes of every task have reached the loop."""
+        return _wait(lambda: [started for started in self._all() if not started.has_ended])
+
+    def cancel_and_wait(self, *message: object) -> ops.Op[None]:
+        """As `wait`, after cancelling each task as the executor of an async loop would."""
+
+        def cancelled() -> list[StartedTask]:
+            unended = [started for started in self._all() if not started.has_ended]
+            for started in unended:
+                if not started.was_cancelled:
+                    started.was_cancelled = True
+                    started.future.cancel(*message)
+            return unended
+
+        return _wait(cancelled)
+
+    def _all(self) -> list[StartedTask]:
+        return list(self.started.values())  # a copy, because other threads add to the dict
+
+
+def is_called_by(task: PregelExecutableTask, caller_id: str) -> bool:
+    return caller_id in ancestry_of(task.config)[:-1]
+
+
+def _wait(select: Callable[[], list[StartedTask]]) -> ops.Op[None]:
+    """Poll, which works alike for threads and asyncio, and sees tasks that start meanwhile."""
+    pause = _FIRST_POLL
+    last_seen_running = time.monotonic()
+    while tasks := select():
+        if any(started.is_running for started in tasks):
+            last_seen_running = time.monotonic()
+        elif any(started.awaits_callback for started in tasks):
+            if time.monotonic() > last_seen_running + _CALLBACK_TIMEOUT:
+                return
+        elif not any(started.is_running for started in select()):  # one may have just changed
+            return
+        yield from ops.sleep(pause)
+        pause = min(2 * pause, _LONGEST_POLL)
+
+
+# Finds the moment when a top-level run is over: on every way out, and after its last write.
+#
+# The loop's exit stack is the usual way out, but it is not unwound in two cases: when `__enter__`
+# raises, and under an anyio cancel scope, which cancels `__aexit__` before it begins. So this
+# module also listens to the run's error callback, and moves an exit after an error into its own
+# task.
+
+
+class Releasable(Protocol):
+    """What the run gives up at its end. Either method may be called more than once."""
+
+    def release(self) -> None: ...
+    async def arelease(self) -> None: ...
+
+
+class Queue(Protocol):
+    """A graph's writes. See `_run/write_queue.py`."""
+
+    @property
+    def is_empty(self) -> bool: ...
+
+    def flush(self) -> ops.Op[None]: ...
+
+
+class RunExitHook:
+    def __init__(self, loop: Loop, lock: Releasable) -> None:
+        self.is_exiting = False
+        self._lock = lock
+        self._event_loop = asyncio.get_running_loop() if loop.is_async else None
+        self._executor_tasks: list[Collection[asyncio.Future[object]]] = []
+        self._queues: list[Queue] = []
+        self._is_detached = False  # the release runs in a task that no caller can cancel
+
+        stack: Any = loop.raw.stack
+        manager: Any = loop.raw.manager
+        self._on_chain_error = manager.on_chain_error
+        if loop.is_async:
+            self._unwind = stack.__aexit__
+            stack.__aexit__ = self._aexit
+            manager.on_chain_error = self._aon_error
+        else:
+            self._unwind = stack.__exit__
+            stack.__exit__ = self._exit
+            manager.on_chain_error = self._on_error
+
+    def include(self, loop: Loop, submit: Any, queue: Queue) -> None:
+        """Also wait for this graph's tasks and writes. `submit` is the method of its executor."""
+        if loop.is_async and asyncio.get_running_loop() is self._event_loop:
+            self._executor_tasks.append(submit.__self__.tasks)
+            self._queues.append(queue)
+        elif not loop.is_nested:
+            self._queues.append(queue)
+
+    def release(self) -> None:
+        """For a sync run that has yet to exit."""
+        for queue in self._queues:
+            ops.run(queue.flush())
+        self._lock.release()
+
+    async def arelease(self) -> None:
+        """Release after the writes that LangGraph does not wait for: those made as it exits."""
+        try:
+            while self.has_unfinished_work:
+                if unfinished := self._unfinished_tasks():
+                    await asyncio.wait(unfinished)
+                for queue in list(self._queues):
+                    await ops.arun(queue.flush())
+        except asyncio.CancelledError:
+            # If detached, the event loop itself is ending. Otherwise `_aon_error` comes next.
+            if self._is_detached:
+                await self._lock.arelease()
+            raise
+        await self._lock.arelease()
+
+    @property
+    def has_unfinished_work(self) -> bool:
+        has_writes = not all(queue.is_empty for queue in list(self._queues))
+        return has_writes or bool(self._unfinished_tasks())
+
+    def _unfinished_tasks(self) -> list[asyncio.Future[object]]:
+        return [task for tasks in self._executor_tasks for task in list(tasks) if not task.done()]
+
+    def _exit(self, *exc_info: object) -> object:
+        self.is_exiting = True
+        try:
+            return self._unwind(*exc_info)
+        finally:
+            self._lock.release()
+
+    def _aexit(self, kind: object, error: object, traceback: object) -> Awaitable[object]:
+        self.is_exiting = True
+        if error is None or isinstance(error, GraphInterrupt):
+            return self._aunwind(kind, error, traceback)  # if cancelled, `_aon_error` takes over
+        # Tasks may still be running, and a second cancellation must not cut the wait short.
+        self._is_detached = True
+        return shielded(detach(self._aunwind(kind, error, traceback)))
+
+    async def _aunwind(self, *exc_info: object) -> object:
+        try:
+            return await self._unwind(*exc_info)
+        finally:
+            await self.arelease()
+
+    def _on_error(self, error: BaseException, **kwargs: object) -> object:
+        self._lock.release()
+        return self._on_chain_error(error, **kwargs)
+
+    async def _aon_error(self, error: BaseException, **kwargs: object) -> object:
+        if not self._is_detached:
+            self._is_detached = True
+            await self.arelease()
+        return await self._on_chain_error(error, **kwargs)

@@ -23,10 +23,11 @@ from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.types import Command, StateUpdate
 
-from .. import _io as io
 from .. import _names as lg
-from .._store.checkpoint_ids import id_after
-from .._store.records import Write
+from .. import _ops as ops
+from .._format.marks import id_after
+from .._format.records import Write
+from .._store.store import Store
 from . import graphs
 
 Graph = Pregel[Any, Any, Any, Any]
@@ -80,27 +81,27 @@ class UpdateStateCall:
         return {**config, "configurable": {**config[lg.CONF], "checkpoint_ns": ns}}
 
     def dry_run(
-        self, inner: io.Saver, saved: CheckpointTuple, writes: Sequence[Write] | None = None
-    ) -> io.Op[DryRun]:
+        self, store: Store, saved: CheckpointTuple, writes: Sequence[Write] | None = None
+    ) -> ops.Op[DryRun]:
         """The state after the call's values, or after `writes`, with no edge followed."""
         values: Any = self._updates[0][0] if writes is None else Command(update=list(writes))
-        return self._dry_run(self._graph_with_edit_node(), inner, saved, values, _EDIT_NODE)
+        return self._dry_run(self._graph_with_edit_node(), store, saved, values, _EDIT_NODE)
 
     def has_router(self, node: str) -> bool:
         return bool(getattr(getattr(self._graph, "builder", None), "branches", {}).get(node))
 
     def dry_run_as(
-        self, node: str, inner: io.Saver, saved: CheckpointTuple, values: Mapping[str, Any]
-    ) -> io.Op[DryRun]:
+        self, node: str, store: Store, saved: CheckpointTuple, values: Mapping[str, Any]
+    ) -> ops.Op[DryRun]:
         """The state after `node` has written `values`, with its edges followed."""
-        return self._dry_run(self._graph, inner, saved, dict(values) or None, node)
+        return self._dry_run(self._graph, store, saved, dict(values) or None, node)
 
     def _dry_run(
-        self, graph: Graph, inner: io.Saver, saved: CheckpointTuple, values: Any, as_node: str
-    ) -> io.Op[DryRun]:
+        self, graph: Graph, store: Store, saved: CheckpointTuple, values: Any, as_node: str
+    ) -> ops.Op[DryRun]:
         # The step's pending writes are carried over separately. Early releases would apply them.
         metadata: Any = {**saved.metadata, **graphs.metadata_forcing_snapshots(self.channels)}
-        recorder = _Recorder(inner, saved._replace(metadata=metadata, pending_writes=[]))
+        recorder = _Recorder(store.saver, saved._replace(metadata=metadata, pending_writes=[]))
         keys = {**self._config[lg.CONF], lg.CONFIG_KEY_CHECKPOINTER: recorder.saver}
         config: RunnableConfig = {**self._config, "configurable": keys}
         yield from _bulk_update_state(graph, config, StateUpdate(values, as_node))
@@ -139,7 +140,7 @@ def finished_edit(config: RunnableConfig) -> RunnableConfig | None:
 class _Recorder:
     """Provides a copy of a saver that reads `head` as the latest checkpoint, and stores nothing."""
 
-    def __init__(self, inner: io.Saver, head: CheckpointTuple) -> None:
+    def __init__(self, inner: ops.Saver, head: CheckpointTuple) -> None:
         self.checkpoints: list[tuple[Checkpoint, CheckpointMetadata]] = []
         self.writes: dict[str, Any] = {}
         self._inner = inner
@@ -174,10 +175,10 @@ class _Recorder:
 
 def _bulk_update_state(
     graph: Graph, config: RunnableConfig, update: StateUpdate
-) -> io.Op[RunnableConfig]:
+) -> ops.Op[RunnableConfig]:
     token = _is_our_own_call.set(True)
     try:
         sync_method = graph.bulk_update_state
-        return (yield from io.call(sync_method, graph.abulk_update_state, config, [[update]]))
+        return (yield from ops.call(sync_method, graph.abulk_update_state, config, [[update]]))
     finally:
         _is_our_own_call.reset(token)

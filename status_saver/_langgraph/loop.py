@@ -21,15 +21,13 @@ from langgraph.constants import START
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command, Interrupt, PregelExecutableTask, Send
 
-from .. import _io as io
 from .. import _names as lg
-from .._store.command_writes import with_latest_values
-from .._store.next_tasks import scheduled
-from .._store.paused_step import NodeFacts, StateKeys
-from .._store.put_writes import how_task_ended
+from .. import _ops as ops
+from .._format.put_writes import how_task_ended, with_latest_values
+from .._format.step import NodeFacts, StateKeys, scheduled
+from .._store.store import locks_of
 from . import graphs
-from .middleware import closes_dangling_calls
-from .tool_node import tool_node_in
+from .agents import closes_dangling_calls, tool_node_in
 
 if TYPE_CHECKING:
     from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
@@ -78,7 +76,7 @@ class Loop:
 
     # Attaching to the loop
 
-    def claim(self) -> bool:
+    def attach(self) -> bool:
         """True the first time only. A loop may read twice, or through two `StatusSaver`s."""
         is_new = _LISTENER not in vars(self.raw)
         vars(self.raw).setdefault(_LISTENER, None)
@@ -121,8 +119,8 @@ class Loop:
         return self.raw.config
 
     @property
-    def saver(self) -> io.Saver:
-        return cast(io.Saver, self.raw.checkpointer)
+    def saver(self) -> ops.Saver:
+        return cast(ops.Saver, self.raw.checkpointer)
 
     @property
     def thread_id(self) -> str:
@@ -292,7 +290,7 @@ class Loop:
     def shares_saver(self, other: Loop) -> bool:
         """Under strict msgpack each graph has a clone of the saver, and all clones share locks."""
         ours, theirs = self.saver, other.saver
-        return ours is theirs or getattr(ours, "_locks", ours) is getattr(theirs, "_locks", theirs)
+        return ours is theirs or (locks_of(ours) or ours) is locks_of(theirs)
 
     def has_finished(self, task: str) -> bool:
         writes = self.writes_of(task)
@@ -429,7 +427,7 @@ class Loop:
         self.raw.checkpoint_pending_writes = [w for w in self.pending_writes if w[:2] != stale]
 
     def let_latest_update_win(self) -> None:
-        """Before the input is applied. See `_store/command_writes.py`."""
+        """Before the input is applied. See `_format/put_writes.py`."""
         self.raw.checkpoint_pending_writes = with_latest_values(
             self.pending_writes, self.keys_without_reducer, self.update.items()
         )

@@ -16,16 +16,15 @@ from typing import Any
 import ormsgpack  # langgraph-checkpoint requires it
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from .. import _io as io
+from .._store.store import Store
 
 _OBJECT_CODES = range(7)  # the msgpack extension types that hold objects and arrays
 _DELTA_SNAPSHOT_CODE = 7
 
 
-def with_opaque_objects(saver: io.Saver) -> io.Saver:
-    """A copy of `saver` that loads each object as its stored bytes, which serialize unchanged."""
-    clone: io.Saver = _opaque(saver, {})
-    return clone
+def with_opaque_objects(store: Store) -> Store:
+    """A copy of `store` that loads each object as its stored bytes, which serialize unchanged."""
+    return store.around(_opaque(store.saver, {}))
 
 
 def _opaque(value: Any, clones: dict[int, Any]) -> Any:
@@ -33,6 +32,8 @@ def _opaque(value: Any, clones: dict[int, Any]) -> Any:
 
     `clones` has the copies so far, by the id of the original.
     """
+    if isinstance(value, Store):  # of a `StatusSaver` inside another wrapper
+        return value.around(_opaque(value.saver, clones))
     if inspect.ismethod(value):
         owner = _opaque(value.__self__, clones)
         return value if owner is value.__self__ else types.MethodType(value.__func__, owner)

@@ -87,7 +87,7 @@ class SkippedTasks:
 
 
 class _SendsWithGaps(list[Send]):
-    """A list of Sends that claims to be empty while LangGraph is looking at a skipped one.
+    """A list of Sends that looks empty while LangGraph is looking at a skipped one.
 
     A Send's task id depends on its index, so skipped Sends cannot simply be removed. But LangGraph
     ignores a Send whose index is not below `len(sends)`. If a release stops doing so, it prepares
@@ -97,17 +97,17 @@ class _SendsWithGaps(list[Send]):
     def __init__(self, sends: Sequence[Send], skipped: Collection[int]) -> None:
         super().__init__(sends)
         self._skipped = skipped
-        self._claimed_length = len(sends)
+        self._shown_length = len(sends)
 
     def __iter__(self) -> Iterator[Send]:
         length = super().__len__()
         for index in range(length):
-            self._claimed_length = 0 if index in self._skipped else length
+            self._shown_length = 0 if index in self._skipped else length
             yield self[index]
-        self._claimed_length = length
+        self._shown_length = length
 
     def __len__(self) -> int:
-        return self._claimed_length
+        return self._shown_length
 
 
 def _pause() -> None:

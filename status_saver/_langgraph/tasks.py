@@ -22,7 +22,7 @@ import functools
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
@@ -30,9 +30,8 @@ from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt, PregelExecutableTask
 
-from .. import _io as io
 from .. import _names as lg
-from .attempts import CallCounters, around_each_attempt, before_each_attempt
+from .. import _ops as ops
 from .finishing import FinishingProc
 
 
@@ -132,13 +131,13 @@ class RunningTask:
     def add_output(self, write: tuple[str, Any]) -> None:
         self._task.writes.append(write)
 
-    def before_each_attempt(self, callback: Callable[[], io.Op[None]]) -> None:
+    def before_each_attempt(self, callback: Callable[[], ops.Op[None]]) -> None:
         before_each_attempt(self._task, callback)
 
-    def before_each_retry(self, callback: Callable[[], io.Op[None]]) -> None:
+    def before_each_retry(self, callback: Callable[[], ops.Op[None]]) -> None:
         attempts = itertools.count()
 
-        def prepare() -> io.Op[None]:
+        def prepare() -> ops.Op[None]:
             if next(attempts) > 0:
                 yield from callback()
 
@@ -278,3 +277,88 @@ def _unhooked_call() -> UnhookedCall | None:
     location = (*nodes, config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"])
     question = frame.f_locals.get("value")
     return UnhookedCall(config, keys[lg.CONFIG_KEY_RUN], location, len(resume), question)
+
+
+# The attempts of a task that has a retry policy, and how each numbers what it calls.
+#
+# The id of a `@task`, and the namespace of a subgraph, depend on how many the node has called
+# before. LangGraph keeps counting through a retry. So the `@task` that was call 0 in the first
+# attempt is call 1 in the second: a new task, which has neither the stored result nor the answer of
+# call 0.
+
+
+class CallCounters:
+    """Replaces a task's counters of `@task` calls and subgraph calls with ones that can be set."""
+
+    def __init__(self, task: PregelExecutableTask) -> None:
+        self.calls = _Counter()
+        self.subgraphs = _Counter()
+        scratchpad = task.config[lg.CONF][lg.CONFIG_KEY_SCRATCHPAD]
+        object.__setattr__(scratchpad, "call_counter", self.calls)
+        object.__setattr__(scratchpad, "subgraph_counter", self.subgraphs)
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.next = 0
+        self._mutex = threading.Lock()
+
+    def __call__(self) -> int:
+        with self._mutex:
+            self.next += 1
+            return self.next - 1
+
+
+def before_each_attempt(task: PregelExecutableTask, prepare: Callable[[], ops.Op[None]]) -> None:
+    object.__setattr__(task, "proc", _PreparedProc(task.proc, prepare))
+
+
+class _PreparedProc:
+    """Stands in for a task's `proc`, which LangGraph calls once for each attempt."""
+
+    def __init__(self, proc: Runnable[Any, Any], prepare: Callable[[], ops.Op[None]]) -> None:
+        self._proc = proc
+        self._prepare = prepare
+
+    def invoke(self, input: Any, config: RunnableConfig) -> Any:
+        ops.run(self._prepare())
+        return self._proc.invoke(input, config)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
+        await ops.arun(self._prepare())
+        return await self._proc.ainvoke(input, config)
+
+    async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
+        await ops.arun(self._prepare())
+        async for chunk in self._proc.astream(input, config):
+            yield chunk
+
+
+def around_each_attempt(
+    task: PregelExecutableTask, manager: Callable[[], contextlib.AbstractContextManager[None]]
+) -> None:
+    """If the context manager suppresses an error, the task ends with the writes that it has."""
+    object.__setattr__(task, "proc", _ManagedProc(task.proc, manager))
+
+
+class _ManagedProc:
+    def __init__(
+        self,
+        proc: Runnable[Any, Any],
+        manager: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._proc = proc
+        self._manager = manager
+
+    def invoke(self, input: Any, config: RunnableConfig) -> Any:
+        with self._manager():
+            return self._proc.invoke(input, config)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
+        with self._manager():
+            return await self._proc.ainvoke(input, config)
+
+    async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
+        with self._manager():
+            async for chunk in self._proc.astream(input, config):
+                yield chunk

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Literal, NamedTuple
 
-from .. import _io as io
+from .. import _ops as ops
 from .._options import ThreadLock
 from .worker import Worker
 
@@ -76,7 +76,7 @@ class Lock:
         """Whether every worker that can reach the store is kept out."""
         return self.shared
 
-    def is_held(self) -> io.Op[bool | None]:
+    def is_held(self) -> ops.Op[bool | None]:
         """Whether another process has the lock, without taking it. None if we cannot see that."""
         yield from ()
         return None
@@ -94,12 +94,12 @@ class Lock:
     def check(self) -> None:
         """Raise if the lock is known to be lost. This makes no query."""
 
-    def confirm(self) -> io.Op[None]:
+    def confirm(self) -> ops.Op[None]:
         """As `check`, but with a query if there is cause for doubt."""
         self.check()
         yield from ()
 
-    def on_acquire_error(self, error: Exception, *, is_required: bool) -> io.Op[Verdict]:
+    def on_acquire_error(self, error: Exception, *, is_required: bool) -> ops.Op[Verdict]:
         """What a resume should do after `acquire` has raised. By default the error propagates."""
         yield from ()
         raise error
@@ -114,7 +114,7 @@ class MemoryLock(Lock):
 
     keeps_all_out = True
 
-    def is_held(self) -> io.Op[bool | None]:
+    def is_held(self) -> ops.Op[bool | None]:
         yield from ()
         return False
 

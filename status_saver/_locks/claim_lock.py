@@ -1,4 +1,4 @@
-"""A lock that is kept in the store itself, for a store that has no other. See `_store/claims.py`.
+"""A lock that is kept in the store itself, for a store that has no other. See `_format/claims.py`.
 
 Unlike a real lock, a claim outlives a killed worker. So its holder writes a heartbeat, and a worker
 that waits looks at whether the heartbeat advances. No two machines' clocks are compared.
@@ -29,13 +29,13 @@ from typing import Any, NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
-from .. import _io as io
+from .. import _ops as ops
 from .._errors import NoLockError, TakenOverError
-from .._habits import keeps_first_write, redis_client
+from .._format import claims
+from .._format.claims import Batch, Claim
 from .._names import CONF
-from .._reads.through_saver import find_unfinished_answer
-from .._store import claims
-from .._store.claims import Batch, Claim
+from .._store.reads import find_unfinished_answer
+from .._store.store import Store
 from .base import Lock, Need
 from .worker import Worker, wait
 
@@ -55,10 +55,10 @@ _HAS_ONE_NAMESPACE = "ignores checkpoint_ns"
 class ClaimStore:
     """A saver, and what is known about whether it can hold claims."""
 
-    def __init__(self, saver: io.Saver) -> None:
-        self.saver = saver
-        self.redis = redis_client(saver)
-        is_known = self.redis is not None or keeps_first_write(saver)
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.redis = store.redis_client
+        is_known = self.redis is not None or store.keeps_first_write
         self.holds_claims: bool | None = is_known or None  # None until a claim has shown it
 
 
@@ -89,7 +89,7 @@ class ClaimLock(Lock):
     ) -> None:
         super().__init__(store)
         self._claims = claim_store
-        self._saver = claim_store.saver
+        self._store = claim_store.store
         self._head = head
         self._thread_id = str(head[CONF]["thread_id"])
         self._need = need
@@ -112,11 +112,13 @@ class ClaimLock(Lock):
 
     def acquire(self) -> bool | Future[bool]:
         if self._event_loop is None:
-            return io.run(self._acquire())  # here, as a saver may have a connection for each thread
+            return ops.run(
+                self._acquire()
+            )  # here, as a saver may have a connection for each thread
         self._attempt = self._in_background(self._acquire())
         return self._attempt
 
-    def _acquire(self) -> io.Op[bool]:
+    def _acquire(self) -> ops.Op[bool]:
         if self._claims.holds_claims is False and not self._need.relies_on_read:
             return True
         page = yield from self._newest_page()
@@ -134,7 +136,7 @@ class ClaimLock(Lock):
             return (yield from self._claim_on_redis(last))
         return (yield from self._claim_after(page))
 
-    def _may_take_over(self, claim: Claim) -> io.Op[bool]:
+    def _may_take_over(self, claim: Claim) -> ops.Op[bool]:
         now = time.monotonic()
         if self._watch is None or self._watch.claim != claim:
             self._watch = _Watch(claim, now, is_first_sight=self._watch is None)
@@ -143,18 +145,18 @@ class ClaimLock(Lock):
         if not is_silent or claim.token == self._protected_token:
             return False
         latest = None if self._need.ends_dead_run else (yield from self._latest_checkpoint())
-        if latest and (yield from find_unfinished_answer(self._saver, self._head, latest)):
+        if latest and (yield from find_unfinished_answer(self._store, self._head, latest)):
             self._protected_token = claim.token
             return False
         return True
 
-    def _claim_after(self, page: CheckpointTuple | None) -> io.Op[bool]:
+    def _claim_after(self, page: CheckpointTuple | None) -> ops.Op[bool]:
         number = claims.next_number(page)
         is_trial = not self._claims.holds_claims
         self._last_beat_at = time.monotonic()
         if not claims.has_room_for(page, number):
             args = (claims.page_config(self._head), claims.new_page(number), claims.PAGE_METADATA)
-            yield from _twice(lambda: io.call(self._saver.put, self._saver.aput, *args, {}))
+            yield from _twice(lambda: self._store.put(*args, {}))
         self._number = number
         yield from _twice(lambda: self._write(claims.dump_claim(number, self._token)))
         if is_trial:
@@ -170,16 +172,16 @@ class ClaimLock(Lock):
             return False
         return self._won()
 
-    def _read_back(self, number: int) -> io.Op[Claim | None]:
+    def _read_back(self, number: int) -> ops.Op[Claim | None]:
         """The newest claim, once the store shows one with at least this number."""
         for pause in (*_LAG_PAUSES, 0):
             claim = claims.newest_claim((yield from self._newest_page()))
             if claim and claim.number >= number:
                 return claim
-            yield from io.sleep(pause)
+            yield from ops.sleep(pause)
         return None
 
-    def _claim_on_redis(self, last: Claim | None) -> io.Op[bool]:
+    def _claim_on_redis(self, last: Claim | None) -> ops.Op[bool]:
         """The Redis saver overwrites a write, so a `SET NX` key lets one worker claim at a time."""
         redis = self._claims.redis
         key = f"status_saver:claim:{self._thread_id}"
@@ -200,7 +202,7 @@ class ClaimLock(Lock):
         """New input goes on, as it would unwrapped. The runs of this process still take turns."""
         self._claims.holds_claims = False
         if self._need.relies_on_read:
-            cause = f"{type(self._saver).__name__} has no lock, and {habit}"
+            cause = f"{type(self._store.saver).__name__} has no lock, and {habit}"
             raise NoLockError(self._thread_id, cause)
         return True
 
@@ -216,18 +218,18 @@ class ClaimLock(Lock):
         """On the worker's thread."""
         try:
             if self._event_loop is None:
-                return io.run(self._write_beat())
+                return ops.run(self._write_beat())
             beat = self._in_background(self._write_beat())
             while not (beat.done() or self._event_loop.is_closed()):
-                io.run(wait(beat, BEAT_INTERVAL))
+                ops.run(wait(beat, BEAT_INTERVAL))
                 if not beat.done():  # a node blocks the event loop, so try the saver's sync side
                     with contextlib.suppress(NotImplementedError):
-                        io.run(self._write_beat())
+                        ops.run(self._write_beat())
             beat.result(0)
         except Exception as error:
             logger.warning("Thread %r: a heartbeat was not stored: %r", self._thread_id, error)
 
-    def _write_beat(self) -> io.Op[None]:
+    def _write_beat(self) -> ops.Op[None]:
         began = time.monotonic()
         if self._is_held and (yield from self._still_exists()):
             self._beats += 1
@@ -242,7 +244,7 @@ class ClaimLock(Lock):
         if self._is_lost:
             raise TakenOverError(self._thread_id, "its worker had given no sign of life")
 
-    def confirm(self) -> io.Op[None]:
+    def confirm(self) -> ops.Op[None]:
         if self._is_held and (self._was_silent or self._is_overdue()):
             if (yield from self._is_newest()):
                 self._was_silent = False
@@ -257,42 +259,42 @@ class ClaimLock(Lock):
     def release(self) -> Future[None] | None:
         self._is_held = False
         if self._event_loop is None and self._need.deletes_thread:
-            return io.run(self._release())  # which reads
+            return ops.run(self._release())  # which reads
         return self._in_background(self._release())
 
-    def _release(self) -> io.Op[None]:
+    def _release(self) -> ops.Op[None]:
         if self._attempt and not self._attempt.done():
             yield from wait(self._attempt, math.inf)
         self._is_held = False
         if self._number is not None and (yield from self._still_exists()):
             yield from self._write(claims.dump_end(self._token))
 
-    def _still_exists(self) -> io.Op[bool]:
+    def _still_exists(self) -> ops.Op[bool]:
         """A thread's claims go with the thread, and no later write may bring a row back."""
         return not self._need.deletes_thread or (yield from self._is_newest())
 
     # The store
 
-    def _is_newest(self) -> io.Op[bool]:
+    def _is_newest(self) -> ops.Op[bool]:
         claim = claims.newest_claim((yield from self._newest_page()))
         return claim is not None and claim.token == self._token
 
-    def _newest_page(self) -> io.Op[CheckpointTuple | None]:
-        return io.get(self._saver, claims.page_config(self._head))
+    def _newest_page(self) -> ops.Op[CheckpointTuple | None]:
+        return self._store.get(claims.page_config(self._head))
 
-    def _latest_checkpoint(self) -> io.Op[CheckpointTuple | None]:
-        return io.get(self._saver, self._head)
+    def _latest_checkpoint(self) -> ops.Op[CheckpointTuple | None]:
+        return self._store.get(self._head)
 
-    def _write(self, batch: Batch) -> io.Op[None]:
-        return io.put_writes(self._saver, claims.page_config(self._head, self._number), *batch, "")
+    def _write(self, batch: Batch) -> ops.Op[None]:
+        return self._store.put_writes(claims.page_config(self._head, self._number), *batch, "")
 
-    def _in_background(self, job: io.Op[io.T]) -> Future[io.T]:
+    def _in_background(self, job: ops.Op[ops.T]) -> Future[ops.T]:
         if self._event_loop:
-            return asyncio.run_coroutine_threadsafe(io.arun(job), self._event_loop)
-        return self._worker.submit(lambda: io.run(job))
+            return asyncio.run_coroutine_threadsafe(ops.arun(job), self._event_loop)
+        return self._worker.submit(lambda: ops.run(job))
 
 
-def _twice(write: Callable[[], io.Op[object]]) -> io.Op[None]:
+def _twice(write: Callable[[], ops.Op[object]]) -> ops.Op[None]:
     """MongoDB raises if two workers insert one row at once. A real failure comes again."""
     try:
         yield from write()
@@ -300,11 +302,11 @@ def _twice(write: Callable[[], io.Op[object]]) -> io.Op[None]:
         yield from write()
 
 
-def _on_redis(command: Callable[[], Any]) -> io.Op[object]:
+def _on_redis(command: Callable[[], Any]) -> ops.Op[object]:
     """An async run may have a saver with a sync client."""
 
     async def acommand() -> object:
         result = command()
         return await result if inspect.isawaitable(result) else result
 
-    return io.call(command, acommand)
+    return ops.call(command, acommand)

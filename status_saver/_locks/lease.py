@@ -1,21 +1,165 @@
-"""One run's hold on a thread: its place in this process's table, and the lock behind that."""
+"""Taking a thread's lock: which lock that is, one run's hold on it, and the wait."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Protocol
+from types import EllipsisType
+from typing import Literal, Protocol
 
-from .. import _io as io
-from .base import CannotLockError, Lock, Need, NoConnectionError
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.memory import InMemorySaver
+
+from .. import _ops as ops
+from .._errors import NoLockError, ThreadBusyError
+from .._names import CONF, CONFIG_KEY_LEASE
+from .._options import ThreadLock
+from .._sql.database import POSTGRES, SQLITE
+from .._sql.saver_tables import sqlite_path
+from .._store.store import Store
+from .base import (
+    DELETE,
+    CannotLockError,
+    Lock,
+    MemoryLock,
+    Need,
+    NoConnectionError,
+    UsersLock,
+    WithoutLock,
+)
+from .claim_lock import ClaimLock, ClaimStore
+from .postgres.by_uri import PostgresLock
+from .sqlite import FileLock
 from .worker import Worker, wait
 
 logger = logging.getLogger("status_saver")
+
+# Which lock the runs of a saver take.
+
+ANY_STORE = "any store"
+"""The `Lock.store` of savers whose stores we cannot tell apart.
+
+An app may make a new saver object for each request, so the object does not identify the store. All
+such savers share one table of threads, because a needless wait is better than a second payment.
+"""
+
+
+def locks_for(store: Store, chosen: ThreadLock | EllipsisType | None) -> Locks | None:
+    """The locks that a `lock` option asks for, or None if it turns the saver's own lock off.
+
+    A saver with no lock of its own has none to turn off. There `lock=None` says that only one
+    process uses the store, and the runs in that process must still take turns.
+    """
+    has_own_lock = isinstance(store.saver, InMemorySaver) or store.database is not None
+    return None if chosen is None and has_own_lock else Locks(store, chosen)
+
+
+class Locks:
+    """The locks of one `StatusSaver`. `chosen` is its `lock` option, where `...` is the default."""
+
+    def __init__(self, store: Store, chosen: ThreadLock | EllipsisType | None) -> None:
+        self._saver = store.saver
+        self._get = store.get
+        self._chosen = chosen
+        self._claims = ClaimStore(store)
+        self._goes_by_stored_id = chosen is not ... and store.may_ignore_case
+        database = store.database
+        self._postgres = database if database and database.dialect is POSTGRES else None
+        self._sqlite = database if database and database.dialect is SQLITE else None
+        self._sqlite_path: str | None = None  # empty for a database in memory
+
+    def lease(self, config: RunnableConfig, need: Need) -> ops.Op[LockLease]:
+        """A lease on the config's thread, which has yet to be taken."""
+        is_async = yield from ops.is_async()
+        thread_id = str(config[CONF]["thread_id"])
+        keys = {key: value for key, value in config[CONF].items() if key != "checkpoint_id"}
+        head: RunnableConfig = {CONF: {**keys, "thread_id": thread_id, "checkpoint_ns": ""}}
+        if self._goes_by_stored_id and (saved := (yield from self._get(head))):
+            thread_id = saved.config[CONF]["thread_id"]
+
+        def claim(store: Hashable) -> Lock:
+            if need.only_looks:
+                return Lock(store)
+            return ClaimLock(store, self._claims, head, need, is_async=is_async)
+
+        def stand_in(error: CannotLockError) -> Lock:
+            if self._chosen is not ...:
+                raise ValueError(f"PostgresLock cannot lock, because {error}.") from None
+            if error.others_can and need.relies_on_read:
+                raise NoLockError(thread_id, str(error), error.remedy) from error
+            return claim(lock.store)
+
+        lock = yield from self._lock(thread_id, need, claim, is_async=is_async)
+        return LockLease(lock, thread_id, self, need, stand_in, is_async=is_async)
+
+    def is_held(self, thread_id: str) -> ops.Op[bool | None]:
+        """Whether a run has the thread, without taking the lock. None if we cannot see that."""
+        if looked := (yield from self.look_at_all([thread_id])):
+            return looked[thread_id]
+        lock = yield from self._other_lock(thread_id, Lock, is_async=False)
+        return is_held_here(lock.store, thread_id) or (yield from lock.is_held())
+
+    def look_at_all(self, thread_ids: Sequence[str]) -> ops.Op[dict[str, bool | None]]:
+        """`is_held` for each thread, if one query can tell. Otherwise nothing."""
+        if not (self._chosen is ... and self._postgres):
+            return {}
+        from .postgres import probe
+
+        return (yield from probe.are_held(self._postgres, thread_ids))
+
+    def is_on_another_store_than(self, other: Locks) -> ops.Op[bool]:
+        """True only where that is certain: for stores in memory and SQLite files."""
+        ours = yield from self._local_store()
+        theirs = yield from other._local_store()
+        return ours is not None and theirs is not None and ours != theirs
+
+    def _lock(
+        self, thread_id: str, need: Need, without_lock: WithoutLock, *, is_async: bool
+    ) -> ops.Op[Lock]:
+        if self._postgres:
+            from .postgres import probe  # which imports psycopg
+
+            self._postgres.check_side(is_async=is_async)
+            if self._chosen is ...:
+                return (yield from probe.lock_for(self._postgres, thread_id, need, without_lock))
+            yield from probe.check_transaction(self._postgres, thread_id, need)
+        return (yield from self._other_lock(thread_id, without_lock, is_async=is_async))
+
+    def _other_lock(
+        self, thread_id: str, without_lock: WithoutLock, *, is_async: bool
+    ) -> ops.Op[Lock]:
+        """Any lock but the default lock of a Postgres saver."""
+        chosen = self._chosen
+        if chosen is None:
+            return Lock(ANY_STORE)
+        if type(chosen) is PostgresLock:
+            return chosen._lock_on(thread_id)
+        if not isinstance(chosen, EllipsisType):
+            return UsersLock(chosen, thread_id, is_async=is_async)
+        store = yield from self._local_store()
+        if isinstance(store, str):
+            return FileLock(store, thread_id)
+        if store:
+            return MemoryLock(store)
+        return MemoryLock(ANY_STORE) if self._sqlite else without_lock(ANY_STORE)
+
+    def _local_store(self) -> ops.Op[int | str | None]:
+        """The identity of an `InMemorySaver`'s storage, or the path of a SQLite file."""
+        if isinstance(self._saver, InMemorySaver):
+            return id(self._saver.storage)
+        if self._sqlite and self._sqlite_path is None:
+            path = yield from sqlite_path(self._sqlite)
+            self._sqlite_path = os.path.realpath(path) if path else ""
+        return self._sqlite_path or None
+
+
+# One run's hold on a thread: its place in this process's table, and the lock behind that.
 
 # All in seconds.
 LOCK_REPLY_TIMEOUT = 6.0  # how long beyond `lock_timeout` to wait for a lock server's reply
@@ -72,7 +216,7 @@ class LockLease:
         """The lease in this process that has the thread, if there is one."""
         return _holders.get(self._key)
 
-    def take(self, patience: float) -> io.Op[bool]:
+    def take(self, patience: float) -> ops.Op[bool]:
         """Returns False if the thread is taken, or the lock does not reply within `patience`."""
         if not self._enter_table():
             return False
@@ -82,7 +226,7 @@ class LockLease:
             if self._attempt is None:
                 self._leave_table()
 
-    def _take_lock(self, deadline: float) -> io.Op[bool]:
+    def _take_lock(self, deadline: float) -> ops.Op[bool]:
         while True:
             try:
                 attempt = self._try()
@@ -95,7 +239,7 @@ class LockLease:
                 self.lock.advice = str(error)
                 if time.monotonic() > deadline:
                     return False
-                yield from io.sleep(_PAUSE_FOR_CONNECTION)
+                yield from ops.sleep(_PAUSE_FOR_CONNECTION)
             except Exception as error:
                 is_required = self._need.is_required
                 verdict = yield from self.lock.on_acquire_error(error, is_required=is_required)
@@ -107,12 +251,12 @@ class LockLease:
     def release(self) -> None:
         releasing = self.end()
         if releasing and not releasing.done():
-            io.run(wait(releasing, _RELEASE_WAIT))
+            ops.run(wait(releasing, _RELEASE_WAIT))
 
     async def arelease(self) -> None:
         releasing = self.end()
         if releasing and not releasing.done():
-            await io.arun(wait(releasing, _RELEASE_WAIT))
+            await ops.arun(wait(releasing, _RELEASE_WAIT))
 
     def end(self) -> Future[None] | None:
         """Start the release, without waiting for it."""
@@ -212,3 +356,179 @@ def _forget_parents_leases() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parents_leases)
+
+
+# Waiting for a thread's lock, and doing work other than a run under that lock.
+
+Advice = Literal["try", "not yet", "stop waiting"]
+
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.05
+_GROUP_SECONDS = 0.05  # about as long as `purge` may keep a run of one of its threads waiting
+
+
+def pauses() -> Iterator[float]:
+    """Seconds to sleep between attempts."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def wait_for_lock(
+    lease: LockLease,
+    timeout: float,
+    before_retry: Callable[[float], ops.Op[Advice]] | None = None,
+) -> ops.Op[None]:
+    """Poll until the lease is taken, or raise `ThreadBusyError` after `timeout` seconds.
+
+    `before_retry` is called with the seconds elapsed, before every attempt but the first.
+    """
+    start = time.monotonic()
+
+    def elapsed() -> float:
+        return time.monotonic() - start
+
+    def attempt() -> ops.Op[bool]:
+        return lease.take(
+            LOCK_REPLY_TIMEOUT
+            if lease.lock.holder_may_be_dead
+            else timeout + LOCK_REPLY_TIMEOUT - elapsed()
+        )
+
+    if (yield from attempt()):
+        return
+    for pause in pauses():
+        advice = (yield from before_retry(elapsed())) if before_retry else "try"
+        if advice == "stop waiting" or (advice == "try" and (yield from attempt())):
+            return
+        time_left = pause if lease.lock.holder_may_be_dead else timeout - elapsed()
+        if time_left <= 0:
+            raise ThreadBusyError(lease.thread_id, timeout, lease.lock.advice)
+        yield from ops.sleep(min(pause, time_left))
+
+
+def with_thread_lock(
+    store: Store,
+    config: RunnableConfig,
+    need: Need,
+    timeout: float,
+    work: Callable[[Lock], ops.Op[ops.T]],
+    *,
+    callers_lease: LockLease | None = None,
+) -> ops.Op[ops.T]:
+    """Do `work` under the thread's lock. `work` must `confirm` the lock before it writes.
+
+    Args:
+        callers_lease: The lease of the run whose node is calling. That node need not wait for it.
+    """
+    if store.locks is None:
+        return (yield from work(Lock(None)))
+    lease = yield from store.locks.lease(config, need)
+    if callers_lease and callers_lease is lease.holder():
+        return (yield from work(callers_lease.lock))
+    try:
+        yield from wait_for_lock(lease, timeout)
+        result = yield from work(lease.lock)
+    except Exception:
+        yield from ops.call(lease.release, lease.arelease)
+        raise
+    else:
+        yield from ops.call(lease.release, lease.arelease)
+        return result
+    finally:
+        lease.end()  # after Ctrl-C or a cancellation, when we must not wait for the release
+
+
+class Handover:
+    """A lease that is taken before a run starts, and that the run takes over from its config."""
+
+    def __init__(self, lease: LockLease | None) -> None:
+        self._lease = lease
+
+    @property
+    def lock(self) -> Lock:
+        return self._lease.lock if self._lease else Lock(None)
+
+    def config(self, config: RunnableConfig) -> RunnableConfig:
+        return {**config, "configurable": {**config[CONF], CONFIG_KEY_LEASE: self}}
+
+    def take(self) -> LockLease | None:
+        """For the run, which will release the lease after its last write."""
+        lease, self._lease = self._lease, None
+        return lease
+
+    def release_unless_taken(self) -> ops.Op[None]:
+        if lease := self.take():
+            yield from ops.call(lease.release, lease.arelease)
+
+
+def with_free_locks(
+    store: Store,
+    thread_ids: Sequence[str],
+    need: Need,
+    work: Callable[[Collection[str]], ops.Op[None]],
+) -> ops.Op[int]:
+    """Call `work` with the threads whose locks are free, in groups. Returns how many were not."""
+    if store.locks is None:
+        yield from work(thread_ids)
+        return 0
+    left = list(thread_ids)
+    busy = 0
+    while left:
+        leases: list[LockLease] = []
+        taken = set()
+        deadline = time.monotonic() + _GROUP_SECONDS
+        try:
+            while left and (not leases or time.monotonic() < deadline):
+                thread_id = left.pop()
+                leases.append(
+                    (yield from store.locks.lease({CONF: {"thread_id": thread_id}}, need))
+                )
+                with contextlib.suppress(ThreadBusyError):
+                    yield from wait_for_lock(leases[-1], 0)
+                    taken.add(thread_id)
+            yield from work(taken)
+        finally:
+            for lease in leases:
+                lease.end()
+        for lease in leases:
+            yield from ops.call(lease.release, lease.arelease)
+        busy += len(leases) - len(taken)
+    return busy
+
+
+def after_any_run(
+    store: Store,
+    config: RunnableConfig,
+    timeout: float,
+    work: Callable[[], ops.Op[ops.T]],
+    callers_lease: LockLease | None,
+) -> ops.Op[ops.T]:
+    """Do `work` under the lock, or raise `ThreadBusyError`. If the lock is broken, do without it.
+
+    This is for `delete_thread`. A run's next write would bring a deleted thread back, but a delete
+    must not depend on a lock's server.
+    """
+    has_begun = False
+
+    def locked_work(lock: Lock) -> ops.Op[ops.T]:
+        nonlocal has_begun
+        has_begun = True
+        return work()
+
+    if ops.running_loop() and not (yield from ops.is_async()):
+        timeout = 0  # waiting would block the event loop, and with it any async run on that loop
+    try:
+        return (
+            yield from with_thread_lock(
+                store, config, DELETE, timeout, locked_work, callers_lease=callers_lease
+            )
+        )
+    except Exception as error:
+        if has_begun or isinstance(error, ThreadBusyError):
+            raise
+        logger.warning(
+            "Thread %r is deleted without its lock: %r", config[CONF]["thread_id"], error
+        )
+    return (yield from work())

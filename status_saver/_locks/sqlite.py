@@ -9,7 +9,7 @@ import struct
 import sys
 import threading
 
-from .. import _io as io
+from .. import _ops as ops
 from .base import CannotLockError, Lock, lock_key
 
 _FLOCK = "hhqqi4x"  # Linux's `struct flock`: type, whence, start, length and pid
@@ -55,7 +55,7 @@ class FileLock(Lock):
         self._offset = lock_key(thread_id)
         super().__init__(self._path)
 
-    def is_held(self) -> io.Op[bool | None]:
+    def is_held(self) -> ops.Op[bool | None]:
         yield from ()
         if sys.platform != "linux":
             return None  # elsewhere, closing the file would end this process's own locks

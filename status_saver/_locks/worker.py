@@ -17,7 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from .. import _io as io
+from .. import _ops as ops
 
 T = TypeVar("T")
 
@@ -75,9 +75,9 @@ class Worker:
                         return
 
 
-def wait(future: Future[T], seconds: float) -> io.Op[None]:
+def wait(future: Future[T], seconds: float) -> ops.Op[None]:
     """Wait until the future is done or the time is up. This never cancels the future."""
-    return io.call(_wait, _await, future, min(seconds, threading.TIMEOUT_MAX))
+    return ops.call(_wait, _await, future, min(seconds, threading.TIMEOUT_MAX))
 
 
 def _wait(future: Future[T], seconds: float) -> None:

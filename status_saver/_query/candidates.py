@@ -11,52 +11,50 @@ from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 
-from .. import _io as io
-from .._habits import SEARCH_LIMIT, listing_limit, lists_everything
+from .. import _ops as ops
+from .._format.marks import has_metadata
+from .._format.status import Position, is_known_to_be_done
+from .._format.step import ThreadState
 from .._names import CONF
-from .._sql.database import Database
-from .._sql.dialects import without_nones
+from .._sql.database import without_nones
 from .._sql.saver_tables import Page, threads_that_may_match
-from .._store.cursor import Position
-from .._store.metadata import has_metadata
-from .._store.thread_status import ThreadState, is_known_to_be_done
+from .._store.store import SEARCH_LIMIT, Store
 
 
 def scan_threads(
-    inner: io.Saver, states: frozenset[ThreadState], filter: Mapping[str, Any], page: Page
-) -> io.Op[list[Position]]:
-    database = Database.of(inner)
-    if database and database.keeps_history:
+    store: Store, states: frozenset[ThreadState], filter: Mapping[str, Any], page: Page
+) -> ops.Op[list[Position]]:
+    if database := store.tables:
         return (yield from threads_that_may_match(database, states, filter, page))
-    found = yield from _list_every_checkpoint(inner, states, without_nones(filter))
+    found = yield from _list_every_checkpoint(store, states, without_nones(filter))
     return [position for position in found if page.has_reached(position)]
 
 
 def _list_every_checkpoint(
-    inner: io.Saver, states: frozenset[ThreadState], filter: dict[str, Any]
-) -> io.Op[set[Position]]:
-    heads = _Heads(inner)
+    store: Store, states: frozenset[ThreadState], filter: dict[str, Any]
+) -> ops.Op[set[Position]]:
+    heads = _Heads(store)
     try:
-        yield from io.scan(inner, None, heads.add, listing_limit(inner))
+        yield from store.scan(None, heads.add, store.listing_limit)
     except (NotImplementedError, ValueError) as error:
         raise heads.cannot_list(f"its list(None) raised {type(error).__name__}") from error
     heads.check_complete()
     found = heads.positions() if "done" in states else heads.positions() - heads.done
     if not filter:
         return found
-    matching = _Heads(inner)
+    matching = _Heads(store)
 
     def add_if_it_matches(saved: CheckpointTuple) -> None:
-        if not (lists_everything(inner) or has_metadata(saved.metadata, filter)):
+        if not (store.lists_everything or has_metadata(saved.metadata, filter)):
             raise ValueError("The saver has ignored the filter.")
         matching.add(saved)
 
     try:
-        yield from io.scan(inner, None, add_if_it_matches, listing_limit(inner), filter)
+        yield from store.scan(None, add_if_it_matches, store.listing_limit, filter)
     except ValueError as error:
         raise NotImplementedError(
-            f"{type(inner).__name__} cannot filter by the metadata keys {sorted(filter)}. Leave "
-            f"out the filter. You can put such values into the thread id, or into the question."
+            f"{type(store.saver).__name__} cannot filter by the metadata keys {sorted(filter)}. "
+            f"Leave out the filter. Put such values into the thread id, or into the question."
         ) from error
     return found & matching.positions()
 
@@ -64,8 +62,8 @@ def _list_every_checkpoint(
 class _Heads:
     """The last checkpoint of each thread, from a listing in any order."""
 
-    def __init__(self, inner: io.Saver) -> None:
-        self._inner = inner
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._heads: dict[str, str] = {}
         self._listed = 0
         self.done: set[Position] = set()
@@ -84,7 +82,7 @@ class _Heads:
 
     def check_complete(self) -> None:
         """Some savers return a short list instead of raising."""
-        if lists_everything(self._inner):
+        if self._store.lists_everything:
             return
         if self._listed == 0:
             raise self.cannot_list(
@@ -95,6 +93,6 @@ class _Heads:
 
     def cannot_list(self, why: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{type(self._inner).__name__} cannot list its threads: {why}. Keep the thread ids "
-            f"yourself, and call status(thread_id) for each."
+            f"{type(self._store.saver).__name__} cannot list its threads: {why}. Keep the thread "
+            f"ids yourself, and call status(thread_id) for each."
         )

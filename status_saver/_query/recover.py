@@ -16,21 +16,19 @@ from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.marks import GRAPH
+from .._format.pending_writes import PendingWrites
+from .._format.status import Position, ThreadStatus, thread_status
+from .._format.step import Step
 from .._langgraph.graphs import fingerprint
 from .._locks.base import Need
-from .._locks.choose import Locks
-from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease
-from .._locks.waiting import Handover
+from .._locks.lease import LOCK_REPLY_TIMEOUT, Handover, LockLease, Locks
 from .._names import CONF
-from .._reads.through_saver import find_unfinished_answer, head_config, read_existing
 from .._resume.reviews import newest
 from .._resume.unfinished import only_model_call_is_left
-from .._store.cursor import Position
-from .._store.marks import GRAPH
-from .._store.next_tasks import may_have_run_last
-from .._store.pending_writes import PendingWrites
-from .._store.thread_status import ThreadStatus, thread_status
+from .._store.reads import find_unfinished_answer, head_config, read_existing
+from .._store.store import Store, locks_of
 
 logger = logging.getLogger("status_saver")
 
@@ -48,20 +46,19 @@ _NO_LOCK = (
 
 
 def recover(
-    inner: io.Saver,
-    locks: Locks | None,
+    store: Store,
     graph: Graph,
     thread: str | RunnableConfig,
     kwargs: Mapping[str, Any],
     *,
     any_graph: bool,
-) -> io.Op[bool]:
+) -> ops.Op[bool]:
     saver = getattr(graph, "checkpointer", None)
-    if not isinstance(saver, BaseCheckpointSaver) or type(saver) is type(inner):
+    if not isinstance(saver, BaseCheckpointSaver) or type(saver) is type(store.saver):
         raise TypeError("recover takes a graph that was compiled with this StatusSaver.")
     head = head_config(thread)
-    lease = yield from _new_lease(locks, getattr(saver, "_locks", None), head)
-    if not (yield from _status_if_stopped(inner, head)):
+    lease = yield from _new_lease(store.locks, locks_of(saver), head)
+    if not (yield from _status_if_stopped(store, head)):
         return False  # checked before taking the lock, so that a sweep does not hold up live runs
 
     held = Handover(lease)
@@ -70,11 +67,11 @@ def recover(
             return False
         if not lease.lock.keeps_all_out:  # some locks show that only once they have been tried
             raise ValueError(_NO_LOCK)
-        status = yield from _status_if_stopped(inner, head)
-        if not status or not (yield from _may_continue(inner, graph, head, status, kwargs)):
+        status = yield from _status_if_stopped(store, head)
+        if not status or not (yield from _may_continue(store, graph, head, status, kwargs)):
             return False
-        saved = yield from read_existing(inner, head)
-        answered = yield from find_unfinished_answer(inner, head, saved)
+        saved = yield from read_existing(store, head)
+        answered = yield from find_unfinished_answer(store, head, saved)
         if (yield from _was_stopped_on_purpose(graph, head, saved, answered)):
             return False
         if not any_graph and _was_run_by_another(graph, saved, answered):
@@ -84,7 +81,7 @@ def recover(
         metadata = {**status.metadata, **(given.get("metadata") or {})}
         keys = {**status.config[CONF], **head[CONF]}
         config = held.config({**given, "configurable": keys, "metadata": metadata})
-        yield from io.call(
+        yield from ops.call(
             lambda: graph.invoke(None, config, **kwargs),
             lambda: graph.ainvoke(None, config, **kwargs),
         )
@@ -95,7 +92,7 @@ def recover(
 
 def _new_lease(
     locks: Locks | None, graphs_locks: Locks | None, head: RunnableConfig
-) -> io.Op[LockLease]:
+) -> ops.Op[LockLease]:
     if locks is None:
         raise ValueError(_NO_LOCK)
     lease = yield from locks.lease(head, Need())
@@ -106,45 +103,45 @@ def _new_lease(
     return lease
 
 
-def _status_if_stopped(inner: io.Saver, head: RunnableConfig) -> io.Op[ThreadStatus | None]:
+def _status_if_stopped(store: Store, head: RunnableConfig) -> ops.Op[ThreadStatus | None]:
     """The thread's status, if it has work left and no run has recorded a reason for stopping."""
-    saved = yield from read_existing(inner, head)
+    saved = yield from read_existing(store, head)
     status = thread_status(saved)
-    hit_recursion_limit = PendingWrites(saved.pending_writes).out_of_steps
+    hit_recursion_limit = Step(saved).out_of_steps
     return status if status.reason == "unknown" and not hit_recursion_limit else None
 
 
 def _may_continue(
-    inner: io.Saver,
+    store: Store,
     graph: Graph,
     head: RunnableConfig,
     status: ThreadStatus,
     kwargs: Mapping[str, Any],
-) -> io.Op[bool]:
-    state = yield from io.call(
+) -> ops.Op[bool]:
+    state = yield from ops.call(
         lambda: graph.get_state(head, subgraphs=True),
         lambda: graph.aget_state(head, subgraphs=True),
     )
     if state.config[CONF].get("checkpoint_id") != Position.of(status.cursor).checkpoint_id:
-        again = yield from _status_if_stopped(inner, head)
+        again = yield from _status_if_stopped(store, head)
         if again and again.cursor == status.cursor:
             raise ValueError(_OTHER_STORE)
         return False  # an edit, which need not wait for the lock, has just moved the thread on
     if missing := sorted({*status.next} - {START, *graph.nodes}):
         logger.warning("Thread %r is left: this graph has no %s.", status.thread_id, missing)
         return False
-    return not (yield from _is_at_breakpoint(inner, graph, state, kwargs))
+    return not (yield from _is_at_breakpoint(store, graph, state, kwargs))
 
 
 def _was_stopped_on_purpose(
     graph: Graph, head: RunnableConfig, saved: CheckpointTuple, answered: CheckpointTuple | None
-) -> io.Op[bool]:
+) -> ops.Op[bool]:
     """A server that shuts down cancels its runs too, so approved work is finished all the same."""
-    if not PendingWrites(saved.pending_writes).was_stopped:
+    if not Step(saved).was_stopped:
         return False
     if answered is None:
         return True
-    values = (yield from io.call(graph.get_state, graph.aget_state, head)).values
+    values = (yield from ops.call(graph.get_state, graph.aget_state, head)).values
     messages = values.get("messages") if isinstance(values, Mapping) else None
     return only_model_call_is_left(saved, answered.checkpoint, messages)
 
@@ -159,24 +156,31 @@ def _was_run_by_another(
 
 
 def _is_at_breakpoint(
-    inner: io.Saver, graph: Graph, state: StateSnapshot, kwargs: Mapping[str, Any]
-) -> io.Op[bool]:
+    store: Store, graph: Graph, state: StateSnapshot, kwargs: Mapping[str, Any]
+) -> ops.Op[bool]:
     """Whether the graph would have stopped here, had the worker lived to record the breakpoint."""
-    saved = yield from io.get(inner, state.config)
-    if saved and not PendingWrites(saved.pending_writes).output:  # no task of the step has ended
-        parent = (yield from io.get(inner, saved.parent_config)) if saved.parent_config else None
+    saved = yield from store.get(state.config)
+    if saved and not Step(saved).output:  # no task of the step has ended
+        parent = (yield from store.get(saved.parent_config)) if saved.parent_config else None
         before = (graph.interrupt_before_nodes, kwargs.get("interrupt_before"))
         after = (graph.interrupt_after_nodes, kwargs.get("interrupt_after"))
-        if _names_any(before, state.next) or _names_any(after, may_have_run_last(saved, parent)):
+        if _names_any(before, state.next) or _names_any(after, _may_have_run_last(saved, parent)):
             return True
     subgraphs = dict(graph.get_subgraphs())
     for task in state.tasks:
         subgraph = subgraphs.get(task.name)
         if not (isinstance(subgraph, Pregel) and isinstance(task.state, StateSnapshot)):
             continue
-        if task.state.next and (yield from _is_at_breakpoint(inner, subgraph, task.state, {})):
+        if task.state.next and (yield from _is_at_breakpoint(store, subgraph, task.state, {})):
             return True
     return False
+
+
+def _may_have_run_last(saved: CheckpointTuple, parent: CheckpointTuple | None) -> list[str]:
+    """The nodes of the previous step. If that step was not stored, every node that has ever run."""
+    if parent and (step := Step(parent)).number == saved.metadata.get("step"):
+        return step.next_nodes
+    return [node for node in saved.checkpoint["versions_seen"] if not node.startswith("__")]
 
 
 def _names_any(settings: Iterable[Any], nodes: Iterable[str]) -> bool:

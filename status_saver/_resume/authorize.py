@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._errors import NotAllowedError
+from .._format.pending_writes import PendingWrites
+from .._format.records import Answer
 from .._options import AnswerRequest, Authorize
-from .._store.pending_writes import PendingWrites
-from .._store.records import Answer
 from .request import NO_ID, Request
 
 _REFUSED = "was sent an answer to {id} that its sender may not give. No answer was taken."

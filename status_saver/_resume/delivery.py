@@ -31,15 +31,22 @@ from typing import Any, NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt
 
+from .._format.digest import UnserializedValue, same
+from .._format.marks import was_made_in
+from .._format.pending_writes import NO_WRITES_YET, PendingWrites, id_of
+from .._format.records import Answer, Marker, RecordWrite, record_write
+from .._format.step import is_asked_in
 from .._names import is_question_id, question_id
-from .._store.digest import UnserializedValue, same
-from .._store.marks import was_made_in
-from .._store.paused_step import is_asked_in
-from .._store.pending_writes import NO_WRITES_YET, PendingWrites, id_of
-from .._store.records import Answer, Marker, RecordWrite, record_write
 from .matching import QuestionMatcher, ShownQuestion
-from .task_answers import Reply, Task, TaskAnswers, load_replies, shown_for
-from .tracked_answer import TaskAncestry, TrackedAnswer
+from .task_answers import (
+    Reply,
+    Task,
+    TaskAncestry,
+    TaskAnswers,
+    TrackedAnswer,
+    load_replies,
+    shown_for,
+)
 
 _ANY_TASK = ""  # stands for the top-level task of an answer while that task is not known
 

@@ -17,13 +17,12 @@ from typing import Any, Literal, NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 
+from .._format.digest import UnserializedValue
+from .._format.marks import cancelled_checkpoint_id
+from .._format.pending_writes import ListedQuestion, PendingWrites, ids_mentioned_in
+from .._format.records import Answer, PreviousAnswer
+from .._format.step import NO_STEP, Step, input_came_between, scheduled, was_resumed_since_input
 from .._names import CONF, EDIT_SOURCES, RESUME
-from .._store.digest import UnserializedValue
-from .._store.marks import cancelled_checkpoint_id
-from .._store.next_tasks import input_came_between, scheduled, was_resumed_since_input
-from .._store.pending_writes import ListedQuestion, PendingWrites, ids_mentioned_in
-from .._store.records import Answer, PreviousAnswer
-from .._store.thread_status import may_have_stopped
 from .request import NO_ID, Request
 
 MAX_LOOKBACK = 8
@@ -76,7 +75,7 @@ class History:
             waited: The run had to wait for the lock.
         """
         self.head = head
-        self.step = PendingWrites(head.pending_writes if head else None)
+        self.step = Step(head) if head else NO_STEP
         self.latest = latest or head
         self.edited = head is not None and _source(head) in EDIT_SOURCES
         # The thread has a later checkpoint than `head`, so this run is a replay or a fork.
@@ -168,7 +167,7 @@ class History:
         return {
             id: question
             for saved in self.subgraphs.values()
-            for id, question in PendingWrites(saved.pending_writes).open.items()
+            for id, question in Step(saved).open.items()
             if id not in self.step.questions and not self.find(id)
         }
 
@@ -189,7 +188,7 @@ class History:
         if parent is None:
             self._parent_is_gone = True
             return
-        step = PendingWrites(parent.pending_writes)
+        step = Step(parent)
         input_came = input_came_between(parent, child)
         if self._oldest_is_in_turn and input_came:
             self._oldest_is_in_turn = False
@@ -327,7 +326,7 @@ class History:
         """Whether an answer that is sent again could make the thread run."""
         if self.head is None:
             return False
-        return self.superseded or may_have_stopped(self.head, self.step)
+        return self.superseded or self.step.may_have_stopped
 
     def _unknown_ids(self) -> Collection[str]:
         ids = self._request.answers

@@ -3,7 +3,7 @@
 LangGraph's id says where a question is asked, not what it asks: "Pay 10?" and "Pay 9000?" from the
 same call have the same id. So a question keeps LangGraph's id only if it is the first to have that
 id, and the serializer gives its value back unchanged. Any other question gets an id of ours that
-contains a digest of its value (see `_store/marks.py`). The id is the only part of an INTERRUPT
+contains a digest of its value (see `_format/marks.py`). The id is the only part of an INTERRUPT
 write in which such a digest can be stored.
 
 Questions are compared by their keys. A question's key is its whole value, unless the user gave a
@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 from langgraph.types import Interrupt
 
+from .._format.digest import Reload, UnserializedValue, contents, digest, same
+from .._format.marks import make_question_id, was_made_for
 from .._options import QuestionKey
-from .._store.digest import Reload, UnserializedValue, contents, digest, same
-from .._store.marks import make_question_id, was_made_for
 
 _PATHS_SHOWN = 10
 _NUMBER = re.compile(r"\d+([.,]\d+)*")

@@ -200,6 +200,9 @@ UNFINISHED = Refuse(
     f"input drop such work, pass protect_answers=False.",
 )
 
+# These show only during the run. So do NEVER_CONSUMED and AMBIGUOUS_AFTER_UNWRAPPED_FAILURE and, in
+# a subgraph, NODE_REMOVED and WOULD_DROP_QUESTION.
+
 NOT_DELIVERED_TO_REMOTE = Refuse(
     "question_changed",
     "was sent an answer to a RemoteGraph's question. LangGraph passes no answer to a remote graph, "

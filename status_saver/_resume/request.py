@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from langgraph.types import Command
 
+from .._format.digest import Reload, UnserializedValue
 from .._names import is_question_id
-from .._store.digest import Reload, UnserializedValue
 
 RequestKind = Literal[
     "new input",  # anything but None or a Command

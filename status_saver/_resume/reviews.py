@@ -19,8 +19,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall
 
-from .._store.digest import same
-from .._store.records import Answer, short_hash
+from .._format.digest import same
+from .._format.records import Answer, short_hash
 
 Action = Mapping[str, Any]
 """A tool's `name` and its `args`, as a call, a question or an edit has them."""

@@ -1,7 +1,7 @@
 """The rule table, which decides what happens to everything that a caller can send.
 
 Three things go into a decision: the request (`request.py`), the state of each question that the
-request names (`thread_facts.py`), and the options. `ResumeContext` holds all three. The table has
+request names (`facts.py`), and the options. `ResumeContext` holds all three. The table has
 sections, `_sections_for` picks the ones that apply, and the first rule that matches decides. A rule
 either allows the request, or refuses it with a message from `messages.py`.
 
@@ -13,22 +13,23 @@ For example, Ann answers "yes" by id, and the payment is made. Then Bob sends "n
 3. In UNPLACED, "The question already has a different answer" matches. Bob gets a
    `StaleResumeError` with the reason "conflict", and nothing is stored.
 
-In the rules, `c` is the `ResumeContext`. A *replay* is a run from an old checkpoint.
+In the rules, `c` is the `ResumeContext`. A *replay* is a run from an old checkpoint. The few
+refusals that can show only once the run has started are listed in `messages.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from .._store.records import Answer
+from .._errors import ResumeError, error_for
+from .._format.records import Answer, Outcome
 from . import messages as refuse
-from .context import ResumeContext, RunFindings
+from .delivery import Accepted
+from .facts import ResumeContext
 from .messages import Refuse
 from .request import NO_ID
-
-Facts = TypeVar("Facts")
 
 
 class Allow(NamedTuple):
@@ -40,9 +41,9 @@ class Allow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule(Generic[Facts]):
+class Rule:
     when: str
-    applies: Callable[[Facts], object]
+    applies: Callable[[ResumeContext], object]
     then: Allow | Refuse
 
 
@@ -64,7 +65,7 @@ CONTINUE = Allow("The run continues, and the answer is not delivered")
 DELIVER = Allow("The answer is delivered", _for_open_questions)
 DELIVER_TO_FIRST = Allow("The first question that the step asks gets it", _for_first_question)
 
-_NOT_FOR_AN_EARLIER_QUESTION: Rule[ResumeContext] = Rule(
+_NOT_FOR_AN_EARLIER_QUESTION: Rule = Rule(
     "Unless `require_ids=False`: the answer may be meant for an earlier question",
     lambda c: c.may_be_for_earlier_question,
     refuse.MAY_BE_FOR_EARLIER,
@@ -79,10 +80,9 @@ WHILE_STOPPED = "An answer without an id, at a breakpoint, after an edit or at a
 AFTER_FAILURE = "An answer without an id, after a failure or a crash"
 UNPLACED = "Any answer that no rule above has decided"
 CANCEL = "`cancel` with `ids`"
-DURING_THE_RUN = "Found out after the run has started"
 
 # fmt: off
-TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
+TABLE: dict[str, tuple[Rule, ...]] = {
     PROTECTED: (
         Rule("A question is listed, and `update_state` names a checkpoint that does not exist",
              lambda c: c.bypassed_ids and c.request.kind == "edit",
@@ -149,7 +149,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
         Rule("With `strict=False`: some of the answers are for open questions, and no other is for "
              "a task that would continue. The Command has no `update` or `goto`",
              lambda c: not c.options.strict and c.has("open") and c.stale_ids
-             and not (c.has("in use", "another's") or c.request.has_update_or_goto),
+             and not (c.has("in use", "answered by someone else") or c.request.has_update_or_goto),
              Allow("Those are delivered, and the others are logged", _for_open_questions)),
         Rule("A question was cancelled",
              lambda c: c.has("cancelled"),
@@ -161,7 +161,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              refuse.IN_USE),
         Rule("A correctable question has a different answer from another `answered_by`, whom "
              "`takes_over_from` does not name",
-             lambda c: c.has("another's"),
+             lambda c: c.has("answered by someone else"),
              refuse.ANOTHERS_ANSWER),
         Rule("A question is open or correctable, and every other answer is too or is a repeat",
              lambda c: c.has("open") and not c.stale_ids,
@@ -179,7 +179,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              lambda c: c.has_work_left_from("conflict"),
              refuse.IN_USE),
         Rule("Only accepted answers are sent again, after a failure or crash, or in a replay",
-             lambda c: c.has_work_left_from("repeat", "passed") and not c.stale_ids,
+             lambda c: c.has_work_left_from("repeat", "answer not stored") and not c.stale_ids,
              CONTINUE),
     ),
     WHILE_ASKING: (
@@ -237,7 +237,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              lambda c: len(c.candidates) > 1,
              refuse.SEVERAL_OPEN),
         Rule("The correctable question has a different answer from another `answered_by`",
-             lambda c: c.candidate.state == "another's",
+             lambda c: c.candidate.state == "answered by someone else",
              refuse.ANOTHERS_ANSWER),
         Rule("No question is correctable, and stored work depends on a different answer",
              lambda c: not c.thread.correctable and c.thread.contradicts_last(c.answer),
@@ -264,7 +264,7 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              lambda c: c.has("dropped") and c.open_before_edit,
              refuse.RESTARTED),
         Rule("The question was dropped, or was first asked while the answer waited for the lock",
-             lambda c: c.has("dropped") or (c.has("passed") and not c.has("unknown")),
+             lambda c: c.has("dropped") or (c.has("answer not stored") and not c.has("unknown")),
              refuse.CHANGED),
         Rule("The answer has no id, and no question is open",
              lambda c: c.has("unknown") and c.request.kind == "without id",
@@ -297,28 +297,6 @@ TABLE: dict[str, tuple[Rule[ResumeContext], ...]] = {
              RUN),
     ),
 }
-
-RUN_TABLE: tuple[Rule[RunFindings], ...] = (
-    Rule("In a subgraph, a deploy renamed or removed the node that an answer is for",
-         lambda found: found.answered_node_is_gone,
-         refuse.NODE_REMOVED),
-    Rule("A subgraph would drop a question, because its node is gone",
-         lambda found: found.waiting_node_is_gone,
-         refuse.WOULD_DROP_QUESTION),
-    Rule("A task failed while unwrapped, and the answer could be a correction or the next answer",
-         lambda found: found.answer_is_ambiguous,
-         refuse.AMBIGUOUS_AFTER_UNWRAPPED_FAILURE),
-    Rule("A task has finished without asking for its answer. The Command has no `update`, and the"
-         " question's key is not None",
-         lambda found: found.answer_was_never_consumed,
-         refuse.NEVER_CONSUMED),
-    Rule("A RemoteGraph has asked again, and its task has not taken the answer",
-         lambda found: found.remote_graph_asks_again,
-         refuse.NOT_DELIVERED_TO_REMOTE),
-    Rule("Unless `protect_answers=False`: a node's function paused in one of a ToolNode's calls",
-         lambda found: found.calls_would_repeat,
-         refuse.CALLS_WOULD_REPEAT),
-)
 # fmt: on
 
 
@@ -329,12 +307,6 @@ def decide(context: ResumeContext) -> Allow | Refuse:
         sections = (PROTECTED, *sections)
     rules = (rule for section in sections for rule in TABLE[section])
     return next(rule.then for rule in rules if rule.applies(context))
-
-
-def refusal_for(findings: RunFindings) -> Refuse | None:
-    """Whether a run that has started must be refused after all."""
-    decisions = (rule.then for rule in RUN_TABLE if rule.applies(findings))
-    return next((decision for decision in decisions if isinstance(decision, Refuse)), None)
 
 
 def _sections_for(context: ResumeContext) -> tuple[str, ...]:
@@ -351,3 +323,78 @@ def _sections_for(context: ResumeContext) -> tuple[str, ...]:
     if thread.waited or not thread.tasks:
         return ANY_ANSWER, UNPLACED
     return ANY_ANSWER, WHILE_STOPPED if thread.stopped_on_purpose else AFTER_FAILURE
+
+
+# What follows from a decision of the rule table: records to store, or an error to raise.
+
+
+def accept(
+    context: ResumeContext,
+    allow: Allow,
+    *,
+    at: str,
+    graph: str | None = None,
+    command: str | None = None,
+) -> Accepted:
+    """Fill in the blank records that the rule has chosen. See `Answer` for the keywords."""
+    step = context.thread.step
+    sent = context.request.answers
+    blanks = allow.records(context)
+    resume_no = step.next_resume
+    answers = []
+    for id, blank in blanks.items():
+        answer = blank._replace(
+            value=sent[id].value,
+            digest=sent[id].digest,
+            by_id=id != NO_ID,
+            resume_no=resume_no,
+            at=at,
+            by=context.thread.reviewer.name,
+            graph=graph,
+            command=command,
+            # For a correction, the blank is the old record, so clear what was true only of that.
+            previous=(),
+            was_taken=False,
+            missed=False,
+        )
+        if old := step.answer_to.get(blank.id):
+            answer = answer.replacing(old, _outcome(old, is_corrected=blank is old))
+        answers.append(answer)
+    return Accepted(answers, _resent(context), with_update=context.request.has_update)
+
+
+def refusal_error(thread_id: str, refuse: Refuse, context: ResumeContext) -> ResumeError:
+    problem = refuse.problem
+    if context.request.kind == "cancel":
+        ids = list(context.thread.step.open)
+    elif refuse.reason == "several_open":
+        ids = context.ambiguous_ids
+    else:
+        ids = context.thread.listed or context.bypassed_ids
+    if context.request.kind in ("by id", "without id") and context.thread.is_finished:
+        problem += " It has finished: give it new input to run it again."
+    if context.has("open") and context.stale_ids:
+        problem += f" No answer was taken. Send them again without {', '.join(context.stale_ids)}."
+    elif context.request.answers and context.request.has_update_or_goto:
+        problem += " The Command's update or goto was not applied."
+    return error_for(thread_id, refuse.reason, problem, ids)
+
+
+def _resent(context: ResumeContext) -> dict[str | None, Any]:
+    """The caller's own objects are better than stored copies, whose classes may be lost."""
+    sent = context.request.answers
+    resent = {}
+    for record in context.thread.step.in_progress:
+        answer = sent.get(record.id or NO_ID) or sent.get(NO_ID)
+        if answer and answer.equals(record.value, record.digest):
+            resent[record.id] = answer.value
+    return resent
+
+
+def _outcome(old: Answer, *, is_corrected: bool) -> Outcome:
+    """What became of an answer whose record a new answer under the same id overwrites."""
+    if is_corrected:
+        return "replaced" if old.was_used else "unused"
+    if old.is_delivered:
+        return "used"  # it answered the task's previous question, which had the same id
+    return "replaced" if old.was_taken else "unused"

@@ -15,7 +15,7 @@ from itertools import filterfalse
 
 from langgraph.types import Interrupt
 
-from .._store.pending_writes import PendingWrites
+from .._format.pending_writes import PendingWrites
 
 
 def tasks_to_skip(

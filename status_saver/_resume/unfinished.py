@@ -18,18 +18,14 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import START
 
-from .._store.next_tasks import scheduled, shows_triggers, tasks_by_id, was_resumed_since_input
-from .._store.pending_writes import PendingWrites
+from .._format.pending_writes import PendingWrites
+from .._format.step import Step, scheduled, shows_triggers, was_resumed_since_input
 
 
 def has_unfinished_answer(saved: CheckpointTuple) -> bool | None:
     """What one checkpoint shows, walking back from the latest. None means: ask its parent."""
-    step = PendingWrites(saved.pending_writes)
-    if (
-        step.at_breakpoint
-        or (step.given_up and not step.answers)
-        or not _has_work_to_run(saved, step)
-    ):
+    step = Step(saved)
+    if step.at_breakpoint or (step.given_up and not step.answers) or not step.has_work_to_run:
         return False
     if _took_an_answer(step):
         return True
@@ -40,19 +36,6 @@ def has_unfinished_answer(saved: CheckpointTuple) -> bool | None:
         return False
     shows_resumes = source == "loop" and START in saved.checkpoint["channel_versions"]
     return False if shows_resumes and not was_resumed_since_input(saved.checkpoint) else None
-
-
-def _has_work_to_run(saved: CheckpointTuple, step: PendingWrites) -> bool:
-    """False if the step has no tasks, or if all that is left of the step waits for answers."""
-    tasks = tasks_by_id(saved, step)
-    if not tasks:
-        return step.any_failed  # the tasks of a graph that is built on `Pregel` cannot be listed
-    if not step.open:
-        return True
-    return not all(
-        step.will_not_rerun(task) or (step.waiting(task) and not step.failed(task))
-        for task in tasks
-    )
 
 
 def _took_an_answer(step: PendingWrites) -> bool:
@@ -70,14 +53,13 @@ def only_model_call_is_left(latest: CheckpointTuple, answered: Checkpoint, messa
         answered: The checkpoint at which the answer was given.
         messages: The latest value of the state key `messages`.
     """
-    step = PendingWrites(latest.pending_writes)
+    step = Step(latest)
     versions = latest.checkpoint["channel_versions"]
     has_new_messages = versions.get("messages") != answered["channel_versions"].get("messages")
     if step.answers or not (has_new_messages and _ends_with_all_results(messages)):
         return False
     ran_last = _ran_last(answered)
-    pending = (task.name for task in scheduled(latest.checkpoint, step.command_writes))
-    return all(calls_the_model(name) or name in ran_last for name in pending)
+    return all(calls_the_model(name) or name in ran_last for name in step.next_nodes)
 
 
 def may_follow_a_review(saved: CheckpointTuple) -> bool:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import CheckpointTuple
 
+from .._format.marks import CANCELLED
+from .._format.step import Step, schedules_tasks
 from .._names import DELTA_COUNTERS, EDIT_SOURCES
-from .._store.marks import CANCELLED
-from .._store.next_tasks import scheduled, schedules_tasks
-from .._store.pending_writes import PendingWrites
 
 
 class Link(NamedTuple):
@@ -72,8 +71,8 @@ class WholeCheckpoints:
 
     def __init__(self, latest: CheckpointTuple) -> None:
         checkpoint = latest.checkpoint
-        step = PendingWrites(latest.pending_writes)
-        has_work = bool(scheduled(checkpoint, step.command_writes))
+        step = Step(latest)
+        has_work = bool(step.next_nodes)
         self._without_value = {
             key for key in checkpoint["channel_versions"] if not schedules_tasks(key)
         }

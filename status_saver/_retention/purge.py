@@ -5,46 +5,37 @@ from __future__ import annotations
 from collections.abc import Collection
 from datetime import datetime
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.marks import time_in
+from .._format.status import Position, parse_time, thread_status
+from .._format.step import shows_triggers
 from .._index import retain
-from .._local_writes import note_write
 from .._locks.base import DRY_RUN, PURGE
-from .._locks.choose import Locks
-from .._locks.waiting import with_free_locks
+from .._locks.lease import with_free_locks
 from .._names import CONF
 from .._query.audit import list_answers
-from .._reads.in_bulk import read_in_bulk
-from .._reads.through_saver import head_config
 from .._sql import deletions
-from .._sql.database import Database
 from .._sql.index_tables import Index
 from .._sql.saver_tables import first_checkpoint_ids
-from .._store.checkpoint_ids import time_in
-from .._store.cursor import Position
-from .._store.next_tasks import shows_triggers
-from .._store.thread_status import parse_time, thread_status
-from .batches import OldThreads
+from .._store.reads import head_config, read_in_bulk
+from .._store.store import Store, note_write
+from .batches import OldThreads, Tally
 from .removers import delete_rows
-from .tally import Tally
 
 
 class Purge:
-    def __init__(
-        self, inner: io.Saver, locks: Locks | None, old: OldThreads, tally: Tally, keep_events: bool
-    ) -> None:
+    def __init__(self, store: Store, old: OldThreads, tally: Tally, keep_events: bool) -> None:
         if not isinstance(keep_events, bool):
             raise TypeError("keep_events must be True or False.")
-        self._inner = inner
-        self._locks = locks
+        self._store = store
         self._old = old
         self._tally = tally
         self._keeps_events = keep_events
-        database = Database.of(inner)
-        self._database = database if database and database.keeps_history else None
+        self._database = store.tables
         self._index: Index | None = None
         self.left_for_answers = 0
 
-    def run(self) -> io.Op[int]:
+    def run(self) -> ops.Op[int]:
         yield from self.delete_what_may_go()
         if self.left_for_answers:
             raise RuntimeError(
@@ -55,17 +46,17 @@ class Purge:
             )
         return self._tally.threads
 
-    def delete_what_may_go(self) -> io.Op[None]:
-        self._index = yield from retain.index_to_change(self._inner, is_needed=self._keeps_events)
+    def delete_what_may_go(self) -> ops.Op[None]:
+        self._index = yield from retain.index_to_change(self._store, is_needed=self._keeps_events)
         yield from self._old.for_each_batch(self._purge_batch)
         if self._index and not self._tally.is_dry_run:
             yield from retain.read_new_rows(self._index)
 
-    def _purge_batch(self, batch: list[Position]) -> io.Op[None]:
+    def _purge_batch(self, batch: list[Position]) -> ops.Op[None]:
         if self._index and not self._tally.is_dry_run:
             yield from retain.read_new_rows(self._index)
 
-        def with_locked(locked: Collection[str]) -> io.Op[None]:
+        def with_locked(locked: Collection[str]) -> ops.Op[None]:
             finished = yield from self._finished([p for p in batch if p.thread_id in locked])
             if self._keeps_events:
                 finished = yield from self._whose_answers_are_in_feed(finished)
@@ -74,17 +65,17 @@ class Purge:
 
         need = DRY_RUN if self._tally.is_dry_run else PURGE
         ids = [each.thread_id for each in batch]
-        busy = yield from with_free_locks(self._locks, ids, need, with_locked)
+        busy = yield from with_free_locks(self._store, ids, need, with_locked)
         self._tally.busy += busy
 
-    def _finished(self, batch: list[Position]) -> io.Op[list[Position]]:
-        loaded = yield from read_in_bulk(self._inner, [each.thread_id for each in batch])
+    def _finished(self, batch: list[Position]) -> ops.Op[list[Position]]:
+        loaded = yield from read_in_bulk(self._store, [each.thread_id for each in batch])
         heads = {saved.config[CONF]["thread_id"]: saved for saved in loaded}
         finished = []
         for listed in batch:
             id = listed.thread_id
             try:
-                saved = heads.get(id) or (yield from io.get(self._inner, head_config(id)))
+                saved = heads.get(id) or (yield from self._store.get(head_config(id)))
                 # A graph that is built on `Pregel` itself looks done even with work left.
                 is_known = saved and shows_triggers(saved.checkpoint)
                 if saved and is_known and self._old.still_matches(listed, saved):
@@ -93,7 +84,7 @@ class Purge:
                 self._tally.skip_unreadable(id, error)
         return finished
 
-    def _whose_answers_are_in_feed(self, batch: list[Position]) -> io.Op[list[Position]]:
+    def _whose_answers_are_in_feed(self, batch: list[Position]) -> ops.Op[list[Position]]:
         ids = [each.thread_id for each in batch]
         feed_began = parse_time(self._index.created_at) if self._index else None
         to_check, left = set(ids), set[str]()
@@ -113,14 +104,14 @@ class Purge:
                 left.add(id)
         return [each for each in batch if each.thread_id not in left]
 
-    def _has_answer_from_before(self, thread_id: str, time: datetime | None) -> io.Op[bool]:
-        records = yield from list_answers(self._inner, head_config(thread_id))
+    def _has_answer_from_before(self, thread_id: str, time: datetime | None) -> ops.Op[bool]:
+        records = yield from list_answers(self._store, head_config(thread_id))
         times = (record.at for record in records if record.outcome != "unused")
         return any(time is None or at is None or at < time for at in times)
 
-    def _delete(self, batch: list[Position]) -> io.Op[bool]:
+    def _delete(self, batch: list[Position]) -> ops.Op[bool]:
         """False if an edit, which need not wait for the lock, has just moved a thread on."""
-        inner = self._inner
+        store = self._store
         ids = [each.thread_id for each in batch]
         if self._database:
             newest = max(each.checkpoint_id for each in batch)
@@ -131,6 +122,6 @@ class Purge:
                 return False
         for id in ids:
             if not self._database:
-                yield from io.write(inner.delete_thread, inner.adelete_thread, id)
+                yield from ops.write(store.saver.delete_thread, store.saver.adelete_thread, id)
             note_write(id)
         return True

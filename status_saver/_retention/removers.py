@@ -10,14 +10,15 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
-from .. import _io as io
+from .. import _ops as ops
 from .._names import CONF, INTERRUPT, RESUME
-from .._reads.through_saver import scan_thread
 from .._sql import deletions
 from .._sql.database import Database, Writes
 from .._sql.saver_tables import links_of_thread
+from .._store.reads import scan_thread
+from .._store.store import Store
+from .batches import Tally
 from .plan import Link
-from .tally import Tally
 
 Outline = dict[str, dict[str, Link]]
 """A thread's checkpoints, by namespace and id."""
@@ -29,28 +30,30 @@ class Remover(Protocol):
     is_selective: bool
     """It deletes exactly what it is told to, and leaves the other checkpoints unchanged."""
 
-    def outline(self, config: RunnableConfig) -> io.Op[Outline]: ...
+    def outline(self, config: RunnableConfig) -> ops.Op[Outline]: ...
 
-    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> io.Op[None]:
+    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> ops.Op[None]:
         """With their writes, and the blobs that no other checkpoint uses."""
 
 
-def prunes_itself(inner: io.Saver) -> bool:
+def prunes_itself(store: Store) -> bool:
     """Whether we can prune this saver's store without any `prune` of the saver's own."""
-    database = Database.of(inner)
-    return database.keeps_history if database else isinstance(inner, InMemorySaver)
+    database = store.database
+    return database.keeps_history if database else isinstance(store.saver, InMemorySaver)
 
 
-def remover_for(inner: io.Saver, options: Mapping[str, Any]) -> Remover:
+def remover_for(store: Store, options: Mapping[str, Any]) -> Remover:
     """`options` are for the saver's own `prune`, such as Redis's `keep_last`."""
-    if prunes_itself(inner):
+    if prunes_itself(store):
         if options:
             raise TypeError(f"prune has no argument {next(iter(options))!r}.")
-        database = Database.of(inner)
-        return _SqlRemover(database) if database else _MemoryRemover(inner)
-    if not (hasattr(inner, "prune") or hasattr(inner, "aprune")):  # in early base classes
-        raise NotImplementedError(f"{type(inner).__name__} cannot be pruned.")
-    return _SaversOwnPrune(inner, options)
+        database = store.database
+        return _SqlRemover(database) if database else _MemoryRemover(store.saver)
+    if not (
+        hasattr(store.saver, "prune") or hasattr(store.saver, "aprune")
+    ):  # in early base classes
+        raise NotImplementedError(f"{type(store.saver).__name__} cannot be pruned.")
+    return _SaversOwnPrune(store, options)
 
 
 class _SqlRemover:
@@ -59,7 +62,7 @@ class _SqlRemover:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def outline(self, config: RunnableConfig) -> io.Op[Outline]:
+    def outline(self, config: RunnableConfig) -> ops.Op[Outline]:
         outline: Outline = defaultdict(dict)
         for ns, id, *link in (
             yield from links_of_thread(self._database, config[CONF]["thread_id"])
@@ -67,14 +70,14 @@ class _SqlRemover:
             outline[ns][id] = Link(*link)
         return outline
 
-    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> io.Op[None]:
+    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> ops.Op[None]:
         rows = deletions.of_checkpoints(self._database.dialect, thread_id, doomed)
         yield from delete_rows(self._database, rows, tally)
 
 
 def delete_rows(
     database: Database, rows: list[deletions.Rows], tally: Tally, also: Writes = ()
-) -> io.Op[bool]:
+) -> ops.Op[bool]:
     """See `deletions.delete`."""
     count, size = (yield from deletions.measure(database, rows)) if tally.measures else (0, 0)
     if not (tally.is_dry_run or (yield from deletions.delete(database, rows, also))):
@@ -90,7 +93,7 @@ class _MemoryRemover:
     def __init__(self, saver: Any) -> None:
         self._saver = saver
 
-    def outline(self, config: RunnableConfig) -> io.Op[Outline]:
+    def outline(self, config: RunnableConfig) -> ops.Op[Outline]:
         saver = self._saver
         thread_id = config[CONF]["thread_id"]
         outline: Outline = defaultdict(dict)
@@ -102,7 +105,7 @@ class _MemoryRemover:
         yield from ()
         return outline
 
-    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> io.Op[None]:
+    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> ops.Op[None]:
         saver = self._saver
         for ns, ids in doomed.items():
             checkpoints = saver.storage[thread_id][ns]
@@ -126,11 +129,12 @@ class _MemoryRemover:
 class _SaversOwnPrune:
     is_selective = False
 
-    def __init__(self, saver: Any, options: Mapping[str, Any]) -> None:
-        self._saver = saver
+    def __init__(self, store: Store, options: Mapping[str, Any]) -> None:
+        self._store = store
+        self._saver: Any = store.saver
         self._options = {"strategy": "keep_latest", **options}
 
-    def outline(self, config: RunnableConfig) -> io.Op[Outline]:
+    def outline(self, config: RunnableConfig) -> ops.Op[Outline]:
         outline: Outline = defaultdict(dict)
 
         def add(saved: CheckpointTuple) -> None:
@@ -139,11 +143,11 @@ class _SaversOwnPrune:
             link = Link(parent_id, saved.metadata, has_question)
             outline[saved.config[CONF]["checkpoint_ns"]][saved.checkpoint["id"]] = link
 
-        yield from scan_thread(self._saver, config, add)
+        yield from scan_thread(self._store, config, add)
         return outline
 
-    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> io.Op[None]:
-        return io.call(
+    def remove(self, thread_id: str, doomed: Doomed, tally: Tally) -> ops.Op[None]:
+        return ops.call(
             lambda: self._saver.prune([thread_id], **self._options),
             lambda: self._saver.aprune([thread_id], **self._options),
         )

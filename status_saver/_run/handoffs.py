@@ -16,8 +16,8 @@ from typing import Any
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command
 
+from .._format.marks import dump_handoff
 from .._langgraph.tasks import RunningTask
-from .._store.marks import dump_handoff
 
 
 class Handoffs:

@@ -1,6 +1,6 @@
 """Keeps a retry policy from losing the questions and answers of `@task`s and subgraphs.
 
-LangGraph gives the `@task`s and subgraphs of each attempt new ids (see `_langgraph/attempts.py`),
+LangGraph gives the `@task`s and subgraphs of each attempt new ids (see `_langgraph/tasks.py`),
 so they all start afresh. That suits a node that rejects a model's output and wants another try.
 It is wrong once a question is involved. There are two cases:
 
@@ -15,14 +15,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .. import _io as io
-from .._langgraph.attempts import CallCounters
+from .. import _ops as ops
+from .._format.pending_writes import PendingWrites
+from .._format.records import Attempt, RecordWrite, record_write
 from .._langgraph.hooks import Hooks
 from .._langgraph.loop import Loop
-from .._langgraph.tasks import RunningTask
-from .._resume.tracked_answer import TaskAncestry
-from .._store.pending_writes import PendingWrites
-from .._store.records import Attempt, RecordWrite, record_write
+from .._langgraph.tasks import CallCounters, RunningTask
+from .._resume.task_answers import TaskAncestry
 
 
 class Retries:
@@ -69,7 +68,7 @@ class Retries:
 
     def _before_retry(
         self, task_id: str, counters: CallCounters, stored: PendingWrites
-    ) -> io.Op[None]:
+    ) -> ops.Op[None]:
         # A `@task` of the failed attempt may be about to ask, or be in the middle of a payment.
         yield from self._hooks.wait_for_calls_of(task_id)
         if self._involves_a_question(task_id, stored):

@@ -5,7 +5,7 @@ happens when a caller sends `Command(resume={id: "yes"})` to a thread that waits
 
 1. LangGraph reads the checkpoint. `start.py` takes the thread's lock first, and then reads.
 2. LangGraph is about to apply the Command. `Run.start` removes the answer from the Command, lets
-   LangGraph apply the rest, and asks the rule table (`admission.py`). The table accepts the answer.
+   LangGraph apply the rest, and asks the rule table (`start.py`). The table accepts the answer.
 3. The step's tasks are about to start. `Delivery` finds that the answer belongs to `pay`, and
    its record is stored. From here on, a crash cannot lose the answer.
 4. `pay` calls `interrupt()`, which returns "yes".
@@ -19,33 +19,42 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
+from langgraph.types import Interrupt
+
+from .. import _ops as ops
 from .._errors import NotAllowedError, ResumeError, StaleResumeError, error_for
+from .._format.digest import Reload, same
+from .._format.marks import GRAPH, RESUMED_AT, configurable_mark, id_after, user_metadata
+from .._format.pending_writes import PendingWrites, id_of
+from .._format.records import (
+    Answer,
+    AskedTimes,
+    Breakpoint,
+    Marker,
+    Record,
+    RecordWrite,
+    record_write,
+)
+from .._format.status import parse_time
 from .._langgraph.hooks import GraphEnd
 from .._langgraph.loop import Loop
 from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
 from .._options import Options
+from .._resume import messages as refuse
 from .._resume import reviews
 from .._resume.authorize import PARENT_IS_UNWRAPPED, answers_in, check_allowed
-from .._resume.context import RunFindings
 from .._resume.delivery import ChangedQuestion, Delivery
+from .._resume.facts import lost_a_node
 from .._resume.history import History
 from .._resume.matching import QuestionMatcher
-from .._resume.messages import keeps_changing
 from .._resume.request import Request, Reviewer
-from .._resume.rules import refusal_for
-from .._resume.thread_facts import lost_a_node
-from .._resume.tracked_answer import TrackedAnswer
-from .._store.checkpoint_ids import id_after
-from .._store.digest import Reload
-from .._store.marks import GRAPH, RESUMED_AT
-from .._store.metadata import configurable_mark, user_metadata
-from .._store.pending_writes import PendingWrites
-from .._store.records import Answer, Breakpoint, Marker, Record, RecordWrite, record_write
-from .admission import Admission, Admitted
-from .start import FirstRead
+from .._resume.task_answers import TrackedAnswer
+from .start import Admission, Admitted, FirstRead
 from .write_queue import WriteQueue
 
 logger = logging.getLogger("status_saver")
@@ -118,12 +127,9 @@ class Run:
         if not (at_stake and lost_a_node(loop.checkpoint, step, loop.nodes)):
             return
         tasks = loop.next_tasks()
-        is_gone = any(step.has_unknown_caller(id, tasks) for id in at_stake)
-        findings = RunFindings(
-            answered_node_is_gone=is_gone and bool(answered), waiting_node_is_gone=is_gone
-        )
-        if error := self.error_for(findings):
-            self._raise_or_log(error)
+        if any(step.has_unknown_caller(id, tasks) for id in at_stake):
+            refusal = refuse.NODE_REMOVED if answered else refuse.WOULD_DROP_QUESTION
+            self._raise_or_log(self.error(refusal))
             loop.pause([question.interrupt for question in step.open.values()])
 
     def authorize_in_subgraph(self, loop: Loop, step: PendingWrites, own: Options) -> None:
@@ -148,21 +154,15 @@ class Run:
 
     # Refusals during the run
 
-    def error_for(
-        self, findings: RunFindings, ids: Iterable[str] | None = None
-    ) -> ResumeError | None:
-        refuse = refusal_for(findings)
-        if refuse is None:
-            return None
-        open_ids = self.first.history.step.open if ids is None else ids
-        return error_for(self.thread_id, refuse.reason, refuse.problem, open_ids)
+    def error(self, refusal: refuse.Refuse, open_ids: Iterable[str] | None = None) -> ResumeError:
+        ids = self.first.history.step.open if open_ids is None else open_ids
+        return error_for(self.thread_id, *refusal, ids)
 
     def report_lost_answer(self) -> None:
         """Raises. With `strict=False` it logs instead, once."""
         unanswered = [id for id in self.first.history.step.open if not self.delivery.has(id)]
-        error = self.error_for(RunFindings(answer_was_never_consumed=True), unanswered)
-        if error and not self._has_logged_never_consumed:
-            self._raise_or_log(error)
+        if not self._has_logged_never_consumed:
+            self._raise_or_log(self.error(refuse.NEVER_CONSUMED, unanswered))
             self._has_logged_never_consumed = True
 
     # What the graphs of the run tell each other
@@ -267,10 +267,8 @@ class Run:
             return
         if lost_answer:
             self.report_lost_answer()
-        if error := self.error_for(
-            RunFindings(remote_graph_asks_again=self.remote_graph_asks_again), ()
-        ):
-            self._raise_or_log(error)
+        if self.remote_graph_asks_again:
+            self._raise_or_log(self.error(refuse.NOT_DELIVERED_TO_REMOTE, ()))
         for change in delivery.changed:
             self._report_change(change)
 
@@ -291,9 +289,8 @@ class Run:
         shown, asked, times = change
         what_differs = self.matcher.what_differs(shown, asked.value)
         if times >= (2 if self.matcher.looks_like_noise(shown, asked.value) else 3):
-            reason, problem = keeps_changing(what_differs)
             self._shows_nothing()
-            self._raise_or_log(error_for(self.thread_id, reason, problem, [asked.id]))
+            self._raise_or_log(self.error(refuse.keeps_changing(what_differs), [asked.id]))
         else:
             logger.warning(
                 "Thread %r: question %s has changed since it was shown (%s), and is asked anew.",
@@ -306,3 +303,79 @@ class Run:
         if self.options.strict or not isinstance(error, StaleResumeError):
             raise error
         logger.warning("Dropped an answer, and ran nothing. %s", error)
+
+
+# Records when a top-level step asked its questions, if its checkpoint's time would be wrong.
+#
+# Suppose that a node asks "Who?" on Monday, gets its answer on Friday, and then asks "How much?".
+# Both questions belong to Monday's checkpoint, so a deadline of two days would end the second
+# question at once. The run therefore stores the time of each such late question. All the times go
+# into one record, which is written when the step's last task has ended.
+
+_CLOSE_ENOUGH = timedelta(seconds=1)
+
+
+class AskedTimesRecorder:
+    """For the one step of a run in which questions are asked, as the run ends with that step."""
+
+    def __init__(self, loop: Loop, matcher: QuestionMatcher, queue: WriteQueue) -> None:
+        self._loop = loop
+        self._matcher = matcher
+        self._queue = queue
+        self._mutex = threading.Lock()
+        self._paused: set[str] = set()
+        self._times: dict[str, str] = {}
+        self._still_running: set[str] = set()
+        self._checkpoint_id = ""
+        self.has_unsaved = False
+
+    def task_paused(
+        self,
+        task: str,
+        questions: Collection[Interrupt],
+        stored: PendingWrites | None,
+        skipped: Collection[str],
+    ) -> None:
+        """`stored` is what earlier runs wrote for the step, or None if this run began the step."""
+        now = ops.now()
+        with self._mutex:
+            self._paused.add(task)
+            late = [id_of(q) for q in questions if self._is_late(q, stored, now)]
+            if not late:
+                return
+            if self._checkpoint_id != self._loop.checkpoint["id"]:
+                self._checkpoint_id = self._loop.checkpoint["id"]
+                self._times = _times_to_keep(stored) if stored else {}
+                self._still_running = self._loop.node_tasks_without_output - {*skipped}
+                self._still_running -= self._paused
+            self._times |= dict.fromkeys(late, now)
+            self.has_unsaved = True
+
+    def task_ended(self, task: str) -> None:
+        """Store before a stream's reader gets the last question, and with it the thread's lock."""
+        with self._mutex:
+            self._still_running.discard(task)
+            is_last = not self._still_running
+        if is_last:
+            self.store()
+
+    def store(self) -> None:
+        if self.has_unsaved and self._checkpoint_id == self._loop.checkpoint["id"]:
+            self._queue.add([record_write(self._loop.write_config, AskedTimes(dict(self._times)))])
+        self.has_unsaved = False
+
+    def _is_late(self, question: Interrupt, stored: PendingWrites | None, now: str) -> bool:
+        if stored is None:
+            delay = parse_time(now) - parse_time(self._loop.checkpoint["ts"])
+            # Under durability="exit", the checkpoint gets the time at which the run ends.
+            return self._loop.stores_every_step and delay > _CLOSE_ENOUGH
+        id = id_of(question)  # a question that is compared gets a new id when it changes
+        before = stored.open.get(id) or stored.correctable.get(id)
+        if before is None:
+            return True
+        is_compared = self._matcher.is_approval(question.value)
+        return not (is_compared or same(before.interrupt.value, question.value))
+
+
+def _times_to_keep(stored: PendingWrites) -> dict[str, str]:
+    return {id: time for id, time in stored.asked_at.items() if id in stored.questions}

@@ -17,14 +17,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from .. import _io as io
+from .. import _ops as ops
 from .._errors import TakenOverError
+from .._langgraph.hooks import Queue, RunExitHook
 from .._langgraph.loop import Loop, calling_listener
-from .._langgraph.run_end import Queue, RunExitHook
 from .._langgraph.tasks import RunningTask
 from .._locks.base import Lock
-from .._locks.lease import LockLease
-from .._locks.waiting import Advice, wait_for_lock
+from .._locks.lease import Advice, LockLease, wait_for_lock
 
 # Seconds for which a stream must be idle, before new input stops it.
 _IDLE_IF_OWN = 0.05  # the caller has started the stream, and so is not reading it
@@ -32,10 +31,9 @@ _IDLE_IF_ANOTHERS = 2.0  # the stream's reader may only be slow
 
 
 class RunLock:
-    """What a run tells its lock. This base class is for a run that has no lock."""
+    """A run's hold on its thread. This base class is for a run that has no lock."""
 
     lease: LockLease | None = None
-    releases_early = False  # the run is a stream, so the lock needs to hear about its tasks
     was_stopped = False  # by new input
 
     @property
@@ -47,22 +45,6 @@ class RunLock:
         if self.lease and self.was_stopped:
             raise TakenOverError(self.lease.thread_id, "nobody was reading this stream")
 
-    def covers(self, holder: LockLease, loop: Loop) -> bool:
-        """Whether a run on `loop`, started from one of this run's nodes, can share this lock."""
-        return False
-
-    def graph_started(self, loop: Loop, submit: Callable[..., object], queue: Queue) -> None:
-        pass
-
-    def tasks_added(self, tasks: Iterable[RunningTask]) -> None:
-        pass
-
-    def questions_streamed(self, ids: Iterable[str]) -> None:
-        pass
-
-    def task_ended(self, task: str, *, pauses: bool) -> None:
-        pass
-
 
 NO_LOCK = RunLock()
 
@@ -73,7 +55,7 @@ class HeldRunLock(RunLock):
     def __init__(self, loop: Loop, lease: LockLease, run_id: object) -> None:
         self.lease = lease
         self.run_id = run_id
-        self.releases_early = loop.streams
+        self.is_of_stream = loop.streams  # then the lock needs to hear about the run's tasks
         self._loop = loop
         self._exit_hook = RunExitHook(loop, lease)
         self._mutex = threading.Lock()
@@ -84,7 +66,10 @@ class HeldRunLock(RunLock):
         self._last_active = time.monotonic()
 
     def covers(self, holder: LockLease, loop: Loop) -> bool:
-        # A node that invokes its own graph on its own thread is a second resume, and must wait.
+        """Whether a run on `loop`, started from one of this run's nodes, can share this lock.
+
+        A node that invokes its own graph on its own thread is a second resume, and must wait.
+        """
         return holder is self.lease and not self._loop.runs_same_graph(loop)
 
     def graph_started(self, loop: Loop, submit: Callable[..., object], queue: Queue) -> None:
@@ -100,7 +85,7 @@ class HeldRunLock(RunLock):
         self._last_active = time.monotonic()
         self.lease.stream = self
 
-    def _task_begins(self, task: str) -> io.Op[None]:
+    def _task_begins(self, task: str) -> ops.Op[None]:
         """LangGraph hands a chunk to the reader between preparing a task and running it."""
         with self._mutex:
             self.check_not_stopped()
@@ -140,7 +125,7 @@ class HeldRunLock(RunLock):
             self.lease.stream = None  # the lock is about to be released in any case
         self._loop.store_now()
         if self._loop.is_async:
-            io.detach(self._exit_hook.arelease())
+            ops.detach(self._exit_hook.arelease())
         else:
             self._exit_hook.release()
 
@@ -149,11 +134,11 @@ def wait_as_new_input(
     lease: LockLease,
     timeout: float,
     callers_last_run_id: object,
-    may_stop_a_stream: Callable[[], io.Op[bool]] | None = None,
-) -> io.Op[None]:
+    may_stop_a_stream: Callable[[], ops.Op[bool]] | None = None,
+) -> ops.Op[None]:
     """As `wait_for_lock`, but an idle stream of this process is stopped."""
 
-    def stop_idle_stream(elapsed: float) -> io.Op[Advice]:
+    def stop_idle_stream(elapsed: float) -> ops.Op[Advice]:
         holder = lease.holder()
         if stream := holder and holder.stream:
             is_own = stream.run_id is callers_last_run_id

@@ -13,16 +13,23 @@ routine write linger for a few milliseconds, and twenty quick steps cost a commi
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import contextvars
 import dataclasses
+import queue
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.records import RecordWrite
 from .._langgraph.loop import Loop
-from .._resume.tracked_answer import TrackedAnswer
-from .._sql.grouping import Call, Writer
-from .._store.records import RecordWrite
-from .jobs import INTERRUPTIONS, Outcome, TaskJob, ThreadJob
+from .._locks.worker import Worker
+from .._resume.task_answers import TrackedAnswer
+from .._sql.grouping import Call
+from .._store.store import Store, Writing
 from .run_lock import RunLock
 
 AnswerWrites = Callable[[Sequence[TrackedAnswer]], Iterator[list[RecordWrite]]]
@@ -38,7 +45,7 @@ class Write:
     answers: Sequence[TrackedAnswer]
     """Their records are stored first, as they are by then."""
     outcome: Outcome
-    change: io.Op[None] | None = None
+    change: ops.Op[None] | None = None
     """Stores the current checkpoint again."""
 
 
@@ -46,9 +53,11 @@ class WriteQueue:
     """Nothing is stored before `open`, because LangGraph submits a Command that we may refuse."""
 
     def __init__(
-        self, loop: Loop, writer: Writer, lock: RunLock, answer_writes: AnswerWrites
+        self, loop: Loop, store: Store | None, lock: RunLock, answer_writes: AnswerWrites
     ) -> None:
-        self._writer = writer
+        """`store` is None if the writes pass through someone else's saver on their way."""
+        self._writing = store.writing(is_async=loop.is_async) if store else Writing()
+        self._groups = store if self._writing.groups and not loop.has_transcripts else None
         self._lock = lock
         self._answer_writes = answer_writes
         self._put_writes = loop.saver.aput_writes if loop.is_async else loop.saver.put_writes
@@ -73,7 +82,7 @@ class WriteQueue:
         call: Call | None = None,
         *,
         answers: Sequence[TrackedAnswer] = (),
-        change: io.Op[None] | None = None,
+        change: ops.Op[None] | None = None,
     ) -> Outcome:
         """`call` is made only if the answers and records before it were stored.
 
@@ -103,30 +112,30 @@ class WriteQueue:
     def start(self, *, may_linger: bool = False) -> None:
         """Store in the background."""
         if self._waiting and self._is_open:
-            self._job.start(_LINGER if may_linger and self._writer.groups else 0)
+            self._job.start(_LINGER if may_linger and self._groups else 0)
 
     def hurry(self) -> None:
         """For a caller that is about to wait anyway. A sync run stores on its own thread."""
         if self._waiting and self._is_open:
             self._job.hurry()
 
-    def flush(self) -> io.Op[None]:
+    def flush(self) -> ops.Op[None]:
         while self._waiting and self._is_open:
             yield from self._job.finish()
 
-    def store_now(self, answers: Sequence[TrackedAnswer]) -> io.Op[None]:
+    def store_now(self, answers: Sequence[TrackedAnswer]) -> ops.Op[None]:
         outcome = self.add(answers=answers)
         yield from self.flush()
         outcome.result()
 
-    def wait_for_checkpoint(self) -> io.Op[None]:
+    def wait_for_checkpoint(self) -> ops.Op[None]:
         """Raises if the newest checkpoint could not be stored."""
         outcome = self._checkpoint
         yield from self.flush()
         if outcome:
             outcome.result()
 
-    def close(self, *, raises: bool) -> io.Op[None]:
+    def close(self, *, raises: bool) -> ops.Op[None]:
         """Store the rest. With `raises`, raise the first error of any write, as LangGraph would."""
         try:
             yield from self.flush()
@@ -137,7 +146,7 @@ class WriteQueue:
 
     # Storing
 
-    def _store_all(self) -> io.Op[None]:
+    def _store_all(self) -> ops.Op[None]:
         try:
             yield from self._store_waiting()
         except INTERRUPTIONS as interruption:
@@ -148,17 +157,17 @@ class WriteQueue:
                 self._finish([interruption] * len(self._waiting))
             raise
 
-    def _store_waiting(self) -> io.Op[None]:
+    def _store_waiting(self) -> ops.Op[None]:
         while writes := self._waiting[:_MOST_AT_ONCE]:
             if self._lock.was_stopped or (yield from self._store_as_group(writes)):
                 self._finish([None] * len(writes))
                 continue
-            for wave in waves(writes, self._writer.is_concurrent, self._has_deltas):
-                self._finish((yield from io.gather(list(map(self._store_alone, wave)))))
+            for wave in waves(writes, self._writing.is_concurrent, self._has_deltas):
+                self._finish((yield from ops.gather(list(map(self._store_alone, wave)))))
 
-    def _store_as_group(self, writes: list[Write]) -> io.Op[bool]:
+    def _store_as_group(self, writes: list[Write]) -> ops.Op[bool]:
         """False if the writes must be tried one by one, so that each gets its own error."""
-        if self._error or not self._writer.groups or any(write.change for write in writes):
+        if self._error or not self._groups or any(write.change for write in writes):
             return False
         answers = list(dict.fromkeys(answer for write in writes for answer in write.answers))
         records = map(self._as_calls, self._answer_writes(answers))
@@ -166,13 +175,13 @@ class WriteQueue:
         try:
             while calls:
                 yield from self._confirm_lock()
-                yield from self._writer.store_together(calls)
+                yield from self._groups.put_together(calls)
                 calls = next(records, [])
         except Exception:
             return False
         return True
 
-    def _store_alone(self, write: Write) -> io.Op[BaseException | None]:
+    def _store_alone(self, write: Write) -> ops.Op[BaseException | None]:
         try:
             if write.change:
                 yield from write.change
@@ -188,12 +197,12 @@ class WriteQueue:
     def _as_calls(self, records: Sequence[RecordWrite]) -> list[Call]:
         return [Call(self._put_writes, record) for record in records]
 
-    def _make(self, calls: Sequence[Call]) -> io.Op[None]:
+    def _make(self, calls: Sequence[Call]) -> ops.Op[None]:
         for call in calls:
             yield from self._confirm_lock()
-            yield from io.as_is(call.function, *call.args)
+            yield from ops.as_is(call.function, *call.args)
 
-    def _confirm_lock(self) -> io.Op[None]:
+    def _confirm_lock(self) -> ops.Op[None]:
         lock = self._lock.thread_lock
         if lock.can_be_lost:
             yield from lock.confirm()
@@ -230,3 +239,106 @@ def waves(writes: Sequence[Write], is_concurrent: bool, has_deltas: bool) -> Ite
         wave.append(write)
         tasks |= {""} if write.change else own_tasks
     yield wave
+
+
+# Where a `WriteQueue` does its storing: on a thread for a sync run, in a task for an async one.
+
+Outcome = Future[None] | asyncio.Future[None]
+INTERRUPTIONS = (KeyboardInterrupt, asyncio.CancelledError)
+
+_IDLE_SECONDS = 1.0  # then a thread ends
+_timer = Worker(linger=_IDLE_SECONDS)  # shared, so that a quick run needs no thread of its own
+
+
+class ThreadJob:
+    """Does the work in the background, or on the thread of whoever waits for it."""
+
+    def __init__(self, work: Callable[[], ops.Op[None]]) -> None:
+        self._work = work
+        self._context = contextvars.copy_context()
+        self._turn = threading.Lock()
+        self._is_wanted = False
+        self._has_timer = False
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._has_thread = threading.Lock()
+
+    def new_future(self) -> Outcome:
+        return Future()
+
+    def start(self, delay: float) -> None:
+        self._is_wanted = True
+        if not delay:
+            self._wake()
+        elif not self._has_timer:
+            self._has_timer = True
+            due = time.monotonic() + delay
+            _timer.submit(lambda: self._wake_at(due))
+
+    def hurry(self) -> None:
+        with self._turn:
+            self._is_wanted = False
+            ops.run(self._work())
+
+    def finish(self) -> ops.Op[None]:
+        return ops.as_is(self.hurry)
+
+    def close(self) -> None:
+        self._wakeups.put(False)
+
+    def _wake_at(self, due: float) -> None:
+        time.sleep(max(due - time.monotonic(), 0))
+        self._has_timer = False
+        if self._is_wanted:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._wakeups.put(True)
+        if self._has_thread.acquire(blocking=False):
+            run = self._context.copy().run
+            threading.Thread(target=run, args=[self._serve], name="status_saver writes").start()
+
+    def _serve(self) -> None:
+        """After giving up `_has_thread`, look once more: a wakeup may have come just before."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                while self._wakeups.get(timeout=_IDLE_SECONDS):
+                    with contextlib.suppress(*INTERRUPTIONS):  # the write's outcome has it
+                        self.hurry()
+            self._has_thread.release()
+            if self._wakeups.empty() or not self._has_thread.acquire(blocking=False):
+                return
+
+
+class TaskJob:
+    """Does the work in a task that the run's cancellation does not reach."""
+
+    def __init__(self, work: Callable[[], ops.Op[None]]) -> None:
+        self._work = work
+        self._event_loop = asyncio.get_running_loop()
+        self._task: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def new_future(self) -> Outcome:
+        return self._event_loop.create_future()
+
+    def start(self, delay: float) -> None:
+        if ops.running_loop() is not self._event_loop:
+            self._event_loop.call_soon_threadsafe(self.start, delay)
+        elif not delay:
+            self.hurry()
+        elif self._timer is None:
+            self._timer = self._event_loop.call_later(delay, self.hurry)
+
+    def hurry(self) -> None:
+        self.close()
+        if self._task is None or self._task.done():
+            self._task = ops.detach(ops.arun(self._work()))
+
+    def finish(self) -> ops.Op[None]:
+        self.hurry()
+        return ops.as_is(asyncio.wait, [self._task])
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

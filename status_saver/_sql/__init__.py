@@ -1,9 +1,10 @@
 """All the SQL of the package, for SQLite and Postgres.
 
-database        sends a query through the saver's own connection, sync or async
-dialects        how the two databases, and their savers' tables, differ
+database        how the two databases differ, and how a query goes through the saver's connection
+grouping        several of a run's writes in one transaction
 saver_tables    queries on the tables of the saver
-index_schema    the statements that create and drop the index
-index_tables    queries on the tables of the index
+deletions       the rows that `prune` and `purge` delete
+index_schema    creates, drops and finds the index
+index_tables    queries on the tables of the index, whose rows are in `index_rows`
 advisory_locks  the queries of the Postgres locks
 """

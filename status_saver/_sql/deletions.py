@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from .. import _io as io
-from .database import Database, Writes
-from .dialects import POSTGRES, Dialect
+from .. import _ops as ops
+from .database import POSTGRES, Database, Dialect, Writes
 
 _VERSIONS = (
     "SELECT v.key, v.value FROM checkpoints, jsonb_each_text(checkpoint->'channel_versions') v"
@@ -65,7 +64,7 @@ def of_threads(dialect: Dialect, thread_ids: Collection[str], unless_newer_than:
     ]
 
 
-def measure(database: Database, rows: Sequence[Rows]) -> io.Op[tuple[int, int]]:
+def measure(database: Database, rows: Sequence[Rows]) -> ops.Op[tuple[int, int]]:
     """How many rows there are, and how many bytes they hold."""
     count = size = 0
     for table, where, params in rows:
@@ -77,7 +76,7 @@ def measure(database: Database, rows: Sequence[Rows]) -> io.Op[tuple[int, int]]:
     return count, size
 
 
-def delete(database: Database, rows: Sequence[Rows], also: Writes) -> io.Op[bool]:
+def delete(database: Database, rows: Sequence[Rows], also: Writes) -> ops.Op[bool]:
     """All at once, with the writes `also`. If the first of `rows` are none, nothing changes."""
     first, *others = [(f"DELETE FROM {r.table} WHERE {r.where}", tuple(r.params)) for r in rows]
     if database.dialect is not POSTGRES:

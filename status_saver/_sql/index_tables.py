@@ -6,15 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.status import Position, QuestionPosition
+from .._format.step import ThreadState
 from .._names import ERROR
-from .._store.cursor import Position
-from .._store.listed import QuestionPosition
-from .._store.thread_status import ThreadState
 from . import index_schema as schema
-from .database import Database, Row, Writes
-from .dialects import POSTGRES, Statement, Values
-from .index_location import Location
+from .database import POSTGRES, Database, Row, Statement, Values, Writes
 from .index_rows import (
     CHECKPOINT,
     OUTPUT,
@@ -25,6 +22,7 @@ from .index_rows import (
     NewRows,
     Progress,
 )
+from .index_schema import Location
 from .saver_tables import ALL_HEADS, MAY_BE_UNFINISHED, Page
 
 _QUESTION_COLUMNS = ("thread_id", "question_id", "checkpoint_id", "asked_at")
@@ -45,7 +43,7 @@ class Index:
     """Whether the change log had any row when the index was opened."""
 
     @classmethod
-    def open(cls, database: Database, location: Location) -> io.Op[Index | None]:
+    def open(cls, database: Database, location: Location) -> ops.Op[Index | None]:
         """None if the tables are empty, as after `pg_dump --schema-only`."""
         meta = location.schema + schema.META
         for (version,) in (yield from database.rows(f"SELECT version FROM {meta}")):
@@ -66,7 +64,7 @@ class Index:
 
     # Listings. The index is out of date for the threads in its change log, so those are left out.
 
-    def changed_thread_ids(self) -> io.Op[list[str]]:
+    def changed_thread_ids(self) -> ops.Op[list[str]]:
         """Read these before any other table: a catch-up in between then only makes it fresher."""
         sql = f"SELECT DISTINCT thread_id FROM {self._table(schema.CHANGES)}"
         return [thread_id for (thread_id,) in (yield from self.database.rows(sql))]
@@ -77,7 +75,7 @@ class Index:
         filter: Mapping[str, Any],
         page: Page,
         leaving_out: Collection[str],
-    ) -> io.Op[list[Position]]:
+    ) -> ops.Op[list[Position]]:
         source, params = self._matching_threads(states, filter, leaving_out)
         end, page_params = page.as_sql(self.database.dialect, ("checkpoint_id", "thread_id"))
         sql = f"SELECT checkpoint_id, thread_id FROM {source} {end}"
@@ -89,7 +87,7 @@ class Index:
         states: Collection[ThreadState],
         filter: Mapping[str, Any],
         leaving_out: Collection[str],
-    ) -> io.Op[int]:
+    ) -> ops.Op[int]:
         source, params = self._matching_threads(states, filter, leaving_out)
         ((count,),) = yield from self.database.rows((f"SELECT count(*) FROM {source}", params))
         return int(count)
@@ -100,7 +98,7 @@ class Index:
         filter: Mapping[str, Any],
         page: Page,
         leaving_out: Collection[str],
-    ) -> io.Op[list[tuple[QuestionPosition, str]]]:
+    ) -> ops.Op[list[tuple[QuestionPosition, str]]]:
         """Each question's position, with the id of its thread's latest checkpoint."""
         where, params = self._conditions(filter, leaving_out)
         if asked_by:
@@ -115,7 +113,7 @@ class Index:
         rows = yield from self.database.rows((sql, [*params, *page_params]))
         return [(QuestionPosition(*position), checkpoint_id) for *position, checkpoint_id in rows]
 
-    def event_rows(self, after: int, since: str, most: int) -> io.Op[list[EventRow]]:
+    def event_rows(self, after: int, since: str, most: int) -> ops.Op[list[EventRow]]:
         form, metadata = ("form", "metadata") if self.version > 1 else ("NULL AS f", "NULL AS m")
         # A thread may have been deleted since the last catch-up.
         sql = f"""
@@ -128,7 +126,7 @@ class Index:
         """
         return list(map(EventRow._make, (yield from self.database.rows((sql, [after, since])))))
 
-    def event_at(self, number: int) -> io.Op[Row | None]:
+    def event_at(self, number: int) -> ops.Op[Row | None]:
         """The thread id, time, identity and kind of an event, unless the event has been deleted."""
         sql = f"SELECT thread_id, at, identity, kind FROM {self._table(schema.EVENTS)} "
         rows = yield from self.database.rows((f"{sql} WHERE number = {self._param}", [number]))
@@ -136,17 +134,17 @@ class Index:
 
     # Catching up
 
-    def progress(self) -> io.Op[Progress]:
+    def progress(self) -> ops.Op[Progress]:
         sql = f"SELECT generation, last_event FROM {self._table(schema.META)}"
         (row,) = yield from self.database.rows(sql)
         return Progress(*row)
 
-    def last_log_id(self) -> io.Op[int]:
+    def last_log_id(self) -> ops.Op[int]:
         sql = f"SELECT coalesce(max(id), 0) FROM {self._table(schema.CHANGES)}"
         ((last_id,),) = yield from self.database.rows(sql)
         return int(last_id)
 
-    def log_sizes(self, after: int, last: int, only: str | None, most: int) -> io.Op[list[Row]]:
+    def log_sizes(self, after: int, last: int, only: str | None, most: int) -> ops.Op[list[Row]]:
         """The id, thread id and size of log rows, in order. `only` is the id of one thread."""
         sql = f"SELECT id, thread_id, length(blob) FROM {self._table(schema.CHANGES)} "
         sql += f"WHERE id > {self._param} AND id <= {self._param} "
@@ -156,7 +154,7 @@ class Index:
             params.append(only)
         return self.database.rows((f"{sql} ORDER BY id LIMIT {most}", params))
 
-    def log_of(self, thread_ids: Collection[str], up_to: int) -> io.Op[list[LogRow]]:
+    def log_of(self, thread_ids: Collection[str], up_to: int) -> ops.Op[list[LogRow]]:
         is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
         sql = f"""
             SELECT {", ".join(LogRow._fields)} FROM {self._table(schema.CHANGES)}
@@ -164,7 +162,7 @@ class Index:
         """
         return list(map(LogRow._make, (yield from self.database.rows((sql, [*ids, up_to])))))
 
-    def stored_rows(self, thread_id: str, since: str) -> io.Op[tuple[list[int], list[LogRow]]]:
+    def stored_rows(self, thread_id: str, since: str) -> ops.Op[tuple[list[int], list[LogRow]]]:
         """The ids of a thread's log rows, and in their place the saver's rows from `since` on.
 
         One statement reads both, so that each write is either among these rows or logged later.
@@ -189,7 +187,7 @@ class Index:
         rows = list(map(LogRow._make, (yield from self.database.rows((sql, params)))))
         return [row.id for row in rows if not row.kind], [row for row in rows if row.kind]
 
-    def metadata_if_logged_before(self, row: LogRow) -> io.Op[str | None]:
+    def metadata_if_logged_before(self, row: LogRow) -> ops.Op[str | None]:
         """The metadata of a write's checkpoint, unless that is missing or is later in the log."""
         sql = f"""
             SELECT CAST(metadata AS TEXT) FROM checkpoints c WHERE thread_id = {self._param}
@@ -202,7 +200,7 @@ class Index:
         rows = yield from self.database.rows((sql, [row.thread_id, row.checkpoint_id, row.id]))
         return next((metadata for (metadata,) in rows), None)
 
-    def followed_of(self, thread_ids: Collection[str]) -> io.Op[list[tuple[str, FollowedRow]]]:
+    def followed_of(self, thread_ids: Collection[str]) -> ops.Op[list[tuple[str, FollowedRow]]]:
         is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
         columns = ", ".join(FollowedRow._fields)
         sql = f"SELECT thread_id, {columns} FROM {self._table(schema.FOLLOWED)} WHERE {is_wanted}"
@@ -210,7 +208,7 @@ class Index:
 
     def recorded(
         self, thread_ids: Collection[str], identities: Collection[str]
-    ) -> io.Op[list[Row]]:
+    ) -> ops.Op[list[Row]]:
         """The thread id and the identity of each such event."""
         if not (thread_ids and identities):
             return []
@@ -220,7 +218,7 @@ class Index:
         sql += f"WHERE {is_of_thread} AND {is_wanted}"
         return (yield from self.database.rows((sql, [*ids, *wanted])))
 
-    def commit(self, began_at: Progress, new: NewRows, *, waits: bool) -> io.Op[bool]:
+    def commit(self, began_at: Progress, new: NewRows, *, waits: bool) -> ops.Op[bool]:
         """Returns False if another reader has committed since `began_at`, or is doing so now."""
         meta = self._table(schema.META)
         guard = f"""
@@ -247,12 +245,12 @@ class Index:
 
     # Filling a new index
 
-    def filled_to(self) -> io.Op[str | None]:
+    def filled_to(self) -> ops.Op[str | None]:
         sql = f"SELECT filled_to FROM {self._table(schema.META)}"
         ((thread_id,),) = yield from self.database.rows(sql)
         return cast("str | None", thread_id)
 
-    def fill(self, thread_ids: Collection[str], start: str, end: str | None) -> io.Op[bool]:
+    def fill(self, thread_ids: Collection[str], start: str, end: str | None) -> ops.Op[bool]:
         """Put threads into the log. Returns False if another worker has got past `start`."""
         dialect = self.database.dialect
         is_in_batch, ids = dialect.is_one_of("thread_id", thread_ids)
@@ -267,7 +265,7 @@ class Index:
         guard = f"UPDATE {meta} SET filled_to = {self._param} WHERE filled_to = {self._param}"
         return self.database.transaction([(insert, [tuple(ids)])], (guard, [end, start]))
 
-    def check_again(self) -> io.Op[bool]:
+    def check_again(self) -> ops.Op[bool]:
         """Log the threads that may have changed without a trigger.
 
         No trigger sees a dropped partition, writes that are deleted without their checkpoint, or
@@ -289,7 +287,7 @@ class Index:
 
     # Deleting threads and events
 
-    def unread_among(self, thread_ids: Collection[str]) -> io.Op[list[str]]:
+    def unread_among(self, thread_ids: Collection[str]) -> ops.Op[list[str]]:
         """The threads that have rows in the log, other than writes whose checkpoint never came."""
         is_wanted, ids = self.database.dialect.is_one_of("thread_id", thread_ids)
         sql = f"""
@@ -303,7 +301,7 @@ class Index:
         tables = (schema.CHANGES, schema.FOLLOWED)
         return [self._delete(table, "thread_id", thread_ids) for table in tables]
 
-    def would_miss_deletion_of(self, thread_id: str) -> io.Op[bool]:
+    def would_miss_deletion_of(self, thread_id: str) -> ops.Op[bool]:
         """A purged thread has events, but no checkpoint whose deletion a trigger could log."""
         of_thread = f"WHERE thread_id = {self._param}"
         sql = f"""
@@ -315,7 +313,7 @@ class Index:
         """
         return bool((yield from self.database.rows((sql, [thread_id] * 3))))
 
-    def erase(self, thread_id: str) -> io.Op[bool]:
+    def erase(self, thread_id: str) -> ops.Op[bool]:
         """Delete what the index has of a thread. The log's row is for a reader in mid-batch."""
         tables = [schema.EVENTS, schema.QUESTIONS, schema.THREADS, schema.CHANGES]
         tables += [schema.FOLLOWED] if self.version > 1 else []
@@ -325,11 +323,11 @@ class Index:
             [*writes, self._insert(schema.CHANGES, columns, [(thread_id, "", 1)])]
         )
 
-    def is_unfinished(self, thread_id: str) -> io.Op[bool]:
+    def is_unfinished(self, thread_id: str) -> ops.Op[bool]:
         sql = f"SELECT 1 FROM {self._table(schema.THREADS)} WHERE thread_id = {self._param}"
         return bool((yield from self.database.rows((sql, [thread_id]))))
 
-    def events_before(self, time: str, after: int, most: int) -> io.Op[list[int]]:
+    def events_before(self, time: str, after: int, most: int) -> ops.Op[list[int]]:
         """Their numbers. Not of an unfinished step's answers, which an edit would report again."""
         sql = f"""
             SELECT number FROM {self._table(schema.EVENTS)} e
@@ -341,7 +339,7 @@ class Index:
         """
         return [number for (number,) in (yield from self.database.rows((sql, [after, time])))]
 
-    def delete_events(self, numbers: Collection[int]) -> io.Op[bool]:
+    def delete_events(self, numbers: Collection[int]) -> ops.Op[bool]:
         return self.database.transaction([self._delete(schema.EVENTS, "number", numbers)])
 
     # Parts of queries

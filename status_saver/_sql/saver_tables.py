@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.status import Position
+from .._format.step import ThreadState
 from .._names import BRANCH_PREFIX, ERROR, INTERRUPT, JOIN_PREFIX, RESUME, TASKS
-from .._store.cursor import Position
-from .._store.thread_status import ThreadState
-from .database import Database, Row
-from .dialects import POSTGRES, SQLITE, Dialect, Statement
+from .database import POSTGRES, SQLITE, Database, Dialect, Row, Statement
 
 # Each of these fails unless the database has the tables of a PostgresSaver that keeps its history.
 POSTGRES_TABLE_CHECKS = (
@@ -132,7 +131,7 @@ def threads_that_may_match(
     filter: Mapping[str, Any],
     page: Page,
     among: Collection[str] | None = None,
-) -> io.Op[list[Position]]:
+) -> ops.Op[list[Position]]:
     """`among` has thread ids. By default all threads are searched."""
     dialect = database.dialect
     heads = ALL_HEADS[dialect]
@@ -162,13 +161,13 @@ def threads_that_may_match(
     return list(map(Position._make, rows))
 
 
-def count_all_threads(database: Database) -> io.Op[int]:
+def count_all_threads(database: Database) -> ops.Op[int]:
     sql = "SELECT count(*) FROM (SELECT DISTINCT thread_id FROM checkpoints) threads"
     ((count,),) = yield from database.rows(sql)
     return int(count)
 
 
-def thread_ids_from(database: Database, first: str, most: int) -> io.Op[list[str]]:
+def thread_ids_from(database: Database, first: str, most: int) -> ops.Op[list[str]]:
     sql = f"""
         SELECT DISTINCT thread_id FROM checkpoints WHERE thread_id >= {database.dialect.param}
         ORDER BY thread_id LIMIT {most}
@@ -176,14 +175,14 @@ def thread_ids_from(database: Database, first: str, most: int) -> io.Op[list[str
     return [thread_id for (thread_id,) in (yield from database.rows((sql, [first])))]
 
 
-def thread_exists(database: Database, thread_id: str) -> io.Op[bool]:
+def thread_exists(database: Database, thread_id: str) -> ops.Op[bool]:
     sql = f"SELECT 1 FROM checkpoints WHERE thread_id = {database.dialect.param} LIMIT 1"
     return bool((yield from database.rows((sql, [thread_id]))))
 
 
 def special_writes(
     database: Database, thread_id: str, channels: Collection[str]
-) -> io.Op[list[Row]]:
+) -> ops.Op[list[Row]]:
     """The checkpoint id, task id, channel, type and bytes of a thread's top-level writes."""
     dialect = database.dialect
     indexes = ", ".join(str(WRITES_IDX_MAP[channel]) for channel in channels)
@@ -198,7 +197,7 @@ def special_writes(
     return database.rows((sql, [thread_id]))
 
 
-def links_after(database: Database, thread_id: str, checkpoint_id: str) -> io.Op[list[Row]]:
+def links_after(database: Database, thread_id: str, checkpoint_id: str) -> ops.Op[list[Row]]:
     """The id, the parent's id and the metadata of each later top-level checkpoint."""
     param = database.dialect.param
     sql = f"""
@@ -209,7 +208,7 @@ def links_after(database: Database, thread_id: str, checkpoint_id: str) -> io.Op
     return [(id, parent, database.dialect.load_metadata(stored)) for id, parent, stored in rows]
 
 
-def links_of_thread(database: Database, thread_id: str) -> io.Op[list[Row]]:
+def links_of_thread(database: Database, thread_id: str) -> ops.Op[list[Row]]:
     """Of each checkpoint: its namespace, id, parent's id, metadata, and whether it has asked."""
     dialect = database.dialect
     sql = f"""
@@ -224,7 +223,7 @@ def links_of_thread(database: Database, thread_id: str) -> io.Op[list[Row]]:
     return [(*ids, dialect.load_metadata(stored), bool(asked)) for *ids, stored, asked in rows]
 
 
-def first_checkpoint_ids(database: Database, thread_ids: Collection[str]) -> io.Op[list[Row]]:
+def first_checkpoint_ids(database: Database, thread_ids: Collection[str]) -> ops.Op[list[Row]]:
     """Each thread's id with that of its oldest checkpoint, in any namespace."""
     is_wanted, ids = database.dialect.is_one_of("thread_id", thread_ids)
     sql = f"SELECT thread_id, min(checkpoint_id) FROM checkpoints WHERE {is_wanted} GROUP BY 1"
@@ -233,7 +232,7 @@ def first_checkpoint_ids(database: Database, thread_ids: Collection[str]) -> io.
 
 def latest_checkpoints(
     database: Database, thread_ids: Sequence[str]
-) -> io.Op[list[dict[str, Any]]]:
+) -> ops.Op[list[dict[str, Any]]]:
     """On Postgres: the saver's own row for each thread's latest checkpoint."""
     join = """
         JOIN unnest(%s::text[]) AS wanted(wanted_thread)
@@ -245,7 +244,7 @@ def latest_checkpoints(
     return database.named_rows((database.saver.SELECT_SQL + join, [list(thread_ids)]))
 
 
-def without_state(saver: io.Saver) -> io.Saver:
+def without_state(saver: ops.Saver) -> ops.Saver:
     """A copy of a Postgres saver that fetches only the blobs of channels that schedule tasks."""
     if not (select := getattr(saver, "SELECT_SQL", None)):
         return saver
@@ -257,7 +256,7 @@ def without_state(saver: io.Saver) -> io.Saver:
     return clone
 
 
-def head_versions(database: Database, thread_ids: Collection[str]) -> io.Op[dict[str, Row]]:
+def head_versions(database: Database, thread_ids: Collection[str]) -> ops.Op[dict[str, Row]]:
     """For each thread: values that change whenever its latest step does."""
     dialect = database.dialect
     is_wanted, ids = dialect.is_one_of("thread_id", thread_ids)
@@ -278,7 +277,7 @@ def head_versions(database: Database, thread_ids: Collection[str]) -> io.Op[dict
     return {row[0]: row for row in (yield from database.rows((sql, ids)))}
 
 
-def sqlite_path(database: Database) -> io.Op[str]:
+def sqlite_path(database: Database) -> ops.Op[str]:
     """Empty for a database in memory."""
     sql = "SELECT file FROM pragma_database_list WHERE name = 'main'"
     ((path,),) = yield from database.rows(sql)

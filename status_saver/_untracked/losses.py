@@ -21,12 +21,11 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import START
 from langgraph.types import Command, Send
 
+from .._format.marks import LOST, Loss, fields_of, is_lost, mark_loss, split_loss
+from .._format.records import Write
+from .._format.step import StateKeys, schedules_tasks
 from .._names import TASKS
 from .._options import RestoreFactory
-from .._store.marks import LOST, Loss, fields_of, is_lost, mark_loss, split_loss
-from .._store.next_tasks import schedules_tasks
-from .._store.paused_step import StateKeys
-from .._store.records import Write
 
 _MANAGED_KEYS = ("remaining_steps", "is_last_step")  # in a state, and yet no channels
 

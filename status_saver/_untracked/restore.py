@@ -12,13 +12,13 @@ from langgraph.types import Send
 
 from .. import _names as lg
 from .._errors import MissingInputError
+from .._format import marks
+from .._format.marks import Loss
+from .._format.pending_writes import PendingWrites
+from .._format.put_writes import how_task_ended
+from .._format.records import MARK, Write
 from .._langgraph.loop import Loop
 from .._options import LostInput, Options, RestoreFactory
-from .._store import marks
-from .._store.marks import Loss
-from .._store.pending_writes import PendingWrites
-from .._store.put_writes import how_task_ended
-from .._store.records import MARK, Write
 from . import losses
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from langgraph.constants import START
 from langgraph.graph.state import CompiledStateGraph
 
-from .._langgraph import tool_node
+from .._langgraph import agents
 from .._resume.unfinished import calls_the_model
 
 Agent = CompiledStateGraph[Any, Any, Any, Any]
 
 
 def messages_key(agent: Agent) -> str:
-    return next(map(tool_node.messages_key, _tool_nodes(agent).values()), "messages")
+    return next(map(agents.messages_key, _tool_nodes(agent).values()), "messages")
 
 
 def stops_before_model(agent: Agent) -> set[str]:
@@ -44,8 +44,8 @@ def model_nodes(agent: Agent) -> set[str]:
     return found.intersection(agent.nodes).difference(tools)
 
 
-def _tool_nodes(agent: Agent) -> dict[str, tool_node.Node]:
-    found = ((name, tool_node.tool_node_in(node.bound)) for name, node in agent.nodes.items())
+def _tool_nodes(agent: Agent) -> dict[str, agents.Node]:
+    found = ((name, agents.tool_node_in(node.bound)) for name, node in agent.nodes.items())
     return {name: node for name, node in found if node}
 
 

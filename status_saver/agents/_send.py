@@ -23,23 +23,21 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Command, Interrupt
 
-from .. import _io as io
+from .. import StatusSaver
+from .. import _ops as ops
 from .._edit.cancel import cancel
 from .._errors import NotAllowedError
+from .._format.digest import same
+from .._format.marks import configurable_keys, kept_metadata, user_metadata
+from .._format.step import Step
 from .._locks.base import Need
-from .._locks.waiting import Handover
+from .._locks.lease import Handover
 from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
-from .._reads.ancestors import Ancestors
-from .._reads.through_saver import find_unfinished_answer, head_config
 from .._resume import reviews
 from .._resume.unfinished import only_model_call_is_left
 from .._run.run_lock import wait_as_new_input
-from .._run.shown import last_run_id
-from .._saver import StatusSaver
-from .._store.digest import same
-from .._store.metadata import configurable_keys, kept_metadata, user_metadata
-from .._store.next_tasks import tasks_by_id
-from .._store.pending_writes import PendingWrites
+from .._run.start import last_run_id
+from .._store.reads import Ancestors, find_unfinished_answer, head_config
 from . import _conversation as conversation
 from ._layout import Agent, messages_key, model_nodes, stops_before_model
 from ._subagents import results_by_call
@@ -72,7 +70,7 @@ def send_message(
             one of them raises, the message is not sent.
         kwargs: These go to `agent.invoke`, as `context` does.
     """
-    return io.run(_Sending(agent, config, message, rejection, finish_approved, kwargs).send())
+    return ops.run(_Sending(agent, config, message, rejection, finish_approved, kwargs).send())
 
 
 async def asend_message(
@@ -86,7 +84,7 @@ async def asend_message(
 ) -> Any:
     """`send_message`, for `await`."""
     sending = _Sending(agent, config, message, rejection, finish_approved, kwargs)
-    return await io.arun(sending.send())
+    return await ops.arun(sending.send())
 
 
 def stream_message(
@@ -105,11 +103,11 @@ def stream_message(
     sending = _Sending(agent, config, message, rejection, finish_approved, kwargs)
 
     def chunks() -> Generator[Any, None, None]:
-        input, turn_config, held = io.run(sending.prepare())
+        input, turn_config, held = ops.run(sending.prepare())
         try:
             yield from agent.stream(input, turn_config, **kwargs)
         finally:
-            io.run(held.release_unless_taken())
+            ops.run(held.release_unless_taken())
 
     return chunks()
 
@@ -127,14 +125,14 @@ def astream_message(
     sending = _Sending(agent, config, message, rejection, finish_approved, kwargs)
 
     async def chunks() -> AsyncGenerator[Any, None]:
-        input, turn_config, held = await io.arun(sending.prepare())
+        input, turn_config, held = await ops.arun(sending.prepare())
         try:
             stream: Any = agent.astream(input, turn_config, **kwargs)
             async with contextlib.aclosing(stream):
                 async for chunk in stream:
                     yield chunk
         finally:
-            await io.arun(held.release_unless_taken())
+            await ops.arun(held.release_unless_taken())
 
     return chunks()
 
@@ -181,16 +179,16 @@ class _Sending:
         self._kwargs = kwargs
         self._rejections_left = _MOST_REJECTIONS
 
-    def send(self) -> io.Op[Any]:
+    def send(self) -> ops.Op[Any]:
         input, config, held = yield from self.prepare()
         try:
             return (yield from self._invoke(input, config, self._kwargs))
         finally:
             yield from held.release_unless_taken()
 
-    def prepare(self) -> io.Op[_Turn]:
+    def prepare(self) -> ops.Op[_Turn]:
         """Make all the moves but the last."""
-        locks = self._saver._locks
+        locks = self._saver._store.locks
         for _ in range(_MOST_MOVES):
             lease = (yield from locks.lease(self._head, _NEED)) if locks else None
             held = Handover(lease)
@@ -210,16 +208,16 @@ class _Sending:
             f"send the message again."
         )
 
-    def _move(self, held: Handover) -> io.Op[_Turn | None]:
-        inner = self._saver.inner
-        saved = yield from io.get(inner, self._head)
+    def _move(self, held: Handover) -> ops.Op[_Turn | None]:
+        store = self._saver._store
+        saved = yield from store.get(self._head)
         if saved is None:
             return _Turn({self._key: [self._message]}, held.config(self._config), held)
         kept = kept_metadata(configurable_keys(saved.metadata), self._given_config)
         self._config = {**self._given_config, "configurable": {**kept, **self._head[CONF]}}
-        state = yield from io.call(self._agent.get_state, self._agent.aget_state, self._head)
+        state = yield from ops.call(self._agent.get_state, self._agent.aget_state, self._head)
         messages = state.values.get(self._key, [])
-        step = PendingWrites(saved.pending_writes)
+        step = Step(saved)
         has_approved_work = yield from self._has_approved_work(saved, step, messages)
         may_run = self._finishes_approved or not has_approved_work
 
@@ -227,14 +225,14 @@ class _Sending:
             yield from self._reject(rejections, saved, held)
         elif may_run and has_approved_work:
             yield from self._run_tools(None, saved, held)
-        elif tasks_by_id(saved, step) and (step.output or has_approved_work):
+        elif step.tasks and (step.output or has_approved_work):
             as_it_was: RunnableConfig = {
                 **self._config,
                 "metadata": self._metadata_before_message(saved),
             }
-            yield from cancel(inner, as_it_was, None, held.lock)
+            yield from cancel(store, as_it_was, None, held.lock)
         else:
-            so_far = yield from results_by_call(inner, self._head, saved)
+            so_far = yield from results_by_call(store, self._head, saved)
             repairs = conversation.repairs(
                 messages,
                 lambda call: conversation.closing_reply(
@@ -249,12 +247,10 @@ class _Sending:
             return _Turn({self._key: [*repairs, self._message]}, config, held)
         return None
 
-    def _has_approved_work(
-        self, saved: CheckpointTuple, step: PendingWrites, messages: Any
-    ) -> io.Op[bool]:
+    def _has_approved_work(self, saved: CheckpointTuple, step: Step, messages: Any) -> ops.Op[bool]:
         if step.at_breakpoint:
             return (yield from self._stopped_before_approved_calls(saved, step, messages))
-        answered = yield from find_unfinished_answer(self._saver.inner, self._head, saved)
+        answered = yield from find_unfinished_answer(self._saver._store, self._head, saved)
         if answered is None or only_model_call_is_left(saved, answered.checkpoint, messages):
             return False
         # A task that has raised on a rejection or a malformed review would only raise again.
@@ -266,31 +262,30 @@ class _Sending:
             for task in question.listed_by
         }
         at_rest = (
-            task in raised_on_no or step.finished(task) or step.waiting(task)
-            for task in tasks_by_id(saved, step)
+            task in raised_on_no or step.finished(task) or step.waiting(task) for task in step.tasks
         )
         return not (raised_on_no and all(at_rest))
 
     def _stopped_before_approved_calls(
-        self, saved: CheckpointTuple, step: PendingWrites, messages: Any
-    ) -> io.Op[bool]:
+        self, saved: CheckpointTuple, step: Step, messages: Any
+    ) -> ops.Op[bool]:
         """A breakpoint of the agent itself is a second gate, which a message must not pass."""
         gates = self._agent.interrupt_before_nodes
-        next_nodes = (task.name for task in tasks_by_id(saved, step).values())
+        next_nodes = (task.name for task in step.tasks.values())
         is_at_gate = gates == "*" or any(node in gates for node in next_nodes)
         is_at_gate |= step.breakpoint is not None and step.breakpoint.lost_answer
         if is_at_gate or not conversation.lacks_replies(messages):
             return False
-        inner = self._saver.inner
-        parent = yield from Ancestors(inner, self._head).parent_of(saved)
-        answered = parent and (yield from find_unfinished_answer(inner, self._head, parent))
+        store = self._saver._store
+        parent = yield from Ancestors(store, self._head).parent_of(saved)
+        answered = parent and (yield from find_unfinished_answer(store, self._head, parent))
         if not answered:
             return False
         # If the model has run since the answer, then the calls are newer than that answer.
         then, now = answered.checkpoint["versions_seen"], saved.checkpoint["versions_seen"]
         return any(then.get(node) == now.get(node) for node in model_nodes(self._agent))
 
-    def _rejections(self, step: PendingWrites) -> dict[str, Any]:
+    def _rejections(self, step: Step) -> dict[str, Any]:
         questions = step.open.items() if self._rejections_left else ()
         answers = {id: self._rejection_of(question.interrupt) for id, question in questions}
         return {id: answer for id, answer in answers.items() if answer is not None}
@@ -302,7 +297,7 @@ class _Sending:
 
     def _reject(
         self, rejections: dict[str, Any], saved: CheckpointTuple, held: Handover
-    ) -> io.Op[None]:
+    ) -> ops.Op[None]:
         """Whatever comes of this, the next move goes by what the store then shows."""
         self._rejections_left -= 1
         try:
@@ -315,7 +310,7 @@ class _Sending:
 
     def _run_tools(
         self, input: Command[Any] | None, saved: CheckpointTuple, held: Handover
-    ) -> io.Op[Any]:
+    ) -> ops.Op[Any]:
         breakpoints = self._kwargs.get("interrupt_before") or self._agent.interrupt_before_nodes
         stops = "*" if breakpoints == "*" else [*breakpoints, *stops_before_model(self._agent)]
         config: RunnableConfig = {
@@ -330,8 +325,8 @@ class _Sending:
         """The open questions stay those of the last request, with its requester and its team."""
         return {**self._passed_metadata, **user_metadata(saved)}
 
-    def _invoke(self, input: Any, config: RunnableConfig, kwargs: Mapping[str, Any]) -> io.Op[Any]:
-        return io.call(
+    def _invoke(self, input: Any, config: RunnableConfig, kwargs: Mapping[str, Any]) -> ops.Op[Any]:
+        return ops.call(
             lambda: self._agent.invoke(input, config, **kwargs),
             lambda: self._agent.ainvoke(input, config, **kwargs),
         )

@@ -10,26 +10,26 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
-from .. import _io as io
+from .. import _ops as ops
+from .._format.marks import cancelled_checkpoint_id
+from .._format.step import Step
 from .._names import CONF, task_ids_in
-from .._reads.through_saver import config_at, scan_thread
-from .._store.marks import cancelled_checkpoint_id
-from .._store.next_tasks import tasks_by_id
-from .._store.pending_writes import PendingWrites
+from .._store.reads import config_at, scan_thread
+from .._store.store import Store
 
 
 def results_by_call(
-    inner: io.Saver, config: RunnableConfig, latest: CheckpointTuple
-) -> io.Op[dict[str | None, list[ToolMessage]]]:
+    store: Store, config: RunnableConfig, latest: CheckpointTuple
+) -> ops.Op[dict[str | None, list[ToolMessage]]]:
     """The tool results in the subgraphs of a cancelled step, by the id of the call above them.
 
     The key is None where all calls share one task, as in a plain `ToolNode`.
     """
     cancelled_id = cancelled_checkpoint_id(latest)
-    step = (yield from io.get(inner, config_at(config, cancelled_id))) if cancelled_id else None
+    step = (yield from store.get(config_at(config, cancelled_id))) if cancelled_id else None
     if step is None:
         return {}
-    tasks = tasks_by_id(step, PendingWrites(step.pending_writes))
+    tasks = Step(step).tasks
     found: defaultdict[str | None, dict[object, ToolMessage]] = defaultdict(dict)
 
     def collect(saved: CheckpointTuple) -> None:
@@ -38,7 +38,7 @@ def results_by_call(
             for result in _results_in(saved):
                 found[_call_id(task.arg)][ns, result.tool_call_id] = result
 
-    yield from scan_thread(inner, config, collect)
+    yield from scan_thread(store, config, collect)
     return {id: list(results.values()) for id, results in found.items()}
 
 

@@ -3,13 +3,11 @@
 from langgraph.types import Command
 
 from status_saver._options import Options
-from status_saver._resume.acceptance import accept
-from status_saver._resume.context import NO_CONFLICTS, ResumeContext, Sender
+from status_saver._resume.facts import NO_CONFLICTS, ResumeContext, Sender, ThreadFacts
 from status_saver._resume.history import History
 from status_saver._resume.messages import Refuse
 from status_saver._resume.request import Request, Reviewer
-from status_saver._resume.rules import decide
-from status_saver._resume.thread_facts import ThreadFacts
+from status_saver._resume.rules import accept, decide
 
 from .rows import linked, saved, task
 

@@ -2,9 +2,9 @@
 
 from langgraph.checkpoint.base import CheckpointTuple
 
-from status_saver._store.answer_log import AnswerLog
-from status_saver._store.cursor import Position
-from status_saver._store.records import Answer, dump_record
+from status_saver._format.answers import AnswerLog
+from status_saver._format.records import Answer, dump_record
+from status_saver._format.status import Position
 
 
 def at(second):

@@ -5,12 +5,12 @@ import threading
 import pytest
 from langgraph.types import Interrupt
 
+from status_saver._format.pending_writes import PendingWrites
+from status_saver._format.records import Answer, load_record
 from status_saver._names import question_id
 from status_saver._resume.delivery import Accepted, Delivery
 from status_saver._resume.matching import QuestionMatcher
 from status_saver._resume.task_answers import Task
-from status_saver._store.pending_writes import PendingWrites
-from status_saver._store.records import Answer, load_record
 
 from .rows import A2, GIVEN, A, B, T, U, answered, asks, done, raised
 

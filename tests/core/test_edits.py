@@ -7,18 +7,18 @@ from status_saver._edit.cancel import cancelled
 from status_saver._edit.carry import carry
 from status_saver._edit.checkpoints import with_values
 from status_saver._edit.conflicts import Change, changed_values, find_conflicts, part_digests
+from status_saver._format.digest import UnserializedValue
+from status_saver._format.marks import CANCELLED
+from status_saver._format.pending_writes import PendingWrites
+from status_saver._format.step import NodeFacts, Step
 from status_saver._names import task_id
 from status_saver._options import Options
 from status_saver._resume import messages
-from status_saver._resume.context import ResumeContext
+from status_saver._resume.facts import ResumeContext
 from status_saver._resume.history import ClosedQuestion
 from status_saver._resume.request import Request
 from status_saver._resume.rules import decide
 from status_saver._resume.skipping import tasks_to_skip
-from status_saver._store.digest import UnserializedValue
-from status_saver._store.marks import CANCELLED
-from status_saver._store.paused_step import NodeFacts, PausedStep
-from status_saver._store.pending_writes import PendingWrites
 
 from .admitting import case, outcome
 from .rows import (
@@ -51,7 +51,7 @@ SENT = task_id(HEAD, 1, "w", "__pregel_push", "0")
 
 def paused(*rows, **fields):
     head = saved(*rows, **fields)
-    return PausedStep(head, PendingWrites(rows), NODES)
+    return Step(head._replace(pending_writes=rows)).in_graph(NODES)
 
 
 def edit(step, old=None, subgraphs=None, removed=(), **fields):

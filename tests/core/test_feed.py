@@ -6,12 +6,12 @@ import pytest
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Interrupt
 
+from status_saver._format.marks import CANCELLED
+from status_saver._format.records import Marker, dump_record
 from status_saver._index import log_rows
 from status_saver._index.events import as_event, load_question
 from status_saver._index.feed import ThreadFeed
 from status_saver._sql.index_rows import EventRow, LogRow
-from status_saver._store.marks import CANCELLED
-from status_saver._store.records import Marker, dump_record
 
 from .rows import A2, ASK, ERROR, GIVEN, A, B, T, U, answered, asks, done, raised
 

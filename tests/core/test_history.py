@@ -5,10 +5,10 @@ import itertools
 import pytest
 from langgraph.types import Command
 
-from status_saver._locks.waiting import pauses
+from status_saver._format.pending_writes import PendingWrites
+from status_saver._locks.lease import pauses
 from status_saver._resume.history import ClosedQuestion, closed_in
 from status_saver._resume.overlap import WaitingResume
-from status_saver._store.pending_writes import PendingWrites
 
 from .admitting import read
 from .rows import (

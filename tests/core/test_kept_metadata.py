@@ -1,4 +1,4 @@
-from status_saver._store.metadata import kept_metadata, metadata_after
+from status_saver._format.marks import kept_metadata, metadata_after
 
 STORED = {"source": "loop", "answered_by": "ann", "tenant": "acme", "team": "a", "user": 1, "x": 1}
 

@@ -1,7 +1,7 @@
 """Banks remember idempotency keys, so these values must never change."""
 
-from status_saver._store.keys import key_without_record, keyed_answers
-from status_saver._store.records import Answer
+from status_saver._format.answers import key_without_record, keyed_answers
+from status_saver._format.records import Answer
 
 ID = "ab" * 16
 FIRST = Answer(ID, ID, "ten", by_id=True, resume_no=1, task="pay")

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 from langgraph.types import Interrupt
 
+from status_saver._format.records import Marker, dump_record
+from status_saver._format.step import is_asked_in
 from status_saver._names import is_question_id
 from status_saver._resume.matching import QuestionMatcher
-from status_saver._store.paused_step import is_asked_in
-from status_saver._store.records import Marker, dump_record
 
 from .rows import A2, GIVEN, A, B, T, U, answered, asks, raised
 from .test_delivery import INNER, Run, new, task

@@ -3,14 +3,10 @@
 import pytest
 from langgraph.types import Interrupt
 
+from status_saver._format.pending_writes import PendingWrites, TaskStatus, read_task_statuses
+from status_saver._format.state_view import view
+from status_saver._format.step import Step
 from status_saver._names import handler_ids
-from status_saver._store.pending_writes import (
-    PendingWrites,
-    TaskStatus,
-    error_handlers,
-    read_task_statuses,
-)
-from status_saver._store.state_view import view
 
 from .rows import (
     ASK,
@@ -173,4 +169,6 @@ def test_a_handlers_question_is_shown_as_that_of_the_task_that_it_took_over(hand
 def test_a_handler_is_found_in_a_subgraph_too():
     (inner, _) = handler_ids(HEAD, 5, "t", T, ns="team:1")
     rows = [(T, HANDLED, "t"), asks(inner, B), asks(HANDLER, A)]
-    assert error_handlers(saved(ns="team:1", step=4), PendingWrites(rows)) == {T: inner}
+    assert Step(saved(ns="team:1", step=4)._replace(pending_writes=rows)).error_handlers == {
+        T: inner
+    }

@@ -5,11 +5,11 @@ from typing import get_args
 import pytest
 from langgraph.types import Interrupt
 
-from status_saver._store import marks, records
-from status_saver._store.marks import Loss
-from status_saver._store.pending_writes import PendingWrites
-from status_saver._store.put_writes import amend, batches
-from status_saver._store.records import (
+from status_saver._format import marks, records
+from status_saver._format.marks import Loss
+from status_saver._format.pending_writes import PendingWrites
+from status_saver._format.put_writes import amend, batches
+from status_saver._format.records import (
     Answer,
     Breakpoint,
     Marker,

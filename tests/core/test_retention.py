@@ -3,6 +3,9 @@
 import pytest
 from langgraph.types import Send
 
+from status_saver._format.archive import Archive, dump_stub
+from status_saver._format.marks import CANCELLED
+from status_saver._format.step import scheduled
 from status_saver._retention.plan import (
     Link,
     WholeCheckpoints,
@@ -10,9 +13,6 @@ from status_saver._retention.plan import (
     line_of,
     needed_as_stubs,
 )
-from status_saver._store.archive import Archive, dump_stub
-from status_saver._store.marks import CANCELLED
-from status_saver._store.next_tasks import scheduled
 
 from .rows import GIVEN, SENDS, A, T, answered, asks, done, linked, saved
 

@@ -7,14 +7,13 @@ import pytest
 from langgraph.types import Command, Interrupt, Send
 
 from status_saver._errors import Reason
+from status_saver._format.digest import digest
+from status_saver._format.pending_writes import PendingWrites
+from status_saver._format.records import Answer, Marker, dump_record
 from status_saver._names import handler_ids
 from status_saver._resume import messages
-from status_saver._resume.acceptance import refusal_error
-from status_saver._resume.context import Sender
-from status_saver._resume.rules import decide
-from status_saver._store.digest import digest
-from status_saver._store.pending_writes import PendingWrites
-from status_saver._store.records import Answer, Marker, dump_record
+from status_saver._resume.facts import Sender
+from status_saver._resume.rules import decide, refusal_error
 
 from .admitting import NOW, admitted, case, outcome
 from .rows import (

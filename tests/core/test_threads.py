@@ -5,10 +5,10 @@ from datetime import datetime, timezone
 import pytest
 from langgraph.types import Send
 
+from status_saver._format.pending_writes import TaskStatus
+from status_saver._format.status import thread_status
+from status_saver._format.step import scheduled
 from status_saver._names import handler_ids, task_id
-from status_saver._store.next_tasks import scheduled
-from status_saver._store.pending_writes import TaskStatus
-from status_saver._store.thread_status import thread_status
 
 from .rows import HANDLED, HEAD, NULL, SENDS, A, B, T, U, answered, asks, done, raised, saved
 

@@ -3,7 +3,7 @@
 import pytest
 from langgraph.types import Command, Send
 
-from status_saver._store.marks import Loss, mark_loss
+from status_saver._format.marks import Loss, mark_loss
 from status_saver._untracked.losses import Gap, Scrubber, Sources, loss_of, missing, strip
 
 from .rows import SENDS

@@ -15,7 +15,7 @@ import pytest
 from langgraph.types import Interrupt
 from pydantic import BaseModel, ConfigDict
 
-from status_saver._store.digest import UnserializedValue, digest, same
+from status_saver._format.digest import UnserializedValue, digest, same
 
 Approve = dataclasses.make_dataclass("Approve", ["by"])
 Reject = dataclasses.make_dataclass("Reject", ["by"])

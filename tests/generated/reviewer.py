@@ -9,7 +9,7 @@ import pytest
 from langgraph.types import Command
 
 from status_saver import NotAllowedError, ResumeError, StaleResumeError, ThreadWaitingError
-from status_saver import _io as io
+from status_saver import _ops as ops
 
 from ..support.graphs import UNKNOWN_ID, Boom, config
 from .building import build
@@ -200,7 +200,7 @@ class Reviewer:
         before = (self.app.status(), self.app.answers(), self.g.state().values)
         op = killed_after(saver._prune(["t"], "keep_latest", {}), self.pruning.randint(0, 60))
         with contextlib.suppress(Boom):
-            self.app.wait(io.arun(op)) if self.app.is_async else io.run(op)
+            self.app.wait(ops.arun(op)) if self.app.is_async else ops.run(op)
         after = (self.app.status(), self.app.answers(), self.g.state().values)
         assert repr(after) == repr(before)
 

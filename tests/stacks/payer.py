@@ -4,7 +4,9 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.tools import tool
 
-from tests.test_agents import Scripted  # not relative: `langgraph dev` loads this file by its path
+from tests.agents.test_agents import (
+    Scripted,
+)  # not relative: `langgraph dev` loads this file by its path
 
 ALL_OPTIONS = {"require_ids": True, "match_questions": True, "protect_pauses": True}
 YES, NO = ({"decisions": [{"type": type}]} for type in ("approve", "reject"))

@@ -14,13 +14,13 @@ CONTEXT.set_forkserver_preload(
         "langgraph.checkpoint.postgres.aio",
         "tests.generated.test_retention",
         "tests.support.payments",
-        "tests.test_claims",
-        "tests.test_crashes",
-        "tests.test_feed_crashes",
-        "tests.test_pooler",
-        "tests.test_prune",
-        "tests.test_recover",
-        "tests.test_workers",
+        "tests.production.test_claims",
+        "tests.production.test_crashes",
+        "tests.inbox.test_feed_crashes",
+        "tests.production.test_pooler",
+        "tests.production.test_prune",
+        "tests.production.test_recover",
+        "tests.production.test_workers",
     ]
 )
 

@@ -20,7 +20,7 @@ from concurrent.futures import Future
 
 import psycopg
 
-from ... import _io as io
+from ... import _ops as ops
 from ..._sql import advisory_locks as sql
 from ..base import CannotLockError, Lock, NoConnectionError, lock_key
 from ..worker import Worker, wait
@@ -180,7 +180,7 @@ class ConnectionLock(Lock):
         """Whether to repeat the last error at once, instead of holding up other runs with a try."""
         return False
 
-    def is_held(self) -> io.Op[bool | None]:
+    def is_held(self) -> ops.Op[bool | None]:
         looking = self._lock_connection.worker.submit(
             lambda: self._lock_connection.is_held_by_anyone(self)
         )
@@ -199,7 +199,7 @@ class ConnectionLock(Lock):
         raw = self.held_on
         if raw and raw.is_open and raw.is_readable:
             pinging = self._lock_connection.worker.submit(lambda: self._lock_connection.ping(raw))
-            io.run(wait(pinging, 1))
+            ops.run(wait(pinging, 1))
         if raw and (self._lost or not raw.is_open):
             raise lost_lock_error(self._thread_id)
 

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from ... import _io as io
+from ... import _ops as ops
 from ..._errors import ResumeError
 from ..._sql import advisory_locks as sql
-from ..._sql.database import Database
-from ..._sql.dialects import Statement
+from ..._sql.database import Database, Statement
 from ..base import Lock, Need, lock_key
 from ..worker import Worker
 from .lock_connection import lost_lock_error
@@ -70,13 +69,13 @@ class OwnConnectionLock(Lock):
     def release(self) -> Future[None]:
         return self._start(self._release)
 
-    def confirm(self) -> io.Op[None]:
+    def confirm(self) -> ops.Op[None]:
         if self._won:  # a node may have committed, which ends a transaction's lock
             ((is_ours,),) = yield from self._database.rows((sql.TRY_FOR_TRANSACTION, [self._key]))
             if not is_ours:
                 raise lost_lock_error(self._thread_id)
 
-    def _acquire(self) -> io.Op[bool]:
+    def _acquire(self) -> ops.Op[bool]:
         source = self._source
         retries = 1
         while (number := lock_key(source.schema, self._thread_id)) not in source.held:
@@ -110,7 +109,7 @@ class OwnConnectionLock(Lock):
         statement = sql.try_in_schema(for_transaction=self._in_transaction)
         return statement, (self._source.schema, self._key)
 
-    def _release(self) -> io.Op[None]:
+    def _release(self) -> ops.Op[None]:
         """Keeps trying, because the app may have left the connection in a failed transaction."""
         try:
             while self._key is not None and not (self._in_transaction or self._connection.closed):
@@ -121,7 +120,7 @@ class OwnConnectionLock(Lock):
                     yield from self._database.rows((sql.UNLOCK, [self._key]))
                     raise
                 except psycopg.Error:
-                    yield from io.sleep(0.02)
+                    yield from ops.sleep(0.02)
         finally:
             self._forget()
 
@@ -132,24 +131,24 @@ class OwnConnectionLock(Lock):
         if not self._source.held:
             not_for_children.discard(self._connection)
 
-    def _start(self, op: Callable[[], io.Op[io.T]]) -> Future[io.T]:
+    def _start(self, op: Callable[[], ops.Op[ops.T]]) -> Future[ops.T]:
         """Run `op` after this lock's earlier ops, where cancelling the run cannot interrupt it."""
         if self._event_loop is None:
-            return self._source.worker.submit(lambda: io.run(op()))
+            return self._source.worker.submit(lambda: ops.run(op()))
         previous = self._last
-        future = Future[io.T]()
+        future = Future[ops.T]()
 
         async def run() -> None:
             try:
                 if previous and not previous.done():
                     await asyncio.wait([asyncio.wrap_future(previous)])
-                future.set_result(await io.arun(op()))
+                future.set_result(await ops.arun(op()))
             except BaseException as error:
                 future.set_exception(error)
 
         self._last = future
-        if self._event_loop is io.running_loop():
-            io.detach(run())
+        if self._event_loop is ops.running_loop():
+            ops.detach(run())
         elif self._event_loop.is_closed():
             self._forget()
             future.set_exception(RuntimeError("The saver's event loop has closed."))

@@ -19,10 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import psycopg
 
-from ... import _io as io
+from ... import _ops as ops
 from ..._sql import advisory_locks as sql
-from ..._sql.database import Database, Query, Row
-from ..._sql.dialects import Statement
+from ..._sql.database import Database, Query, Row, Statement
 from ..base import Verdict, lock_key, warn
 from .behind_pooler import PooledConnection
 from .lock_connection import ConnectionLock, LockConnection
@@ -86,12 +85,14 @@ class PoolLock(ConnectionLock):
         self._event_loop = database.event_loop
         self._is_second_try = False  # a second try ignores `_PAUSE_AFTER_FAILURE`
 
-    def locate(self) -> io.Op[None]:
+    def locate(self) -> ops.Op[None]:
         """Find the pool's server and schema, which a failover or a `search_path` can change."""
         locations = self._facts.locations
         last = self._facts.last_fingerprint
         if not (last and last[0] == self._pool_state().turnover and self._can_tell_moves()):
-            last = yield from io.call(lambda: io.run(self._fingerprint()), self._shared_fingerprint)
+            last = yield from ops.call(
+                lambda: ops.run(self._fingerprint()), self._shared_fingerprint
+            )
         self._turnover, fingerprint = last
         self._facts.last_fingerprint = None if None in fingerprint else last
         if fingerprint not in locations or None in fingerprint:
@@ -107,7 +108,7 @@ class PoolLock(ConnectionLock):
     def key_on(self, raw: RawConnection) -> int:
         return self._key
 
-    def confirm(self) -> io.Op[None]:
+    def confirm(self) -> ops.Op[None]:
         turnover, may_connect = self._pool_state()
         is_known = turnover == self._turnover or self._facts.confirmed == (turnover, self.server)
         if self.held_on and (may_connect or not is_known):
@@ -121,7 +122,7 @@ class PoolLock(ConnectionLock):
         failed_just_now = time.monotonic() < self._lock_connection.failed_at + _PAUSE_AFTER_FAILURE
         return self._is_hopeless() or (failed_just_now and not self._is_second_try)
 
-    def on_acquire_error(self, error: Exception, *, is_required: bool) -> io.Op[Verdict]:
+    def on_acquire_error(self, error: Exception, *, is_required: bool) -> ops.Op[Verdict]:
         """The server may refuse one more connection while the pool still works.
 
         Unwrapped, the run would succeed. So after a second try, the run may go without the lock,
@@ -146,7 +147,7 @@ class PoolLock(ConnectionLock):
         )
         return "go without"
 
-    def _fingerprint(self) -> io.Op[tuple[_Turnover, Row]]:
+    def _fingerprint(self) -> ops.Op[tuple[_Turnover, Row]]:
         """With the pool's turnover from before the query, so that `confirm` sees any change."""
         turnover = self._pool_state().turnover
         (fingerprint,) = yield from self._database.rows(sql.FINGERPRINT)
@@ -154,12 +155,12 @@ class PoolLock(ConnectionLock):
 
     async def _shared_fingerprint(self) -> tuple[_Turnover, Row]:
         """While one run's query waits for its turn, it serves all runs that start meanwhile."""
-        if self._event_loop is not io.running_loop() or not _treats_callers_alike(self._pool):
-            return await io.arun(self._fingerprint())
+        if self._event_loop is not ops.running_loop() or not _treats_callers_alike(self._pool):
+            return await ops.arun(self._fingerprint())
         facts = self._facts
         if facts.fingerprint_query is None or facts.fingerprint_query.done():
-            facts.fingerprint_query = io.detach(io.arun(self._fingerprint()))
-        return await io.shielded(facts.fingerprint_query)
+            facts.fingerprint_query = ops.detach(ops.arun(self._fingerprint()))
+        return await ops.shielded(facts.fingerprint_query)
 
     def _is_hopeless(self) -> bool:
         return time.monotonic() < self._lock_connection.hopeless_at + _PAUSE_WHEN_HOPELESS

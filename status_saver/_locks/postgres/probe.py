@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, cast
 
 import psycopg
 
-from ... import _io as io
+from ... import _ops as ops
 from ..._sql import advisory_locks as sql
-from ..._sql.database import Database
-from ..._sql.dialects import Statement
+from ..._sql.database import Database, Statement
 from ..base import Lock, Need, WithoutLock, lock_key, warn
 from ..lease import is_held_here
 from ..worker import Worker, wait
@@ -85,7 +84,7 @@ _mutex = threading.RLock()
 
 def lock_for(
     database: Database, thread_id: str, need: Need, without_lock: WithoutLock
-) -> io.Op[Lock]:
+) -> ops.Op[Lock]:
     source = _sources.get(database.source) or (yield from _probe(database))
     if not source.can_lock:
         if not database.is_pool and need.relies_on_read:
@@ -96,14 +95,14 @@ def lock_for(
     return (yield from _lock_beside(database, source, thread_id))
 
 
-def _lock_beside(database: Database, source: _Source, thread_id: str) -> io.Op[PoolLock]:
+def _lock_beside(database: Database, source: _Source, thread_id: str) -> ops.Op[PoolLock]:
     kind = PoolerLock if source.is_pooled else PoolLock
     lock = kind(database, source.lock_connection, source.pool_facts, thread_id)
     yield from lock.locate()
     return lock
 
 
-def _is_in_transaction(database: Database) -> io.Op[bool]:
+def _is_in_transaction(database: Database) -> ops.Op[bool]:
     """Whether the app has begun a transaction, as opposed to the saver for another run's write."""
     if database.is_pool:
         return False
@@ -118,7 +117,7 @@ def _is_in_transaction(database: Database) -> io.Op[bool]:
     return found[-1]
 
 
-def are_held(database: Database, thread_ids: Sequence[str]) -> io.Op[dict[str, bool | None]]:
+def are_held(database: Database, thread_ids: Sequence[str]) -> ops.Op[dict[str, bool | None]]:
     """One query, on the saver's own connection. None if the server would not show a run's lock."""
     source = _sources.get(database.source)
     pids = []
@@ -141,7 +140,7 @@ def are_held(database: Database, thread_ids: Sequence[str]) -> io.Op[dict[str, b
     return {id: str(lock_key(schema, id)) in keys or otherwise for id in thread_ids}
 
 
-def _pooler_holds_locks(database: Database) -> io.Op[bool]:
+def _pooler_holds_locks(database: Database) -> ops.Op[bool]:
     """False in statement mode, and if the pooler does not reply."""
     source = _sources.get(database.source) or (yield from _probe(database))
     if source.lock_connection.works is None:
@@ -149,7 +148,7 @@ def _pooler_holds_locks(database: Database) -> io.Op[bool]:
     return bool(source.lock_connection.works)
 
 
-def check_transaction(database: Database, thread_id: str, need: Need) -> io.Op[None]:
+def check_transaction(database: Database, thread_id: str, need: Need) -> ops.Op[None]:
     """For a lock that the user chose. That ends with the run, before the app's transaction does."""
     if not database.is_pool and in_transaction(cast("Connection", database.source)):
         if need.relies_on_read:
@@ -158,13 +157,13 @@ def check_transaction(database: Database, thread_id: str, need: Need) -> io.Op[N
         warn(cause, "Give the saver a connection with autocommit=True, or leave out lock=.")
 
 
-def _check_isolation(database: Database, thread_id: str) -> io.Op[None]:
+def _check_isolation(database: Database, thread_id: str) -> ops.Op[None]:
     if in_transaction(cast("Connection", database.source)):
         ((isolation,),) = yield from database.rows(sql.ISOLATION)
         check_isolation(isolation, thread_id)
 
 
-def _probe(database: Database) -> io.Op[_Source]:
+def _probe(database: Database) -> ops.Op[_Source]:
     seen: list[tuple[int, tuple[object, ...], str]] = []
     copies = []
 
@@ -189,7 +188,7 @@ def _probe(database: Database) -> io.Op[_Source]:
     return _sources.setdefault(database.source, source)
 
 
-def _excludes(source: _Source, connect: Callable[[], Connection]) -> io.Op[bool]:
+def _excludes(source: _Source, connect: Callable[[], Connection]) -> ops.Op[bool]:
     """Whether the server's locks work. Tried once for each server, from two new connections."""
 
     def trial() -> bool:
