@@ -216,8 +216,9 @@ class ThreadMethods:
     ) -> ThreadStatus:
         """End all of a thread's open questions and remaining work. Its finished work stays.
 
-        `ids` is a precondition: unless those questions are still open, this raises
-        `StaleResumeError` and changes nothing. If `thread` is a config, the `answered_by` of its
+        `ids` is a precondition: each must be an open question's id, or the `key` of an answer whose
+        work is unfinished. Otherwise this raises `StaleResumeError` and changes nothing.
+        If `thread` is a config, the `answered_by` of its
         metadata is recorded.
         """
         return ops.run(self._cancel(thread, checked_ids(ids)))

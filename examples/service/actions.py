@@ -21,6 +21,7 @@ async def record(store: BaseStore, kind: Kind, by: str, bills: list[dict[str, An
             "kind": kind,
             "by": by,
             "bills": [{"amount": bill["amount"], "to": bill["to"]} for bill in bills],
+            "paid": bills[0].get("paid"),  # for "stopped": what the bank said, or None
             "at": datetime.now(timezone.utc).isoformat(),
         }
         await store.aput(NAMESPACE, uuid.uuid4().hex, action)

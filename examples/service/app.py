@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -33,12 +33,12 @@ from status_saver import (
     ThreadState,
     ThreadStatus,
 )
-from status_saver.agents import asend_message
+from status_saver.agents import astream_message
 
-from . import actions
+from . import actions, bank
 from .agent import build_agent, may_answer, request_for
 from .bills import MOST_BILLS, Bill, read_request
-from .views import Json, not_yet_asked, show_event, show_question, show_thread
+from .views import Json, bill_of, not_yet_asked, show_event, show_question, show_thread
 
 STATUS: dict[Reason, int] = {
     "repeat": 200,  # a double click: the answer is in
@@ -65,15 +65,16 @@ STATUS: dict[Reason, int] = {
     "no_lock": 500,
 }
 SWEEP_SECONDS = float(os.environ.get("SWEEP_SECONDS", 60))
+AS_TASKS = {"stream_mode": "tasks", "durability": "sync"}
 HERE = Path(__file__).parent
 
 ThreadId = Annotated[str, StringConstraints(pattern=r"^[\w.-]{1,100}$")]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), Body(embed=True)]
 QuestionId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$"), Body(embed=True)]
+Ids = Annotated[list[str], Body(min_length=1)]
 Decisions = Annotated[list[Literal["approve", "reject"]], Body(min_length=1)]
 Bills = Annotated[list[Bill], Body(embed=True, min_length=1, max_length=MOST_BILLS)]
 Limit = Annotated[int, Query(ge=1, le=100)]
-Result = TypeVar("Result")
 Listed = TypeVar("Listed", Question, ThreadStatus)
 
 logger = logging.getLogger("desk")
@@ -147,26 +148,31 @@ def event_of(task: Json) -> Json:
     return {"ended": task["name"], "texts": [message.text for message in messages if message.text]}
 
 
-def in_own_task(run: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
-    """So that a client that goes away does not cut a payment in half."""
-    runs.add(task := asyncio.create_task(run))
-    task.add_done_callback(runs.discard)
-    return task
-
-
 def failure(error: Exception) -> Json:
     logger.error("A run failed.", exc_info=error)
     return {"status": 500, "detail": f"The run raised {type(error).__name__}."}
 
 
-async def stream(input: Json | Command | None, config: RunnableConfig) -> StreamingResponse:
-    """JSON lines. An error is the last line, and sets the HTTP status if it is the first too."""
+def resume(input: Json | Command, config: RunnableConfig) -> AsyncIterator[Json]:
+    return app.state.agent.astream(input, config, **AS_TASKS)
+
+
+async def stream(
+    tasks: AsyncIterator[Json], on_start: Callable[[], Awaitable[None]] | None = None
+) -> StreamingResponse:
+    """JSON lines. An error is the last line, and sets the HTTP status if it is the first too.
+
+    `on_start` is called unless the run is refused.
+    """
     events: asyncio.Queue[Json | None] = asyncio.Queue()
 
     async def run() -> None:
+        nonlocal on_start
         try:
-            tasks = app.state.agent.astream(input, config, stream_mode="tasks", durability="sync")
             async for task in tasks:
+                if on_start:
+                    await on_start()
+                    on_start = None
                 events.put_nowait(event_of(task))
         except ResumeError as error:
             events.put_nowait(refusal(error))
@@ -180,7 +186,9 @@ async def stream(input: Json | Command | None, config: RunnableConfig) -> Stream
             yield json.dumps(event) + "\n"
             event = await events.get()
 
-    in_own_task(run())
+    # In a task of its own, so that a client that goes away does not cut a payment in half.
+    runs.add(running := asyncio.create_task(run()))
+    running.add_done_callback(runs.discard)
     first = await events.get()
     status = (first or {}).get("status", 200)
     return StreamingResponse(lines(first), status, media_type="application/x-ndjson")
@@ -244,6 +252,11 @@ async def counts() -> Json:
     return {state: await app.state.saver.acount_threads(state) for state in states}
 
 
+@app.get("/bank")
+async def bank_status() -> Json:
+    return {"is_up": bank.is_up()}
+
+
 @app.get("/threads")
 async def threads(
     state: ThreadState = "waiting",
@@ -272,7 +285,7 @@ async def request_payments(thread_id: ThreadId, bills: Bills, by: Text) -> Respo
         return JSONResponse({"reason": "repeat", "detail": "This request is already in."}, 409)
     text = "Pay " + " and ".join(f"{bill.amount} to {bill.to}" for bill in bills)
     config = {"configurable": {"thread_id": thread_id}, "metadata": {"requester": by}}
-    return await stream({"messages": [request_for(text, bills)]}, config)
+    return await stream(resume({"messages": [request_for(text, bills)]}, config))
 
 
 @app.post("/threads/{thread_id}/messages")
@@ -286,18 +299,8 @@ async def message(thread_id: ThreadId, text: Text, by: Text) -> Response:
         withdrawn = not_yet_asked(before) if before["state"] != "done" else []
     config = {"configurable": {"thread_id": thread_id}}
     config["metadata"] = {"requester": by, "answered_by": by}
-    try:
-        sending = asend_message(app.state.agent, config, request, durability="sync")
-        result = await asyncio.shield(in_own_task(sending))
-    except ResumeError:
-        raise
-    except Exception as error:  # an approved payment has failed again
-        return JSONResponse(failure(error), 500)
-    await actions.record(app.state.store, "cancelled", by, withdrawn)
-    questions = [
-        {"id": question.id, **question.value} for question in result.get("__interrupt__", ())
-    ]
-    return JSONResponse({"questions": questions, "texts": [result["messages"][-1].text]})
+    tasks = astream_message(app.state.agent, config, request, finish_approved=True, **AS_TASKS)
+    return await stream(tasks, lambda: actions.record(app.state.store, "cancelled", by, withdrawn))
 
 
 @app.post("/threads/{thread_id}/answers")
@@ -308,18 +311,24 @@ async def answer(
     config = (await find(thread_id)).config
     config["metadata"]["answered_by"] = by
     command = Command(resume={id: {"decisions": [{"type": type} for type in decisions]}})
-    return await stream(command, config)
+    return await stream(resume(command, config))
 
 
 @app.post("/threads/{thread_id}/retry")
-async def retry(thread_id: ThreadId, by: Text) -> Response:
-    """Send an approved payment that has failed to the bank again, under its idempotency key."""
-    thread = await find(thread_id)
-    shown = await show_thread(app.state.agent, thread)
-    if thread.state != "failed" or thread.reason == "running":
-        return JSONResponse({"reason": "conflict", "detail": "No payment has failed."}, 409)
-    await actions.record(app.state.store, "retried", by, shown["decided"][-1:])
-    return await stream(None, thread.config)
+async def retry(thread_id: ThreadId, id: QuestionId, by: Text) -> Response:
+    """Send the failed payment that the person saw to the bank again, under its idempotency key.
+
+    The same answer is sent again, which continues only that answer's work. It carries no
+    `answered_by`, so the approval stays with whoever gave it.
+    """
+    config = (await find(thread_id)).config
+    records = await app.state.saver.alist_answers(thread_id)
+    used = [record for record in records if record.id == id and record.outcome == "used"]
+    if not used:
+        raise HTTPException(404, "That question has had no answer.")
+    tasks = resume(Command(resume={id: used[-1].answer}), config)
+    bills = [bill_of(used[-1].question)]
+    return await stream(tasks, lambda: actions.record(app.state.store, "retried", by, bills))
 
 
 @app.get("/threads/{thread_id}/answers")
@@ -329,15 +338,15 @@ async def audit_trail(thread_id: ThreadId) -> list[AnswerRecord]:
 
 
 @app.post("/threads/{thread_id}/cancel")
-async def cancel(thread_id: ThreadId, ids: Annotated[list[str], Body()], by: Text) -> Json:
-    """With the `ids` that the person saw, it cannot cancel what another has just answered."""
+async def cancel(thread_id: ThreadId, ids: Ids, by: Text) -> Json:
+    """`ids` says what the person saw: an open question's id, or a failed approval's key."""
     thread = await find(thread_id)
-    before = await show_thread(app.state.agent, thread)
     config = thread.config
     config["metadata"]["answered_by"] = by
-    after = await app.state.saver.acancel(config, ids or None)
-    if thread.state != "done" and after.reason == "cancelled":
-        if thread.state == "failed":
-            await actions.record(app.state.store, "stopped", by, before["decided"][-1:])
+    before = await show_thread(app.state.agent, thread)
+    after = await show_thread(app.state.agent, await app.state.saver.acancel(config, ids))
+    if thread.state != "done":
+        given_up = [decided for decided in after["decided"] if decided["key"] in ids]
+        await actions.record(app.state.store, "stopped", by, given_up)
         await actions.record(app.state.store, "cancelled", by, not_yet_asked(before))
-    return await show_thread(app.state.agent, after)
+    return after

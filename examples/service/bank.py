@@ -40,6 +40,11 @@ def switch() -> str:
         return ""
 
 
+def is_up() -> bool:
+    """Stands in for the bank's status page."""
+    return switch() not in ("outage", "hang")
+
+
 @asynccontextmanager
 async def open_ledger() -> AsyncIterator[aiosqlite.Connection]:
     if switch() == "outage":

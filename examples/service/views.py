@@ -64,7 +64,7 @@ async def show_decision(record: AnswerRecord) -> Json:
     except BankUnreachableError:
         paid = None
     facts = {"id": record.id, "decision": decision, "by": record.by, "paid": paid}
-    return {**facts, **bill_of(record.question)}
+    return {**facts, "key": record.key, **bill_of(record.question)}
 
 
 def problem_of(thread: ThreadStatus) -> str | None:
@@ -84,6 +84,7 @@ async def show_thread(agent: Pregel, thread: ThreadStatus) -> Json:
     decided = [record.question["action_requests"][0]["args"] for record in records]
     return {
         "thread_id": thread.thread_id,
+        "requester": thread.metadata.get("requester"),
         "state": thread.state,
         "reason": thread.reason,
         "updated_at": thread.updated_at,

@@ -13,9 +13,11 @@ from langgraph.types import Command
 
 from .. import _names as lg
 from .. import _ops as ops
+from .._format.answers import in_resume_order
 from .._format.digest import UnserializedValue
 from .._format.marks import CANCELLED, id_after, own_keys
-from .._format.records import ToolProgress, Write
+from .._format.pending_writes import latest_resume
+from .._format.records import Answer, ToolProgress, Write
 from .._format.status import ThreadStatus, thread_status
 from .._format.step import Step, schedules_tasks, shows_triggers
 from .._langgraph.opaque import with_opaque_objects
@@ -26,7 +28,13 @@ from .._resume.history import History
 from .._resume.messages import Refuse
 from .._resume.request import Request
 from .._resume.rules import decide, refusal_error
-from .._store.reads import config_at, head_config, read_existing, read_history
+from .._store.reads import (
+    config_at,
+    find_unfinished_answer,
+    head_config,
+    read_existing,
+    read_history,
+)
 from .._store.store import Store
 from .carry import TaskWrites
 from .checkpoints import is_state_key, state_updates, store_checkpoint, with_values
@@ -119,6 +127,25 @@ def _results_of_finished_calls(progress: ToolProgress) -> Iterator[Write]:
 def _check_still_open(
     store: Store, config: RunnableConfig, saved: CheckpointTuple, ids: Collection[str]
 ) -> ops.Op[None]:
+    """An id may also be the key of an answer whose work is unfinished.
+
+    The question's id would not do for that. A job that ends unanswered questions passes those ids,
+    and must not give up work that a person has approved meanwhile.
+    """
+    step = Step(saved)
+    ids = set(ids).difference(step.open)
+    if ids and (answered := (yield from find_unfinished_answer(store, config, saved))):
+        step = Step(answered)
+        thread_id = str(saved.config[lg.CONF]["thread_id"])
+        at_work = step.answers_at_work or latest_resume(step.answers.values())
+        keys = {
+            keyed.key
+            for keyed in in_resume_order(thread_id, at_work)
+            if isinstance(keyed.answer, Answer)
+        }
+        ids = {id for id in ids if id.partition("-")[0] not in keys}  # a tool call's has a suffix
+    if not ids:
+        return
     request = Request("cancel", dict.fromkeys(ids, UnserializedValue(object())))
     history = History(saved, request, every_step=True)
     yield from read_history(store, config, history)

@@ -104,6 +104,7 @@ class PendingWrites:
         self.out_of_steps = False
         self.given_up = False
         self.was_stopped = False
+        self.retrying: Collection[str] = ()  # task ids
         self.one_of_many: dict[str, str] = {}
         self.carried: dict[str, str] = {}  # see `Marker`
         self.reworded: dict[str, str] = {}
@@ -240,6 +241,24 @@ class PendingWrites:
         return answer.state == "live" and not is_built_upon
 
     @property
+    def answers_at_work(self) -> list[Answer]:
+        """The answers whose work a run of this step would continue.
+
+        A subgraph has paid 10, and then failed on 9000. Both answers are `in_progress`, but only
+        the second has work left.
+        """
+        by_task: dict[str, list[Answer]] = {}
+        for answer in self.in_progress:
+            task = answer.root_task or ""
+            if self.failed(task) or not self.waiting(task):
+                by_task.setdefault(task, []).append(answer)
+        return [
+            answer
+            for answers in by_task.values()
+            for answer in list(filter(self.can_correct, answers)) or latest_resume(answers)
+        ]
+
+    @property
     def last_resume(self) -> int:
         """The highest `resume_no` among the answers that were delivered, or 0."""
         return max((answer.last_delivery for answer in self.answers.values()), default=0)
@@ -302,6 +321,8 @@ class PendingWrites:
             self.given_up = True
         elif record.kind == "stopped":
             self.was_stopped = True
+        elif record.kind == "retrying":
+            self.retrying = record.tasks
         elif record.kind == "one_of_many":
             self.one_of_many.update(record.tasks)
 
@@ -370,6 +391,12 @@ class PendingWrites:
 
 
 NO_WRITES_YET = PendingWrites(None)
+
+
+def latest_resume(answers: Collection[Answer]) -> list[Answer]:
+    """Those of the answers that the last of their resumes brought."""
+    last = max((answer.resume_no for answer in answers), default=0)
+    return [answer for answer in answers if answer.resume_no == last]
 
 
 def read_task_statuses(pending_writes: Iterable[PendingWrite] | None) -> dict[str, TaskStatus]:

@@ -176,11 +176,19 @@ class Marker(NamedTuple):
     out_of_steps   A run reached its recursion limit here, which otherwise looks like a crash.
     given_up       `update_state(..., as_node=END)` made this checkpoint, to give up a step.
     stopped        The caller cancelled the run here, or closed its stream.
+    retrying       A run has started these failed or stopped tasks again, and has not ended.
     one_of_many    One of several calls of a `ToolNode` that we cannot reach asked these questions.
     """
 
     kind: Literal[
-        "carried", "reworded", "varies", "out_of_steps", "given_up", "stopped", "one_of_many"
+        "carried",
+        "reworded",
+        "varies",
+        "out_of_steps",
+        "given_up",
+        "stopped",
+        "retrying",
+        "one_of_many",
     ]
     tasks: Mapping[str, str]
     """The task of each question that the marker is about, by question id."""
@@ -307,6 +315,8 @@ def dump_record(record: Record) -> tuple[list[Write], str]:
             stored["lost_answer"] = True
     elif isinstance(record, Marker):
         key = f"{record.kind}-{min(record.tasks, default='')}"
+        if record.kind == "retrying":  # each replaces the last
+            key = record.kind
         stored = _dump_marker(key, record.kind, record.tasks)
     elif isinstance(record, AskedTimes):
         key = "asked"

@@ -247,7 +247,8 @@ class Step(PendingWrites):
             return "waiting"
         # Usually only scheduled tasks count, because a caller may have caught a `@task`'s error.
         counted = [*tasks, *self.output] if self.handled or not tasks else tasks
-        if any(self.failed(id) and not self.was_cancelled(id) for id in counted):
+        failed = (id for id in counted if self.failed(id) and id not in self.retrying)
+        if not all(map(self.was_cancelled, failed)):
             return "failed"
         return "pending" if tasks else "done"
 

@@ -287,10 +287,16 @@ class Loop:
         """The innermost of these tasks that belongs to this graph."""
         return next((task for task in reversed(ancestry) if task in self.raw.tasks), "")
 
-    def shares_saver(self, other: Loop) -> bool:
+    @property
+    def remembers(self) -> bool:
+        """Whether this subgraph has `checkpointer=True`, so that its state outlives the call."""
+        return ":" not in self._ns
+
+    def stores_like(self, other: Loop) -> bool:
         """Under strict msgpack each graph has a clone of the saver, and all clones share locks."""
         ours, theirs = self.saver, other.saver
-        return ours is theirs or (locks_of(ours) or ours) is locks_of(theirs)
+        is_same_saver = ours is theirs or (locks_of(ours) or ours) is locks_of(theirs)
+        return is_same_saver and self.is_async == other.is_async
 
     def has_finished(self, task: str) -> bool:
         writes = self.writes_of(task)

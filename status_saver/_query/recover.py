@@ -137,7 +137,8 @@ def _was_stopped_on_purpose(
     graph: Graph, head: RunnableConfig, saved: CheckpointTuple, answered: CheckpointTuple | None
 ) -> ops.Op[bool]:
     """A server that shuts down cancels its runs too, so approved work is finished all the same."""
-    if not Step(saved).was_stopped:
+    step = Step(saved)
+    if step.retrying or not step.was_stopped:
         return False
     if answered is None:
         return True

@@ -444,6 +444,14 @@ class ResumeContext:
         return found and would_run and not self.thread.waited
 
     @property
+    def names_answer_at_work(self) -> bool:
+        """Whether the work that is left follows from one of these answers, or may."""
+        at_work = self.history.step.answers_at_work or self.history.last_answers
+        if self.history.superseded or self.has("answer not stored") or not at_work:
+            return True
+        return any(answer.id in self.request.answers for answer in at_work)
+
+    @property
     def replays_same_answers(self) -> bool:
         """Whether the config names an old checkpoint, which has had all these answers before."""
         if not self.thread.is_replay:

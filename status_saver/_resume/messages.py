@@ -54,27 +54,38 @@ MAY_BE_FOR_EARLIER = Refuse(
 
 RUNNING = Refuse(
     "repeat",
-    f"is already being run with this answer. There is no need to send it again. If that run has "
-    f"died, call {_CONTINUE}.",
+    f"is already being run with this answer. There is no need to send it again. If you know that "
+    f"its worker has died, call {_CONTINUE}.",
 )
 REPEAT = Refuse("repeat", "was given this answer already. There is no need to send it again.")
+WORK_OF_ANOTHER_ANSWER = Refuse(
+    "repeat",
+    "was given this answer already. The work that is left follows from another answer, so nothing "
+    "was run. Read the thread's status and its answers again.",
+)
 REPLAYED = Refuse(
     "repeat",
     f"was given this answer already at the checkpoint that the config names, and a replay would "
     f"repeat the approved work. Leave checkpoint_id out. To replay on purpose, call {_CONTINUE} at "
     f"that checkpoint and answer again, or pass protect_answers=False.",
 )
-CONFLICT = Refuse("conflict", "was already given a different answer to that question.")
+CONFLICT = Refuse(
+    "conflict",
+    "was already given a different answer to that question, so yours was not taken. "
+    "saver.list_answers(thread) shows who answered what.",
+)
 ANOTHERS_ANSWER = Refuse(
     "conflict",
-    f"has a different answer from another reviewer, whose node may have acted on it before it "
-    f"failed. To retry with that answer, call {_CONTINUE}. To replace it on purpose, put that "
-    f"reviewer's answered_by into config['metadata']['takes_over_from'].",
+    "has a different answer from another reviewer, so yours was not taken. Its node failed, and "
+    "may have acted on that answer first. Read the answer with saver.list_answers(thread), and "
+    "find out what the node has done. To replace the answer after that, put its reviewer's name "
+    "into config['metadata']['takes_over_from'].",
 )
 IN_USE = Refuse(
     "conflict",
-    f"has accepted a different answer, and stored work may depend on that answer. To continue "
-    f"with the accepted answer, call {_CONTINUE}. Otherwise, {_FORK}.",
+    "has already acted on a different answer, so yours was not taken. Read that answer with "
+    "saver.list_answers(thread). If it must not be carried out any further, call "
+    "saver.cancel(thread, ids=[its key]).",
 )
 NOT_REPLAYED = Refuse(
     "conflict",
@@ -85,8 +96,8 @@ NOT_REPLAYED = Refuse(
 AMBIGUOUS_AFTER_UNWRAPPED_FAILURE = Refuse(
     "conflict",
     f"failed after an answer while its saver was not wrapped. The store does not show whether the "
-    f"new answer corrects that answer or is for the next question. To continue with the old "
-    f"answer, call {_CONTINUE}. Otherwise, {_FORK}.",
+    f"new answer corrects that answer or is for the next question, so it was not taken. Find out "
+    f"what the node has done. Then {_FORK}, or call saver.cancel(thread).",
 )
 
 # The question is gone.
@@ -120,22 +131,23 @@ CHANGED = Refuse(
 NEVER_CONSUMED = Refuse(
     "question_changed",
     f"was given an answer that its task did not take, because the task no longer asks that "
-    f"question. The run was stopped before its next step. To continue without the answer, call "
-    f"{_CONTINUE}. To end the thread, call saver.cancel(thread). If the question is no approval, "
-    f"pass match_questions a function that returns None for it.",
+    f"question. The run was stopped before its next step. To end the thread, call "
+    f"saver.cancel(thread). {_CONTINUE} would continue as if nobody had answered, even after a "
+    f"rejection. If the question is no approval, pass match_questions a function that returns None "
+    f"for it.",
 )
 UNUSED = Refuse(
     "question_changed",
-    f"no longer asks that question: its task finished without taking the answer. If work is left, "
-    f"call {_CONTINUE} to continue without the answer.",
+    "no longer asks that question: its task finished without taking the answer. Read the thread's "
+    "status before you continue or cancel it.",
 )
 CANCELLED = Refuse("cancelled", "was cancelled while that question was open.")
 UNKNOWN_ID = Refuse(
     "unknown_id",
-    f"has no open question with this id, and has not had one recently. Answer an open id, or call "
-    f"{_CONTINUE} to continue without an answer.",
+    "has no open question with this id, and has not had one recently. Check the thread id, and "
+    "answer one of the open ids.",
 )
-NO_QUESTION = Refuse("no_question", "has no question to answer.")
+NO_QUESTION = Refuse("no_question", "has no question to answer. Read its status again.")
 FAILED_BEFORE_ASKING = Refuse(
     "no_question", f"failed before it asked a question. Call {_CONTINUE} to run it again."
 )
@@ -219,7 +231,11 @@ CALLS_WOULD_REPEAT = Refuse(
 
 
 def not_cancelled(reason: Reason) -> Refuse:
-    return Refuse(reason, "was not cancelled, because one of those questions is not open.")
+    return Refuse(
+        reason,
+        "was not cancelled, because one of those ids is neither an open question nor the key of "
+        "an answer whose work is unfinished. Read the thread's status again.",
+    )
 
 
 def keeps_changing(what_differs: str) -> Refuse:

@@ -178,6 +178,10 @@ TABLE: dict[str, tuple[Rule, ...]] = {
         Rule("A question has a different answer, and the run failed or crashed afterwards",
              lambda c: c.has_work_left_from("conflict"),
              refuse.IN_USE),
+        Rule("Only accepted answers are sent again, and the work that is left follows from another",
+             lambda c: c.has_work_left_from("repeat") and not c.stale_ids
+             and not c.names_answer_at_work,
+             refuse.WORK_OF_ANOTHER_ANSWER),
         Rule("Only accepted answers are sent again, after a failure or crash, or in a replay",
              lambda c: c.has_work_left_from("repeat", "answer not stored") and not c.stale_ids,
              CONTINUE),

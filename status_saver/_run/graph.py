@@ -177,10 +177,17 @@ class GraphRun:
         if self._stream and not self._loop.is_nested:
             self._stream.tasks_added(map(RunningTask, tasks))
         waits = new_step and self._has_moved_on and self.run.first.request.resumes
+        if new_step and not (self._has_moved_on or self._loop.is_nested):
+            waits = self.run.note_retry(self._tasks_that_run_again(tasks), self._queue)
         if to_store or waits:
             return functools.partial(self._store_first, to_store, waits)
         self._queue.start(may_linger=self._may_linger)
         return None
+
+    def _tasks_that_run_again(self, tasks: list[PregelExecutableTask]) -> list[str]:
+        step = self._loaded_step
+        ids = (task.id for task in tasks if not (task.writes or task.id in self.answering.skipped))
+        return [id for id in ids if step.was_stopped or step.failed(id)]
 
     def _store_first(
         self, answers: list[TrackedAnswer], waits_for_checkpoint: bool
@@ -418,9 +425,10 @@ class GraphRun:
         has done approved work, and is stored at once. Any other is stored only if it comes to that.
         """
         parent = self._parent
-        if self._was_stored:
-            self._loop.store_now()
-        elif parent and not self._loop.stores_every_step and self._loop.shares_saver(parent._loop):
+        loop = self._loop
+        if self._was_stored or loop.remembers or not (parent and loop.stores_like(parent._loop)):
+            loop.store_now()
+        elif not loop.stores_every_step:
             with self._queue.diverted() as writes:
                 self._loop.store_now()
             parent._finished_subgraphs.append((self.answering.ancestry, writes))

@@ -74,6 +74,7 @@ class Run:
         self._resumed_delivery = self.delivery  # it stays when the run moves on
         self.admitted = Admitted()
         self.a_task_has_failed = False
+        self._is_retrying = bool(first.history.step.retrying)
         self.remote_graph_asks_again = False
         self._loop = loop
         self._newest_checkpoint_id = first.latest_id
@@ -217,6 +218,18 @@ class Run:
 
     # Ending
 
+    def note_retry(self, tasks: list[str], queue: WriteQueue) -> bool:
+        """A retry that is killed must look like any other stopped run, despite the old error.
+
+        Returns whether there is a record to store before the tasks start.
+        """
+        if not tasks or self.first.history.superseded:
+            return False
+        self._is_retrying = True
+        marker = Marker("retrying", {task: task for task in tasks})
+        queue.add([record_write(self._loop.write_config, marker)])
+        return True
+
     def store_new_metadata(self, queue: WriteQueue) -> None:
         if change := next(self._change_metadata, None):
             queue.add(change=change)
@@ -242,6 +255,8 @@ class Run:
             how = "failed"
             if not self._loop.has_paused_task:
                 self._store_record(Marker("stopped", {}), queue)
+        if self._is_retrying and not has_moved_on:
+            self._store_record(Marker("retrying", {}), queue)
         if how == "failed" and (missed := delivery.run_failed()):
             queue.add(answers=missed)
         if how == "out of steps":

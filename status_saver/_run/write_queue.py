@@ -13,6 +13,7 @@ routine write linger for a few milliseconds, and twenty quick steps cost a commi
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found] # `signal` is much slower
 import asyncio
 import contextlib
 import contextvars
@@ -22,12 +23,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from types import FrameType
 
 from .. import _ops as ops
 from .._format.records import RecordWrite
 from .._langgraph.loop import Loop
 from .._locks.worker import Worker
 from .._resume.task_answers import TrackedAnswer
+from .._sql.database import is_database_error
 from .._sql.grouping import Call
 from .._store.store import Store, Writing
 from .run_lock import RunLock
@@ -150,7 +153,7 @@ class WriteQueue:
         try:
             yield from self._store_waiting()
         except INTERRUPTIONS as interruption:
-            # Unwrapped, Ctrl-C does not reach the writes. To store one twice does no harm.
+            # As when the event loop shuts down. To store a write twice does no harm.
             try:
                 yield from self._store_waiting()
             except INTERRUPTIONS:
@@ -177,7 +180,10 @@ class WriteQueue:
                 yield from self._confirm_lock()
                 yield from self._groups.put_together(calls)
                 calls = next(records, [])
-        except Exception:
+        except Exception as error:
+            # Any other error may be a signal handler's, such as a time limit, and must not be lost.
+            if not (is_database_error(error) or isinstance(error, TypeError | AttributeError)):
+                self._error = error
             return False
         return True
 
@@ -275,7 +281,7 @@ class ThreadJob:
             _timer.submit(lambda: self._wake_at(due))
 
     def hurry(self) -> None:
-        with self._turn:
+        with _ctrl_c_put_off(), self._turn:
             self._is_wanted = False
             ops.run(self._work())
 
@@ -307,6 +313,33 @@ class ThreadJob:
             self._has_thread.release()
             if self._wakeups.empty() or not self._has_thread.acquire(blocking=False):
                 return
+
+
+@contextlib.contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """The first Ctrl-C takes effect after the block, and a second one at once.
+
+    Unwrapped, writes are made on other threads, which no signal reaches. One that interrupted
+    psycopg in a pipeline would leave the app's connection unusable.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    if not callable(handler):
+        yield
+        return
+    received = []
+
+    def put_off(number: int, frame: FrameType | None) -> None:
+        received.append((number, frame))
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, put_off)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in received:
+            handler(*arguments)
 
 
 class TaskJob:

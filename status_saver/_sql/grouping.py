@@ -48,7 +48,7 @@ def is_free(saver: Any) -> bool:
 
 def send(saver: Any, calls: Sequence[Call]) -> None:
     statements = _statements(saver, calls)
-    with saver._cursor(pipeline=True) as cursor:
+    with saver._cursor(pipeline=len(statements) > 1) as cursor:
         for method, sql, params in statements:
             getattr(cursor, method)(sql, params)
 
@@ -58,7 +58,7 @@ async def asend(saver: Any, calls: Sequence[Call]) -> None:
         statements = _statements(saver, calls)
     else:
         statements = await asyncio.to_thread(_statements, saver, calls)
-    async with saver._cursor(pipeline=True) as cursor:
+    async with saver._cursor(pipeline=len(statements) > 1) as cursor:
         for method, sql, params in statements:
             await getattr(cursor, method)(sql, params)
 
@@ -91,5 +91,6 @@ class _NotingCursor:
     def execute(self, sql: str, params: object) -> None:
         self.statements.append(("execute", sql, params))
 
-    def executemany(self, sql: str, params: object) -> None:
-        self.statements.append(("executemany", sql, params))
+    def executemany(self, sql: str, params: Sequence[object]) -> None:
+        lone = [("execute", sql, params[0])] if len(params) == 1 else []  # this needs no pipeline
+        self.statements += lone or [("executemany", sql, params)]

@@ -482,7 +482,7 @@ def test_an_answer_that_can_be_corrected_is_a_repeat_though_a_later_one_came():
     ("rows", "nodes", "expected"),
     [
         ((asks(U, B),), "tu", GO_ON),  # T never began
-        ((asks(U, B), answered(A2, by=U, asker="inner")), "u", GO_ON),  # it died with an answer
+        ((asks(U, B), answered(A2, by=U, asker="inner")), "u", "repeat"),  # another answer's work
         ((asks(U, B), raised("a @task that was caught")), "u", "repeat"),
         ((asks(U, B), (U, ERROR, None)), "u", "repeat"),
         ((done(U),), "u", GO_ON),  # it died before its checkpoint

@@ -1,9 +1,11 @@
 """Threads outlive the wrapper, the saver and the release that wrote them."""
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import sqlite3
+import typing
 from pathlib import Path
 
 import pytest
@@ -158,3 +160,12 @@ def test_an_answer_record_that_an_earlier_release_put_into_the_state_loads(app, 
 
 def keep_the_record(app):
     app.start(chain(n=lambda s: interrupt("pay") and {"log": [get_answer()]})).resume("yes")
+
+
+@pytest.mark.parametrize(
+    "name", ["AnswerRecord", "Event", "Question", "TaskStatus", "ThreadStatus"]
+)
+def test_a_public_class_is_stored_under_the_packages_name_and_keeps_its_type_hints(name):
+    kind = getattr(status_saver, name)
+    assert kind.__module__ == "status_saver"
+    assert typing.get_type_hints(kind).keys() == {field.name for field in dataclasses.fields(kind)}

@@ -9,6 +9,7 @@ import re
 import sqlite3
 import subprocess
 import sys
+import typing
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +17,9 @@ from pathlib import Path
 import pytest
 from langgraph.types import Command, interrupt
 
+import status_saver
 from status_saver import StatusSaver
+from status_saver._cli import commands
 from status_saver._cli.arguments import Duration
 from status_saver._cli.stores import open_saver
 
@@ -351,3 +354,17 @@ def test_a_question_is_shown_with_its_response_schema(app):
     expected = {"id": question.id, "value": "How much?", "response_schema": schema}
     assert shown["interrupts"] == [expected]
     assert '{"type": "integer"}' in run("show", app.address, "typed").stdout
+
+
+@pytest.mark.processes
+def test_help_does_not_import_langgraph():
+    code = (
+        "import sys; from status_saver._cli import run_command; run_command(['purge', '--help']);"
+        "assert 'langgraph' not in sys.modules"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, "--older-than" in result.stdout) == (0, True)
+
+
+def test_the_command_offers_every_state():
+    assert typing.get_args(status_saver.ThreadState) == commands.STATES

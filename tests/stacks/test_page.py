@@ -331,3 +331,86 @@ def test_it_fits_a_phone_and_remembers_the_name(desk):
     heights = [each.bounding_box()["height"] for each in page.get_by_role("button").all()]
     assert min(heights) >= 44
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+@ON_BOTH
+@pytest.mark.parametrize("name", ["Retry payment", "Cancel"])
+def test_a_stale_failed_card_does_not_act_on_the_next_bill(desk, name):
+    bank, worker, page = desk
+    (small,) = show(worker, page, "pay 10 to Small and 9000 to Large")
+    bank.switch("refusal")
+    button(page, "Approve").click()
+    expect(button(page, "Retry payment")).to_be_visible()
+    bank.switch(None)
+    large = worker.post("t0/retry", id=small)[1][-1]["questions"][0]["id"]
+    bank.switch("refusal")
+    worker.answer(large, thread="t0")
+    bank.switch(None)
+    button(page, name).click()
+    expect(note(page, "Small")).to_contain_text("no longer the one that failed")
+    assert (bank.charges, worker.get("/t0")["state"]) == ([("10", "Small")], "failed")
+
+
+@pytest.mark.parametrize(
+    "then, text", [(None, "which the bank had paid"), ("outage", "the bank paid it is unknown")]
+)
+def test_the_history_of_a_cancel_says_what_the_bank_did(desk, then, text):
+    bank, worker, page = desk
+    show(worker, page, "pay 300 to ACME")
+    bank.switch("lost-reply")
+    button(page, "Approve").click()
+    expect(button(page, "Retry payment")).to_be_visible()
+    bank.switch(then)
+    button(page, "Cancel").click()
+    expect(history(page)).to_contain_text(text)
+
+
+def test_a_bank_that_hangs_shows_on_the_card_and_on_the_page(desk):
+    bank, worker, page = desk
+    show(worker, page, "pay 300 to ACME")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    bank.switch("hang")
+    button(page, "Approve").click()
+    expect(note(page, "ACME")).to_contain_text("the bank may be slow")
+    expect(page.get_by_role("alert")).to_be_visible()
+    bank.switch(None)
+    expect(note(page, "ACME")).to_have_text(f"{APPROVED}: paid.")
+    expect(card(page, "ACME")).to_contain_text("Requested by Rob.")
+
+
+def test_a_double_click_on_next_turns_one_page_and_a_reload_keeps_the_place(desk):
+    _, worker, page = desk
+    show(worker, page, *(f"pay {n} to ACME" for n in range(1, 43)))
+    page.mouse.move(*centre(button(page, "Next")))
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect(page.locator("article h3").first).to_have_text("Pay 21.00 to ACME?")
+    page.evaluate("scrollTo(0, 900)")
+    page.reload()
+    page.wait_for_function("scrollY === 900")
+    expect(page.locator("#page")).to_have_text("Page 2, with 20")
+
+
+def test_what_is_typed_during_a_slow_send_stays(desk):
+    _, _, page = desk
+    held = []
+    page.route("**/bills", lambda route: held.append(route))
+    fill(page, ("ACME", "300"))
+    button(page, "Send").click()
+    until(lambda: page.wait_for_timeout(10) or held)
+    fill(page, ("Initech", "20"))
+    held[0].continue_()
+    expect(page.locator("#sent")).to_have_text("Sent for approval.")
+    expect(page.get_by_label("Payee")).to_have_value("Initech")
+
+
+@pytest.mark.parametrize("screen", [PHONE])
+def test_the_tabs_fit_with_large_text(desk):
+    _, _, page = desk
+    expect(button(page, "Waiting")).to_have_text("Waiting 0")
+    page.add_style_tag(content=":root { font-size: 130% }")
+    page.locator("#tabs span").evaluate_all("all => all.forEach(s => s.textContent = '1200')")
+    is_clipped = "tabs => tabs.some(tab => tab.scrollWidth > tab.clientWidth)"
+    assert not page.locator("#tabs button").evaluate_all(is_clipped)
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]

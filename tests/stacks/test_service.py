@@ -117,16 +117,48 @@ def test_a_deploy_that_changes_the_question_has_it_asked_again(desk, postgres):
     assert a.trail() == [("approve", "first", "unused"), ("approve", "first", "used")]
 
 
-def test_a_deploy_that_stops_asking_is_refused_inside_the_stream(desk, postgres):
+def test_a_rejection_holds_through_a_deploy_that_stops_asking(desk, postgres):
     bank, a, _ = desk
     id = a.ask("pay 300 to ACME")
     with Worker(bank, postgres, ('{"pay": review}', '{"pay": False}'), 0.05) as deployed:
-        status, events = deployed.answer(id, "reject")
-        assert (status, events[0]) == (200, {"started": "HumanInTheLoopMiddleware.after_model"})
-        assert (events[-1]["status"], events[-1]["reason"]) == (409, "question_changed")
-        assert a.get("/t")["reason"] == "breakpoint"
-        assert outcome(a.post("t/cancel", ids=[])) == (200, "cancelled")
-    assert bank.paid == []
+        assert outcome(deployed.answer(id, "reject")) == (200, None)
+    assert (bank.paid, a.get("/t")["state"]) == ([], "done")
+
+
+def test_a_stale_retry_or_cancel_does_not_reach_the_next_failed_bill(desk):
+    bank, a, b = desk
+    small = a.ask("pay 10 to ACME and 9000 to Initech")
+    bank.switch("refusal")
+    a.answer(small)
+    key = a.get("/t")["decided"][0]["key"]
+    bank.switch(None)
+    large = b.post("t/retry", id=small, by="second")[1][-1]["questions"][0]["id"]
+    bank.switch("refusal")
+    b.answer(large)
+    bank.switch(None)
+    assert outcome(a.post("t/retry", id=small)) == (200, "repeat")
+    assert outcome(a.post("t/cancel", ids=[key])) == (404, "unknown_id")
+    assert (bank.charges, a.get("/t")["state"]) == ([("10", "ACME")], "failed")
+    assert a.trail() == [("approve", "first", "used")] * 2
+
+
+def test_the_sweep_finishes_a_retry_whose_worker_was_killed(desk, postgres):
+    bank, a, _ = desk
+    id = a.ask("pay 300 to ACME")
+    bank.switch("refusal")
+    a.answer(id)
+    bank.switch("hang")
+    body = {"id": id, "by": "second"}
+    with (
+        Worker(bank, postgres) as doomed,
+        doomed.http.stream("POST", "/threads/t/retry", json=body),
+    ):
+        until(lambda: bank.charges)
+        doomed.process.kill()
+    bank.switch(None)
+    with Worker(bank, postgres, sweep_seconds=0.05):
+        until(lambda: a.get("/t")["state"] == "done")
+    assert (bank.charges, len(set(bank.calls))) == ([("300", "ACME")], 1)
 
 
 def test_a_client_that_disconnects_does_not_cut_the_payment(desk):
@@ -177,7 +209,7 @@ def test_a_payment_that_failed_is_listed_and_is_retried_once(desk, fault, proble
     assert (thread["problem"], thread["decided"][0]["paid"]) == (problem, paid)
     assert a.post("t/messages", text="any news?")[0] == 500
     bank.switch(None)
-    assert [outcome(b.post("t/retry")) for _ in "12"] == [(200, None), (409, "conflict")]
+    assert [outcome(b.post("t/retry", id=id)) for _ in "12"] == [(200, None), (200, "repeat")]
     assert (bank.charges, len(set(bank.calls))) == ([("300", "ACME")], 1)
 
 
@@ -222,7 +254,7 @@ def test_bad_requests_lose_nothing(desk):
     assert outcome(a.answer("0" * 32)) == (404, "unknown_id")
     assert a.answer("not an id")[0] == 422
     assert a.answer(id, "maybe")[0] == a.answer(id, by=" ")[0] == 422
-    assert a.answer(id, thread="other")[0] == a.post("other/cancel", ids=[])[0] == 404
+    assert a.answer(id, thread="other")[0] == a.post("other/cancel", ids=[id])[0] == 404
     assert a.http.get("/threads/other/answers").status_code == 404
     assert a.http.get("/threads?after=junk").status_code == 422
     assert a.http.get("/threads/a%00b").status_code == 422

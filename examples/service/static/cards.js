@@ -7,6 +7,7 @@ import { get, post } from "./api.js";
 import * as words from "./words.js";
 
 const POLL_MS = 1000;
+const SLOW_SECONDS = 3;
 const reviewer = document.getElementById("by");
 
 // A disabled button would lose the focus, so these are only marked.
@@ -20,7 +21,7 @@ export function say(box, text) {
 }
 
 export function questionCard(question) {
-  const card = new Card(question.thread_id, question.id, question.asked_at);
+  const card = new Card(question, question.id, question.asked_at);
   card.title.textContent = words.heading(question);
   card.note.textContent = words.waiting(question);
   card.setButton(0, "Approve", () => card.answer("approve"));
@@ -31,8 +32,8 @@ export function questionCard(question) {
 }
 
 export function threadCard(thread) {
-  const firstId = thread.state === "failed" ? thread.decided.at(-1)?.id : null;
-  const card = new Card(thread.thread_id, firstId, thread.updated_at);
+  const firstId = ["failed", "pending"].includes(thread.state) ? thread.decided.at(-1)?.id : null;
+  const card = new Card(thread, firstId, thread.updated_at);
   card.title.textContent = words.bills([...thread.decided, ...thread.undecided]) || "No bills";
   card.note.textContent = words.outcome(thread, firstId);
   card.offerWhatIsLeft(thread);
@@ -40,14 +41,15 @@ export function threadCard(thread) {
 }
 
 class Card {
-  constructor(threadId, questionId, time) {
-    this.path = `threads/${threadId}`;
+  constructor(request, questionId, time) {
+    this.path = `threads/${request.thread_id}`;
     this.questionId = questionId;
     this.element = document.getElementById("card").content.firstElementChild.cloneNode(true);
     this.title = this.element.querySelector("h3");
     this.note = this.element.querySelector(".note");
     this.buttons = []; // by column
     this.element.querySelector("time").dateTime = time;
+    this.element.querySelector(".from").textContent = words.from(request);
   }
 
   setButton(column, label, action) {
@@ -76,10 +78,14 @@ class Card {
     const by = reviewer.value.trim();
     enabled.forEach((button) => disable(button, true));
     this.show("plain", "Working…");
+    let seconds = 0;
+    const ticker = setInterval(() => ++seconds >= SLOW_SECONDS && this.show("plain", words.stillWorking(seconds)), 1000);
     try {
-      const reply = await post(`${this.path}/${route}`, { ...body, by });
+      const reply = await post(`${this.path}/${route}`, { ...body, by }).finally(() => clearInterval(ticker));
       const thread = await get(this.path);
-      const refusal = route === "cancel" ? whyNotCancelled(reply, thread, by) : whyRefused(reply);
+      let refusal = route === "cancel" ? whyNotCancelled(reply, thread, by) : whyRefused(reply);
+      const wasFailed = route === "retry" || body.ids?.includes(this.questionId) === false;
+      if (wasFailed && ["repeat", "unknown_id"].includes(reply.reason)) refusal = words.REFUSED.stale;
       this.showOutcome(thread, refusal);
       if (["busy", "not_allowed"].includes(reply.reason)) enabled.forEach((button) => disable(button, false));
     } catch {
@@ -104,11 +110,11 @@ class Card {
     if (thread.reason === "running" || thread.reason === "stopped") {
       return setTimeout(() => this.follow(thread, refusal), POLL_MS);
     }
-    // On the card of an earlier bill, these buttons would act on a payment that its heading lacks.
-    const isOwn = !this.questionId || thread.decided.at(-1)?.id === this.questionId;
-    if (thread.state === "failed" && isOwn) this.setButton(0, "Retry payment", () => this.send("retry"));
-    if ((thread.state === "failed" && isOwn) || thread.reason === "breakpoint") {
-      this.setButton(2, "Cancel", () => this.cancel([]));
+    // The buttons name this card's own approval, so the desk refuses them once another has failed.
+    const failed = thread.state === "failed" && thread.decided.at(-1);
+    if (failed && failed.id === this.questionId) {
+      this.setButton(0, "Retry payment", () => this.send("retry", { id: failed.id }));
+      this.setButton(2, "Cancel", () => this.cancel([failed.key]));
     }
   }
 

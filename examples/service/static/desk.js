@@ -38,7 +38,7 @@ async function updateList(mine) {
   mine.next = page.after;
   disable($("next"), !page.after);
   $("cards").dataset.empty = "Nothing here.";
-  say($("page"), `Page ${mine.cursors.length + 1}`);
+  say($("page"), `Page ${mine.cursors.length + 1}` + (page.after ? ", with 20" : ""));
 }
 
 async function updateCounts() {
@@ -47,13 +47,17 @@ async function updateCounts() {
   }
 }
 
+async function updateBank() {
+  $("outage").hidden = (await get("bank")).is_up;
+}
+
 function updateAges() {
   for (const time of document.querySelectorAll("time")) time.textContent = words.age(time.dateTime);
 }
 
 async function update() {
   try {
-    await Promise.all([updateList(view), updateCounts(), updateHistory()]);
+    await Promise.all([updateList(view), updateCounts(), updateHistory(), updateBank()]);
   } catch {
     say($("page"), words.UNREACHABLE);
   }
@@ -120,16 +124,19 @@ async function sendRequest() {
   const rows = allRows.filter((row) => (field(row, "to").value + field(row, "amount").value).trim());
   if (rows.length === 0) return field(allRows[0], "to").focus();
   if (!$("by").reportValidity()) return;
-  const bills = rows.map((row) => ({ to: field(row, "to").value, amount: field(row, "amount").value }));
+  const billIn = (row) => ({ to: field(row, "to").value, amount: field(row, "amount").value });
+  const bills = rows.map(billIn);
   const reply = await post(`threads/${requestId}/bills`, { bills, by: $("by").value });
   if (Array.isArray(reply.detail)) {
     const [, , number, name] = reply.detail[0].loc;
-    if (!name) return tell("bad", "Nothing was sent. That is too many bills for one request.");
+    if (!name) return tell("bad", "Nothing was sent. A request can have up to 20 bills.");
     field(rows[number], name).focus();
     return tell("bad", `Nothing was sent. Bill ${allRows.indexOf(rows[number]) + 1}: ${reply.detail[0].msg}`);
   }
   if (reply.status >= 500) return tell("bad", "The request failed. Please tell an administrator.");
-  $("request").reset(); // the rows stay, so that the list below does not move
+  // The rows stay, so that the list below does not move. So does what was typed meanwhile.
+  const unchanged = rows.filter((row, n) => JSON.stringify(billIn(row)) === JSON.stringify(bills[n]));
+  for (const row of unchanged) field(row, "to").value = field(row, "amount").value = "";
   tell("good", bills.length === 1 ? "Sent for approval." : `Sent ${bills.length} bills for approval.`);
   await update();
 }
@@ -147,7 +154,7 @@ $("add").onclick = () => addBill().querySelector("input").focus();
 // Wiring
 
 function onPagerClick(id, cursors) {
-  $(id).onclick = () => isDisabled($(id)) || openView(view.state, cursors());
+  $(id).onclick = (click) => click.detail > 1 || isDisabled($(id)) || openView(view.state, cursors());
 }
 
 onPagerClick("previous", () => view.cursors.slice(0, -1));
@@ -162,4 +169,10 @@ $("by").oninput = () => localStorage.setItem("reviewer", $("by").value);
 setInterval(updateAges, 30_000);
 addBill();
 startNewRequest();
-openView(history.state?.state ?? "waiting", history.state?.cursors);
+setInterval(() => updateBank().catch(() => {}), 5000);
+
+// The browser cannot restore the position itself, because the cards come after the page.
+history.scrollRestoration = "manual";
+addEventListener("pagehide", () => sessionStorage.setItem("top", scrollY));
+await openView(history.state?.state ?? "waiting", history.state?.cursors);
+scrollTo(0, Number(sessionStorage.getItem("top")));

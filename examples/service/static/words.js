@@ -12,10 +12,12 @@ export const bills = (list) => list.map(bill).join("; ");
 // A deploy may add to the description, and the reviewer must see that too.
 export const heading = (question) => question.description.replace(question.amount, money.format(question.amount));
 
-export function waiting(question) {
-  const from = question.requester ? `Requested by ${question.requester}.` : "Waiting for a decision.";
-  return question.later.length ? `${from}\nCancel also withdraws ${bills(question.later)}.` : from;
-}
+export const from = ({ requester }) => `Requested by ${requester ?? "someone"}.`;
+
+export const waiting = ({ later }) => (later.length ? `Cancel also withdraws ${bills(later)}.` : "Waiting for a decision.");
+
+export const stillWorking = (seconds) =>
+  `No reply after ${seconds} seconds, so the bank may be slow. You can leave this page: if the payment fails, it is listed under Failed.`;
 
 export function age(time) {
   const minutes = Math.floor((Date.now() - new Date(time)) / 60_000);
@@ -32,9 +34,12 @@ export function event(event) {
   return `${event.by ?? "Someone"} ${verb} ${bill(event)}`;
 }
 
-export function action({ kind, by, bills: list }) {
-  const verb = { retried: "retried the payment of", stopped: "gave up the payment of", cancelled: "cancelled" }[kind];
-  return `${by} ${verb} ${bills(list)}`;
+export function action({ kind, by, bills: list, paid }) {
+  if (kind === "retried") return `${by} retried the payment of ${bills(list)}`;
+  if (kind === "cancelled") return `${by} cancelled ${bills(list)}`;
+  if (paid) return `${by} closed the request for ${bills(list)}, which the bank had paid`;
+  const bank = paid === false ? "The bank had not paid it" : "Whether the bank paid it is unknown";
+  return `${by} gave up the payment of ${bills(list)}. ${bank}`;
 }
 
 export function decision(decided) {
@@ -60,7 +65,6 @@ function whatIsLeft(thread) {
   if (thread.state === "waiting") return [`Waiting for approval: ${left}.`];
   if (thread.reason === "running") return ["The desk is working on this request."];
   if (thread.state === "failed") return [whatFailed(thread), ...(left ? [`Cancel also withdraws ${left}.`] : [])];
-  if (thread.reason === "breakpoint") return ["The request was stopped by an update. Cancel it."];
   if (thread.state === "pending") return ["The request was interrupted, and will continue."];
   return thread.decided.length ? [] : ["No payment was requested."];
 }
@@ -74,6 +78,7 @@ function whatFailed(thread) {
 
 export const REFUSED = {
   repeat: "Already decided.",
+  stale: "This payment is no longer the one that failed, so nothing was changed.",
   conflict: "Too late, so nothing was changed.",
   cancelled: "Too late, so nothing was changed.",
   question_changed: "This bill has changed, so your decision was not used.",
