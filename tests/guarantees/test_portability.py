@@ -14,7 +14,7 @@ from langgraph.types import Command, interrupt
 import status_saver
 from status_saver import MissingInputError, StaleResumeError, StatusSaver, get_answer
 
-from ..support import stored, stored_with_options
+from ..support import stored, stored_in_parts, stored_with_options
 from ..support.app import App
 from ..support.graphs import (
     NUMBERED_IDS,
@@ -108,6 +108,8 @@ def test_a_store_from_an_earlier_release_opens_and_finishes(app, dump):
     stored.check_and_finish_all(app)
     if dump.name != "format-1.sql":  # 0.1.0 had no options
         stored_with_options.check_and_finish_all(app)
+    if dump.name.startswith("release-"):
+        stored_in_parts.check_and_finish_all(app)
 
 
 @pytest.mark.parametrize("dump", ["format-1-with-index.sql", "index-format-2.sql"])

@@ -17,7 +17,7 @@ from langgraph.func import task
 from langgraph.graph import START
 from langgraph.types import Command, interrupt
 
-from . import stored_with_options
+from . import stored_in_parts, stored_with_options
 from .app import App
 from .graphs import Boom, WithDb, ask, chain, config, fan, fan_out, say
 
@@ -183,6 +183,7 @@ if __name__ == "__main__":
         pause_all(app)
         app.events()  # the index catches up here, and the later threads stay in its change log
         stored_with_options.pause_all(app)
+        stored_in_parts.pause_all(app)
         if "--pruned" in sys.argv:
             app.saver().prune([thread.thread_id for thread in app.threads()])
         Path(sys.argv[1]).write_text("\n".join(app.inner.conn.iterdump()) + "\n")
