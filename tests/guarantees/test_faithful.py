@@ -188,6 +188,7 @@ def test_the_config_of_a_question_keeps_the_runs_configurable_keys(app):
     def pay(state, config):
         return {"log": [interrupt("ok?"), config["configurable"].get("tenant")]}
 
+    app.needs_metadata()
     g = app.compile(chain(pay=pay))
     g.invoke({"log": []}, config(tenant="acme"))
     (question,) = app.questions()

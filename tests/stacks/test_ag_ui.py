@@ -9,8 +9,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from status_saver import StatusSaver
 
+from ..reference.test_docs import ROOT, blocks
 from ..support.graphs import config
-from ..test_docs import ROOT, blocks
 from .payer import NO, YES, amount, payer
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from status_saver import StatusSaver
 
+from ..production.test_recover import OwnLock, stop_unrecorded
 from ..support.graphs import ask, chain, config, say
-from ..test_recover import OwnLock, stop_unrecorded
 
 pytestmark = [
     pytest.mark.parametrize("store", ["valkey", "dynamodb"]),

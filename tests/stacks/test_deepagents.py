@@ -15,10 +15,10 @@ from status_saver import (
     get_answer,
 )
 
+from ..agents.test_agents import Scripted
+from ..agents.test_send_message import assert_valid
 from ..support.app import Graph
 from ..support.graphs import config
-from ..test_agents import Scripted
-from ..test_send_message import assert_valid
 from .payer import ALL_OPTIONS, NO, YES, amount
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from ..reference.test_docs import ROOT, blocks
 from ..support import servers
-from ..test_docs import ROOT, blocks
 from .payer import NO, YES, amount
 
 MESSAGE = {"messages": [{"role": "user", "content": "pay the bills"}]}
