@@ -260,7 +260,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
         if not loop.is_nested and loop.attach():
             first = yield from first_read(self._store, config, loop, self._options)
             self._listen(loop, Run(loop, self._options, self._store.reload, first))
-            return first.history.head
+            return first.history.head and without_run_marks(first.history.head)
         self._attach_if_subgraph(loop)
         saved = yield from self._store.get(config)
         if saved and isinstance(loop.listener, GraphRun):

@@ -34,15 +34,15 @@ def cancelled_checkpoint_id(saved: CheckpointTuple) -> str | None:
 # Metadata keys of each top-level checkpoint that a run makes. The app is not shown these.
 
 GRAPH = f"{MARK}:graph:1"
-"""The fingerprint of the graph."""
+"""The fingerprint of a graph that has a name, tools, subgraphs or untracked keys."""
 RESUMED_AT = f"{MARK}:resumed:1"
-"""In a resume: the id of the checkpoint that the run loaded. A search for answers jumps there."""
+"""In a long resume: the id of the checkpoint that the run loaded. A search jumps there."""
 CONFIGURABLE = f"{MARK}:configurable:1"
 """Which keys came from the config's `configurable`. A saver mixes those with the metadata."""
 
 
 def without_run_marks(saved: CheckpointTuple) -> CheckpointTuple:
-    if GRAPH not in saved.metadata and CONFIGURABLE not in saved.metadata:
+    if saved.metadata.keys().isdisjoint((GRAPH, RESUMED_AT, CONFIGURABLE)):
         return saved
     metadata: Any = dict(saved.metadata)
     for key in (GRAPH, RESUMED_AT, CONFIGURABLE):

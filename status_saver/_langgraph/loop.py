@@ -167,6 +167,15 @@ class Loop:
         return graphs.fingerprint(getattr(self._graph, "name", ""), self.raw.nodes)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the names of its nodes, which any checkpoint shows, say all about the graph."""
+        has_name = getattr(self._graph, "name", "") != "LangGraph"
+        has_parts = (
+            any(node.subgraphs for node in self.raw.nodes.values()) or self.find_tool_nodes()
+        )
+        return not (has_name or has_parts or self.untracked_keys)
+
+    @property
     def node_facts(self) -> dict[str, NodeFacts]:
         return graphs.node_facts(self.raw.nodes)
 

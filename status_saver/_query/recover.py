@@ -153,7 +153,10 @@ def _was_run_by_another(
     """An answer counts first, because a later version of the graph may have taken it."""
     answer = newest(PendingWrites(answered.pending_writes if answered else None).answers.values())
     ran_it = (answer and answer.graph) or saved.metadata.get(GRAPH)
-    return ran_it not in (None, fingerprint(graph.get_name(), graph.nodes))
+    if ran_it is None:
+        have_run = (node for node in saved.checkpoint["versions_seen"] if not node.startswith("__"))
+        return not all(node in graph.nodes for node in have_run)
+    return ran_it != fingerprint(graph.get_name(), graph.nodes)
 
 
 def _is_at_breakpoint(

@@ -334,7 +334,9 @@ class GraphRun:
         if not self._untracked.is_idle:
             checkpoint.update(self._untracked.for_checkpoint(checkpoint))
         if not self._loop.is_nested:
-            call = call._replace(args=(*first, checkpoint, metadata | self.run.marks, new_versions))
+            call = call._replace(
+                args=(*first, checkpoint, metadata | self.run.marks(metadata["step"]), new_versions)
+            )
         self.lock.thread_lock.check()  # raise here, so that the next step does not start
         delivery = self.run.delivery
         if delivery.is_resumed_step:

@@ -41,6 +41,7 @@ from .._format.records import (
     record_write,
 )
 from .._format.status import parse_time
+from .._format.step import was_resumed_since_input
 from .._langgraph.hooks import GraphEnd
 from .._langgraph.loop import Loop
 from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
@@ -59,6 +60,8 @@ from .write_queue import WriteQueue
 
 logger = logging.getLogger("status_saver")
 
+_STEPS_BEFORE_A_SHORTCUT = 3
+
 
 class Run:
     def __init__(self, loop: Loop, options: Options, reload: Reload, first: FirstRead) -> None:
@@ -74,7 +77,12 @@ class Run:
         self._resumed_delivery = self.delivery  # it stays when the run moves on
         self.admitted = Admitted()
         self.a_task_has_failed = False
-        self._is_retrying = bool(first.history.step.retrying)
+        step = first.history.step
+        self._is_retrying = bool(step.retrying)
+        # A thread that has never paused stores just what it would unwrapped, in a retry too.
+        self._has_paused = (
+            bool(step.answers) or step.was_stopped or was_resumed_since_input(step.checkpoint)
+        )
         self.remote_graph_asks_again = False
         self._loop = loop
         self._newest_checkpoint_id = first.latest_id
@@ -168,15 +176,21 @@ class Run:
 
     # What the graphs of the run tell each other
 
+    def marks(self, step_number: int) -> dict[str, Any]:
+        """What we add to the metadata of a top-level checkpoint. A short, plain run needs none."""
+        loaded = self.first.history.step
+        is_long = step_number >= loaded.number + _STEPS_BEFORE_A_SHORTCUT
+        if is_long and self.first.request.resumes and self.first.history.head:
+            return {**self._own_marks, RESUMED_AT: loaded.checkpoint["id"]}
+        return self._own_marks
+
     @functools.cached_property
-    def marks(self) -> dict[str, Any]:
-        """What we add to the metadata of the run's top-level checkpoints."""
-        history = self.first.history
-        marks: dict[str, Any] = {GRAPH: self._loop.fingerprint}
-        if not (self.first.request.resumes and history.head and history.latest):
-            return marks | configurable_mark({}, self._loop.config)
-        marks[RESUMED_AT] = history.head.checkpoint["id"]
-        return marks | configurable_mark(history.latest.metadata, self._loop.config)
+    def _own_marks(self) -> dict[str, Any]:
+        loop = self._loop
+        latest = self.first.history.latest
+        stored = latest.metadata if latest and self.first.request.resumes else {}
+        marks = configurable_mark(stored, loop.config)
+        return marks if loop.is_plain else {GRAPH: loop.fingerprint, **marks}
 
     def answers_so_far(self) -> list[Answer]:
         """Those of the resumed step, and of a review just before that step."""
@@ -223,7 +237,7 @@ class Run:
 
         Returns whether there is a record to store before the tasks start.
         """
-        if not tasks or self.first.history.superseded:
+        if not (tasks and self._has_paused) or self.first.history.superseded:
             return False
         self._is_retrying = True
         marker = Marker("retrying", {task: task for task in tasks})
