@@ -6,10 +6,11 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-COLOURS = {"memory": "#0072b2", "sqlite": "#e69f00", "postgres": "#009e73"}
+COLOURS = {"memory": "#0072b2", "sqlite": "#e69f00", "pool": "#009e73"}
+NAMES = {"memory": "memory", "sqlite": "SQLite", "pool": "Postgres pool"}
 WORKS = (
-    *("50-step run", "get_state", "1,000 Sends", "pause and resume"),
-    *("answer 1 of 1,000", "skipping: 1 of 1,000"),
+    *("20 plain steps", "approval", "approval in a subgraph", "approval through stream"),
+    *("agent, 200 messages", "update_state"),
 )
 
 
@@ -24,13 +25,13 @@ def draw(results, path):
         axes.hlines(ys, [r["low"] for r in own], [r["high"] for r in own], COLOURS[store], lw=1)
         face = COLOURS[store] if side == "sync" else "white"
         style = {"color": COLOURS[store], "markerfacecolor": face, "markersize": 5}
-        axes.plot([row["ratio"] for row in own], ys, "o", label=f"{store}, {side}", **style)
+        axes.plot([row["ratio"] for row in own], ys, "o", label=f"{NAMES[store]}, {side}", **style)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(WORKS)), WORKS)
     axes.invert_yaxis()
     axes.set_xlabel(f"wrapped / unwrapped time on LangGraph {results['langgraph']}, with quartiles")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+    axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
 
 

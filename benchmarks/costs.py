@@ -27,7 +27,7 @@ BYTES = """
 
 async def storage(options, postgres):
     """Of one timed piece of each work, on SQLite."""
-    for name in ("50-step run", "1,000 Sends", "pause and resume", "answer 1 of 1,000"):
+    for name in ("20 plain steps", "1,000 Sends", "approval", "answer 1 of 1,000"):
         work = WORKS[name].make
         row = {"work": name}
         for label, wrap in (("unwrapped", lambda saver: saver), ("wrapped", StatusSaver)):

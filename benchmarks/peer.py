@@ -68,14 +68,14 @@ def launched(postgres, **settings):
             conn.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
-async def beside(theirs, ours, seconds):
+async def beside(theirs, ours, seconds, pairs=6):
     async def prepare_theirs():
         return theirs
 
     async def prepare_ours():
         return ours
 
-    return await compare(prepare_theirs, prepare_ours, seconds)
+    return await compare(prepare_theirs, prepare_ours, seconds, pairs)
 
 
 async def approval(call, postgres, settings, seconds):
@@ -94,7 +94,7 @@ async def approval(call, postgres, settings, seconds):
             async def theirs():
                 await (aapprove() if call.is_async else asyncio.to_thread(approve))
 
-            return await beside(theirs, ours, seconds)
+            return await beside(theirs, ours, seconds, pairs=100)
 
 
 async def at_once(postgres, seconds):

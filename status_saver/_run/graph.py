@@ -333,10 +333,8 @@ class GraphRun:
         *first, checkpoint, metadata, new_versions = call.args
         if not self._untracked.is_idle:
             checkpoint.update(self._untracked.for_checkpoint(checkpoint))
-        if not self._loop.is_nested:
-            call = call._replace(
-                args=(*first, checkpoint, metadata | self.run.marks(metadata["step"]), new_versions)
-            )
+        if not self._loop.is_nested and (marks := self.run.marks(metadata["step"])):
+            call = call._replace(args=(*first, checkpoint, metadata | marks, new_versions))
         self.lock.thread_lock.check()  # raise here, so that the next step does not start
         delivery = self.run.delivery
         if delivery.is_resumed_step:
@@ -371,7 +369,7 @@ class GraphRun:
             )
         if not (writes or records or answers):
             return None
-        call = call._replace(args=(config, writes, task, *path))
+        call = Call(call.function, (config, writes, task, *path))
         return self._queue.add(records, call if writes else None, answers=answers)
 
     def _awaits_correction(self, writes: Writes) -> bool:

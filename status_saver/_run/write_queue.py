@@ -91,7 +91,9 @@ class WriteQueue:
 
         The write waits for the next `start`, `hurry` or `flush`.
         """
-        calls = [*self._as_calls(records), call] if call else self._as_calls(records)
+        calls = self._as_calls(records) if records else []
+        if call:
+            calls.append(call)
         outcome = self._job.new_future()
         target = self._waiting if self._diverted is None else self._diverted
         target.append(Write(calls, answers, outcome, change))
@@ -162,23 +164,29 @@ class WriteQueue:
 
     def _store_waiting(self) -> ops.Op[None]:
         while writes := self._waiting[:_MOST_AT_ONCE]:
-            if self._lock.was_stopped or (yield from self._store_as_group(writes)):
+            store = self._groups
+            if self._lock.was_stopped or (
+                store and (yield from self._store_as_group(store, writes))
+            ):
                 self._finish([None] * len(writes))
-                continue
-            for wave in waves(writes, self._writing.is_concurrent, self._has_deltas):
-                self._finish((yield from ops.gather(list(map(self._store_alone, wave)))))
+            elif self._writing.is_concurrent:
+                for wave in waves(writes, self._has_deltas):
+                    self._finish((yield from ops.gather(list(map(self._store_alone, wave)))))
+            else:
+                for write in writes:
+                    self._finish([(yield from self._store_alone(write))])
 
-    def _store_as_group(self, writes: list[Write]) -> ops.Op[bool]:
+    def _store_as_group(self, store: Store, writes: list[Write]) -> ops.Op[bool]:
         """False if the writes must be tried one by one, so that each gets its own error."""
-        if self._error or not self._groups or any(write.change for write in writes):
+        if self._error or any(write.change for write in writes):
             return False
         answers = list(dict.fromkeys(answer for write in writes for answer in write.answers))
         records = map(self._as_calls, self._answer_writes(answers))
         calls = [*next(records, ()), *(call for write in writes for call in write.calls)]
         try:
             while calls:
-                yield from self._confirm_lock()
-                yield from self._groups.put_together(calls)
+                yield from self._lock.thread_lock.confirm()
+                yield from store.put_together(calls)
                 calls = next(records, [])
         except Exception as error:
             # Any other error may be a signal handler's, such as a time limit, and must not be lost.
@@ -204,14 +212,11 @@ class WriteQueue:
         return [Call(self._put_writes, record) for record in records]
 
     def _make(self, calls: Sequence[Call]) -> ops.Op[None]:
-        for call in calls:
-            yield from self._confirm_lock()
-            yield from ops.as_is(call.function, *call.args)
-
-    def _confirm_lock(self) -> ops.Op[None]:
         lock = self._lock.thread_lock
-        if lock.can_be_lost:
-            yield from lock.confirm()
+        for call in calls:
+            if lock.can_be_lost:
+                yield from lock.confirm()
+            yield from ops.as_is(call.function, *call.args)
 
     def _finish(self, errors: Sequence[BaseException | None]) -> None:
         """The first writes of the queue have ended in these ways."""
@@ -227,7 +232,7 @@ class WriteQueue:
         del self._waiting[: len(errors)]
 
 
-def waves(writes: Sequence[Write], is_concurrent: bool, has_deltas: bool) -> Iterator[list[Write]]:
+def waves(writes: Sequence[Write], has_deltas: bool) -> Iterator[list[Write]]:
     """The writes that may go to the saver at once: a step's tasks, and the next checkpoint.
 
     A task's writes follow their own checkpoint, or the sync Redis saver would hide a question. A
@@ -239,7 +244,7 @@ def waves(writes: Sequence[Write], is_concurrent: bool, has_deltas: bool) -> Ite
         own_tasks = {call.task for call in write.calls}
         is_checkpoint = "" in own_tasks
         must_wait = write.answers or write.change or (is_checkpoint and has_deltas)
-        if wave and (must_wait or not is_concurrent or "" in tasks or own_tasks & tasks):
+        if wave and (must_wait or "" in tasks or own_tasks & tasks):
             yield wave
             wave, tasks = [], set()
         wave.append(write)
