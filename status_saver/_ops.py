@@ -14,7 +14,6 @@ calls, and `arun` awaits the async ones. Read `yield from` as `await`:
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from datetime import datetime, timezone
@@ -72,6 +71,10 @@ async def arun(op: Op[T]) -> T:
         except BaseException as error:
             outcome = error
             advance = op.throw
+
+
+def nothing() -> Op[None]:
+    yield from ()
 
 
 def sleep(seconds: float) -> Op[None]:
@@ -132,9 +135,3 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
-
-
-def is_plain_function(function: object) -> bool:
-    """Whether `function` can be called, and returns its result without being awaited."""
-    forms = (function, type(function).__call__)
-    return callable(function) and not any(map(inspect.iscoroutinefunction, forms))

@@ -150,7 +150,7 @@ def _checked_restore(restore: object) -> dict[str, RestoreFactory]:
                 f"restore[{key!r}] must be a function that takes a LostInput and returns the "
                 f"value. To use one value throughout, pass `lambda lost: value`."
             )
-        if _is_async(factory):
+        if not is_plain_function(factory):
             raise TypeError(
                 f"restore[{key!r}] is a coroutine function, and factories must be plain functions. "
                 f"Await the value yourself and pass it with Command(update={{{key!r}: value}})."
@@ -183,7 +183,7 @@ def _checked(name: str, value: Any) -> object:
 
 
 def _checked_match(match: bool | QuestionKey) -> bool | QuestionKey:
-    if not (isinstance(match, bool) or (callable(match) and not _is_async(match))):
+    if not (isinstance(match, bool) or is_plain_function(match)):
         raise TypeError(
             "match_questions must be True, False, or a plain function from a question to the part "
             "of it that counts, as in lambda question: question['amount']."
@@ -192,7 +192,7 @@ def _checked_match(match: bool | QuestionKey) -> bool | QuestionKey:
 
 
 def _checked_authorize(authorize: object) -> object:
-    if not (authorize is None or (callable(authorize) and not _is_async(authorize))):
+    if not (authorize is None or is_plain_function(authorize)):
         raise TypeError(
             "authorize must be a plain function that takes an AnswerRequest and returns True or "
             "False, as in lambda request: request.by in reviewers."
@@ -217,7 +217,7 @@ def _checked_lock(lock: ThreadLock | None) -> ThreadLock | None:
     try:
         for method in (lock.acquire, lock.release):
             inspect.signature(method).bind("thread id")
-            if _is_async(method):
+            if not is_plain_function(method):
                 raise TypeError
     except (AttributeError, TypeError, ValueError):
         raise TypeError(
@@ -235,5 +235,7 @@ def _checked_timeout(seconds: object) -> float:
     return float(seconds)
 
 
-def _is_async(function: object) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+def is_plain_function(function: object) -> bool:
+    """Whether `function` can be called, and returns its result without being awaited."""
+    forms = (function, type(function).__call__)
+    return callable(function) and not any(map(inspect.iscoroutinefunction, forms))

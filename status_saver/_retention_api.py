@@ -13,7 +13,7 @@ from . import _ops as ops
 from ._errors import ThreadBusyError
 from ._format.status import ThreadStatus
 from ._index.retain import forget_thread, purge_events
-from ._locks.lease import after_any_run
+from ._locks.locked_work import after_any_run
 from ._names import CONF
 from ._options import Options
 from ._query.search import time_before

@@ -48,8 +48,9 @@ from ._format.step import scheduled
 from ._langgraph import caller
 from ._langgraph.intercept import UpdateStateCall, finished_edit
 from ._langgraph.loop import Loop
-from ._locks.base import EDIT, FORK, Lock
-from ._locks.lease import locks_for, with_thread_lock
+from ._locks.base import EDIT, FORK, Lock, Need
+from ._locks.lease import locks_for
+from ._locks.locked_work import with_thread_lock
 from ._names import CONF
 from ._old_modules import with_old_names
 from ._options import (
@@ -291,27 +292,26 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
     ) -> ops.Op[CheckpointTuple | None]:
         """`update_state` without `as_node` is starting. See `_langgraph/intercept.py`."""
         where = call.where_stored(config)
+        reader = caller.Reader(edit=call)
 
         def under_lock(lock: Lock) -> ops.Op[CheckpointTuple | None]:
             saved, edit = yield from plan_edit(self._store, call, where, self._options)
             stored = (yield from edit.make(lock)) if edit else None
-            return (
-                call.finish_with(stored)
-                if stored
-                else _as_shown_to(caller.Reader(edit=call), saved, config)
-            )
+            return call.finish_with(stored) if stored else _as_shown_to(reader, saved, config)
 
         saved, edit = yield from plan_edit(self._store, call, where, self._options)
         if edit is None:  # nothing is at stake, so the edit need not wait for a run
-            return _as_shown_to(caller.Reader(edit=call), saved, config)
+            return _as_shown_to(reader, saved, config)
         self._check_supported("update_state")
         call.check_can_intercept()
+        return (yield from self._with_lock(config, EDIT, under_lock))
+
+    def _with_lock(
+        self, config: RunnableConfig, need: Need, work: Callable[[Lock], ops.Op[ops.T]]
+    ) -> ops.Op[ops.T]:
         timeout = self._options.lock_timeout
-        return (
-            yield from with_thread_lock(
-                self._store, config, EDIT, timeout, under_lock, callers_lease=calling_lock().lease
-            )
-        )
+        lease = calling_lock().lease
+        return with_thread_lock(self._store, config, need, timeout, work, callers_lease=lease)
 
     # Writes. A run's writes have been through its `GraphRun` by the time they arrive here.
 
@@ -411,13 +411,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             yield from check_not_pruned(store, config, saved, latest, edit.delta_keys)
             return (yield from put)
 
-        timeout = self._options.lock_timeout
-        lease = calling_lock().lease
-        return (
-            yield from with_thread_lock(
-                self._store, config, FORK, timeout, under_lock, callers_lease=lease
-            )
-        )
+        return (yield from self._with_lock(config, FORK, under_lock))
 
     def _scrubbed_if_edit(self, writes: Sequence[Write]) -> Sequence[Write]:
         edit = caller.edit_in_progress()

@@ -20,7 +20,7 @@ from ._index.events import Event
 from ._index.setup import create_index, drop_index
 from ._langgraph.graphs import node_facts
 from ._locks.base import CANCEL, EDIT
-from ._locks.lease import with_thread_lock
+from ._locks.locked_work import with_thread_lock
 from ._options import Options, checked_ids
 from ._query.audit import list_answers
 from ._query.events import EventSearch
@@ -218,8 +218,7 @@ class ThreadMethods:
 
         `ids` is a precondition: each must be an open question's id, or the `key` of an answer whose
         work is unfinished. Otherwise this raises `StaleResumeError` and changes nothing.
-        If `thread` is a config, the `answered_by` of its
-        metadata is recorded.
+        If `thread` is a config, the `answered_by` of its metadata is recorded.
         """
         return ops.run(self._cancel(thread, checked_ids(ids)))
 

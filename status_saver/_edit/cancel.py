@@ -25,9 +25,8 @@ from .._locks.base import Lock
 from .._options import Options
 from .._resume.facts import ResumeContext, ThreadFacts
 from .._resume.history import History
-from .._resume.messages import Refuse
 from .._resume.request import Request
-from .._resume.rules import decide, refusal_error
+from .._resume.rules import check
 from .._store.reads import (
     config_at,
     find_unfinished_answer,
@@ -81,8 +80,9 @@ def cancel(
     parent = saved.parent_config if result.is_sibling else saved.config
     parent = config_at(config, parent[lg.CONF].get("checkpoint_id") if parent else None)
     batches = [TaskWrites(result.updates, lg.NULL_TASK_ID)] if result.updates else []
-    yield from store_checkpoint(store, lock, saved, parent, result.checkpoint, metadata, batches)
-    return thread_status((yield from read_existing(store, config_at(config, new_id))))
+    checkpoint = result.checkpoint
+    stored = yield from store_checkpoint(store, lock, saved, parent, checkpoint, metadata, batches)
+    return thread_status(stored)
 
 
 def _who_cancels(thread: RunnableConfig) -> Any:
@@ -150,6 +150,4 @@ def _check_still_open(
     history = History(saved, request, every_step=True)
     yield from read_history(store, config, history)
     context = ResumeContext(request, ThreadFacts(history, (), ()), Options())
-    decision = decide(context)
-    if isinstance(decision, Refuse):
-        raise refusal_error(config[lg.CONF]["thread_id"], decision, context)
+    check(config[lg.CONF]["thread_id"], context)

@@ -24,20 +24,19 @@ class TaskWrites(NamedTuple):
     task_path: str = ""
 
 
-def can_carry(paused: Step) -> bool:
+def can_carry(step: Step) -> bool:
     """Whether the whole step can be copied.
 
     The new ids of `@task`s and error handlers cannot be worked out from the store. And an answer
     whose question is not on record could later be given to a question that the edit has changed.
     """
-    step = paused
-    unfinished = [id for id in paused.tasks if not step.finished(id)]
-    has_calls = any(id not in paused.tasks for id in step.output)
+    unfinished = [id for id in step.tasks if not step.finished(id)]
+    has_calls = any(id not in step.tasks for id in step.output)
     # A node that raises `NodeInterrupt` gives its question an id that shows nothing.
     asking = [
         id for id in unfinished if any(map(lg.is_question_id, map(id_of, step.asked.get(id, ()))))
     ]
-    if has_calls or step.handled or not all(map(paused.asks_itself, asking)):
+    if has_calls or step.handled or not all(map(step.asks_itself, asking)):
         return False
     answers: dict[str | None, list[Answer]] = {}
     for answer in step.answers.values():
@@ -46,7 +45,7 @@ def can_carry(paused: Step) -> bool:
 
 
 def carry(
-    paused: Step, new_tasks: Mapping[str, ScheduledTask], updates: Sequence[Write] = ()
+    step: Step, new_tasks: Mapping[str, ScheduledTask], updates: Sequence[Write] = ()
 ) -> list[TaskWrites]:
     """The step's writes and records, as a new checkpoint must have them.
 
@@ -54,17 +53,16 @@ def carry(
         new_tasks: The step's tasks at that checkpoint, from `Step.tasks_at`.
         updates: What earlier Commands wrote to the state, if that checkpoint does not have it.
     """
-    step = paused
-    new_ids = dict(zip(paused.tasks, new_tasks, strict=True))
+    new_ids = dict(zip(step.tasks, new_tasks, strict=True))
     gotos = [write for write in step.command_writes if schedules_tasks(write[0])]
     batches = [TaskWrites([*updates, *gotos], lg.NULL_TASK_ID)]
-    control = _control_writes(paused)
-    for id, task in zip(paused.tasks, new_tasks.values(), strict=True):
+    control = _control_writes(step)
+    for id, task in zip(step.tasks, new_tasks.values(), strict=True):
         send_index = int(task.path[1]) if task.path[0] == lg.PUSH else None
         path = lg.task_path(task.name, send_index)
         batches.append(TaskWrites(step.output.get(id, []), new_ids[id], path))
         batches.append(TaskWrites(control.get(id, []), new_ids[id], path))
-    began = paused.saved.checkpoint["ts"]
+    began = step.saved.checkpoint["ts"]
     batches += [TaskWrites(*dump_record(record)) for record in _records(step, new_ids, began)]
     return [batch for batch in batches if batch.writes]
 
@@ -80,10 +78,10 @@ def _questions_are_on_record(step: PendingWrites, task: str, answers: list[Answe
     return count >= len(step.resume_values.get(task, ()))
 
 
-def _control_writes(paused: Step) -> dict[str, list[Write]]:
+def _control_writes(step: Step) -> dict[str, list[Write]]:
     """Each task's INTERRUPT, RESUME and ERROR writes, exactly as they were stored."""
     by_task: dict[str, list[Write]] = {}
-    for task, channel, value in paused.saved.pending_writes or ():
+    for task, channel, value in step.saved.pending_writes or ():
         if channel in lg.CONTROL and not is_record(channel, value):
             by_task.setdefault(str(task), []).append((channel, value))
     return by_task

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import (
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_metadata,
+)
 
 from .. import _names as lg
 from .. import _ops as ops
@@ -55,8 +60,8 @@ def store_checkpoint(
     checkpoint: Checkpoint,
     metadata: CheckpointMetadata,
     batches: Collection[TaskWrites],
-) -> ops.Op[RunnableConfig]:
-    """Store a checkpoint that follows `old`, with its pending writes, and return its config.
+) -> ops.Op[CheckpointTuple]:
+    """Store a checkpoint that follows `old`, with its pending writes. Returns it without those.
 
     The writes go first. Nobody sees them until the checkpoint exists, so after a crash the thread
     is either as it was before or completely changed.
@@ -72,12 +77,16 @@ def store_checkpoint(
     if abandoned := abandoned_by_leaving(old):
         batches = [*batches, TaskWrites(*dump_record(abandoned))]
     where = config_at(parent, checkpoint["id"])
-    put = (parent, checkpoint, {**kept, **metadata}, new_versions)
+    metadata = cast(CheckpointMetadata, {**kept, **metadata})
+    put = (parent, checkpoint, metadata, new_versions)
+    if store.stores_metadata:
+        metadata = get_checkpoint_metadata(parent, metadata)
     if store.writing(is_async=(yield from ops.is_async())).groups:
         calls = [Call(store.saver.put_writes, (where, *batch)) for batch in batches]
         yield from lock.confirm()
         yield from store.put_together([*calls, Call(store.saver.put, put, is_checkpoint=True)])
-        return {lg.CONF: {key: where[lg.CONF][key] for key in _CONFIG_KEYS}}
+        keys = {key: where[lg.CONF][key] for key in _CONFIG_KEYS}
+        return CheckpointTuple({lg.CONF: keys}, checkpoint, metadata, parent, [])
 
     for batch in batches:
         yield from store.put_writes(where, *batch)
@@ -88,7 +97,7 @@ def store_checkpoint(
         # The sync Redis saver hides writes that arrived before their checkpoint.
         for batch in batches:
             yield from store.put_writes(config, *batch)
-    return config
+    return CheckpointTuple(config, checkpoint, metadata, parent, [])
 
 
 def replace_metadata(store: Store, config: RunnableConfig, own: Mapping[str, Any]) -> ops.Op[None]:

@@ -33,9 +33,8 @@ from .._locks.base import Lock
 from .._options import Options
 from .._resume.facts import NO_CONFLICTS, EditConflicts, ResumeContext, ThreadFacts
 from .._resume.history import History
-from .._resume.messages import Refuse
 from .._resume.request import Request
-from .._resume.rules import decide, refusal_error
+from .._resume.rules import check
 from .._store.reads import config_at, find_unfinished_answer, read_existing, read_subgraphs
 from .._store.store import Store
 from .._untracked.losses import Scrubber
@@ -151,10 +150,10 @@ class ValuesOnlyEdit:
             batches = carry(self._paused, new_tasks)
         parent_keys = self._config[lg.CONF] | saved.config[lg.CONF]
         parent: RunnableConfig = {**self._config, "configurable": parent_keys}
-        config = yield from store_checkpoint(
-            self._store, lock, saved, parent, checkpoint, metadata, batches
+        store = self._store
+        return (
+            yield from store_checkpoint(store, lock, saved, parent, checkpoint, metadata, batches)
         )
-        return CheckpointTuple(config, checkpoint, metadata, parent, [])
 
     @property
     def _earlier_updates(self) -> list[tuple[str, Any]]:
@@ -215,9 +214,7 @@ def _check(
     config: RunnableConfig, thread: ThreadFacts, conflicts: EditConflicts = NO_CONFLICTS
 ) -> None:
     context = ResumeContext(_REQUEST, thread, Options(), conflicts=conflicts)
-    decision = decide(context)
-    if isinstance(decision, Refuse):
-        raise refusal_error(str(config[lg.CONF]["thread_id"]), decision, context)
+    check(str(config[lg.CONF]["thread_id"]), context)
 
 
 def _has_goto(result: DryRun) -> bool:

@@ -42,11 +42,9 @@ def create_index(store: Store, on_progress: Progress = lambda threads: None) -> 
     location = yield from locate(database)
     if location is None:
         raise RuntimeError("The saver's tables do not exist yet. Call saver.setup() first.")
-    if (
-        error := PermissionError(NOT_UNDER_POLICIES)
-        if location.has_policies
-        else obstacle(location)
-    ):
+    if location.has_policies:
+        raise PermissionError(NOT_UNDER_POLICIES)
+    if error := obstacle(location):
         raise error
     if not location.sees_store:
         raise PermissionError(f"{_NEEDS}.")

@@ -4,6 +4,7 @@ caller       who is calling the saver: a starting run, `get_state` or `update_st
 loop         one running graph, as plain facts and a few actions
 hooks        turns that graph's loop into events, up to the run's end; start reading here
 tasks        one task, its attempts, and its calls of `interrupt()`
+background   the tasks that a loop runs in the background, until their writes have arrived
 agents       the calls of a `ToolNode`, and LangChain's review middleware
 finishing    finishing a task whose node returned just before a sibling failed
 skip_tasks   leaving waiting tasks out of a resumed step

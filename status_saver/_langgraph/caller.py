@@ -73,10 +73,7 @@ def reader() -> Reader:
 
 
 def may_be_run(config: RunnableConfig) -> bool:
-    """Whether the caller may be a run or an edit.
-
-    For a LangGraph on which `reader` may be wrong.
-    """
+    """Whether the caller may be a run or an edit, on a LangGraph where `reader` may be wrong."""
     frame = _nearest_langgraph_frame(sys._getframe(1))
     if frame is None:
         return lg.CONFIG_KEY_RUNTIME in config.get(lg.CONF, {})

@@ -42,19 +42,6 @@ class NextTask(NamedTuple):
 
 
 class Loop:
-    __slots__ = (
-        "_graph",
-        "_next_tasks",
-        "delta_keys",
-        "is_async",
-        "is_nested",
-        "raw",
-        "runner",
-        "stores_every_step",
-        "streams",
-        "updated_channels",
-    )
-
     def __init__(
         self,
         raw: SyncPregelLoop | AsyncPregelLoop,
@@ -69,6 +56,9 @@ class Loop:
         self.runner = asyncio.current_task() if is_async else None
         self.is_nested = raw.is_nested
         self.delta_keys = graphs.delta_keys(raw.specs)
+        self.untracked_keys = graphs.untracked_keys(raw.specs)
+        found = ((name, tool_node_in(node.bound)) for name, node in raw.nodes.items())
+        self.tool_nodes = {name: node for name, node in found if node}
         self.stores_every_step = raw.durability != "exit"
         self.streams = streams  # the caller gets control back before the run has ended
         self.updated_channels: set[str] | None = None  # the channels that trigger the first step
@@ -158,10 +148,6 @@ class Loop:
     def closes_dangling_calls(self) -> bool:
         return closes_dangling_calls(self.raw.nodes)
 
-    def find_tool_nodes(self) -> dict[str, Runnable[Any, Any]]:
-        found = ((name, tool_node_in(node.bound)) for name, node in self.raw.nodes.items())
-        return {name: node for name, node in found if node}
-
     @property
     def fingerprint(self) -> str:
         return graphs.fingerprint(getattr(self._graph, "name", ""), self.raw.nodes)
@@ -170,10 +156,8 @@ class Loop:
     def is_plain(self) -> bool:
         """Whether the names of its nodes, which any checkpoint shows, say all about the graph."""
         has_name = getattr(self._graph, "name", "") != "LangGraph"
-        has_parts = (
-            any(node.subgraphs for node in self.raw.nodes.values()) or self.find_tool_nodes()
-        )
-        return not (has_name or has_parts or self.untracked_keys)
+        has_subgraphs = any(node.subgraphs for node in self.raw.nodes.values())
+        return not (has_name or has_subgraphs or self.tool_nodes or self.untracked_keys)
 
     @property
     def node_facts(self) -> dict[str, NodeFacts]:
@@ -213,10 +197,6 @@ class Loop:
     @property
     def waits_for_each_step(self) -> bool:
         return self.raw.durability == "sync"
-
-    @property
-    def untracked_keys(self) -> tuple[str, ...]:
-        return graphs.untracked_keys(self.raw.specs)
 
     @property
     def untracked_keys_below(self) -> set[str]:
@@ -462,8 +442,7 @@ class Loop:
         """Under `durability="exit"`, old releases store the loaded delta writes a second time."""
         if self.stores_every_step or hasattr(self.raw, "_stored_delta_writes"):
             return
-        deltas = graphs.delta_keys(self.raw.specs)
-        if any(write[1] in deltas for write in self.pending_writes):
+        if any(write[1] in self.delta_keys for write in self.pending_writes):
             self.snapshot_deltas()
 
     def convert_joins(self, checkpoint: Checkpoint) -> None:

@@ -25,10 +25,7 @@ class SkippedTasks:
         vars(loop.raw)["tick"] = self._first_tick
 
     def add_questions_to(self, pause: GraphInterrupt) -> None:
-        """The step has paused.
-
-        Put the skipped questions into the stream, the result and `pause`.
-        """
+        """The step has paused. Put the skipped questions into the stream, result and `pause`."""
         if not self._removed:
             return
         raw = self._loop.raw

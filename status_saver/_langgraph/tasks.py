@@ -126,13 +126,15 @@ class RunningTask:
     def around_each_attempt(
         self, manager: Callable[[RunningTask], contextlib.AbstractContextManager[None]]
     ) -> None:
-        around_each_attempt(self._task, functools.partial(manager, self))
+        """If the context manager suppresses an error, the task ends with the writes that it has."""
+        proc = _WrappedProc(self._task.proc, manager=functools.partial(manager, self))
+        object.__setattr__(self._task, "proc", proc)
 
     def add_output(self, write: tuple[str, Any]) -> None:
         self._task.writes.append(write)
 
     def before_each_attempt(self, callback: Callable[[], ops.Op[None]]) -> None:
-        before_each_attempt(self._task, callback)
+        object.__setattr__(self._task, "proc", _WrappedProc(self._task.proc, callback))
 
     def before_each_retry(self, callback: Callable[[], ops.Op[None]]) -> None:
         attempts = itertools.count()
@@ -141,7 +143,7 @@ class RunningTask:
             if next(attempts) > 0:
                 yield from callback()
 
-        before_each_attempt(self._task, prepare)
+        self.before_each_attempt(prepare)
 
     def listen_to_questions(self, listener: QuestionListener) -> None:
         keys = self.config[lg.CONF]
@@ -218,10 +220,7 @@ class _ResumeList(list[Any]):
         return True
 
     def send(self, writes: Sequence[tuple[str, Any]]) -> None:
-        """Receives all of the task's writes.
-
-        `interrupt()` writes RESUME as it returns an answer.
-        """
+        """Receives all of the task's writes. `interrupt()` writes RESUME as it returns."""
         self._notice_retry()
         if writes and writes[0][0] == lg.RESUME:
             if offered := self._offered.pop(threading.get_ident(), None):
@@ -283,8 +282,7 @@ def _unhooked_call() -> UnhookedCall | None:
 #
 # The id of a `@task`, and the namespace of a subgraph, depend on how many the node has called
 # before. LangGraph keeps counting through a retry. So the `@task` that was call 0 in the first
-# attempt is call 1 in the second: a new task, which has neither the stored result nor the answer of
-# call 0.
+# attempt is call 1 in the second: a new task, without the stored result or the answer of call 0.
 
 
 class CallCounters:
@@ -309,56 +307,25 @@ class _Counter:
             return self.next - 1
 
 
-def before_each_attempt(task: PregelExecutableTask, prepare: Callable[[], ops.Op[None]]) -> None:
-    object.__setattr__(task, "proc", _PreparedProc(task.proc, prepare))
-
-
-class _PreparedProc:
+class _WrappedProc(NamedTuple):
     """Stands in for a task's `proc`, which LangGraph calls once for each attempt."""
 
-    def __init__(self, proc: Runnable[Any, Any], prepare: Callable[[], ops.Op[None]]) -> None:
-        self._proc = proc
-        self._prepare = prepare
+    proc: Runnable[Any, Any]
+    prepare: Callable[[], ops.Op[None]] = ops.nothing
+    manager: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def invoke(self, input: Any, config: RunnableConfig) -> Any:
-        ops.run(self._prepare())
-        return self._proc.invoke(input, config)
+        ops.run(self.prepare())
+        with self.manager():
+            return self.proc.invoke(input, config)
 
     async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
-        await ops.arun(self._prepare())
-        return await self._proc.ainvoke(input, config)
+        await ops.arun(self.prepare())
+        with self.manager():
+            return await self.proc.ainvoke(input, config)
 
     async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
-        await ops.arun(self._prepare())
-        async for chunk in self._proc.astream(input, config):
-            yield chunk
-
-
-def around_each_attempt(
-    task: PregelExecutableTask, manager: Callable[[], contextlib.AbstractContextManager[None]]
-) -> None:
-    """If the context manager suppresses an error, the task ends with the writes that it has."""
-    object.__setattr__(task, "proc", _ManagedProc(task.proc, manager))
-
-
-class _ManagedProc:
-    def __init__(
-        self,
-        proc: Runnable[Any, Any],
-        manager: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
-        self._proc = proc
-        self._manager = manager
-
-    def invoke(self, input: Any, config: RunnableConfig) -> Any:
-        with self._manager():
-            return self._proc.invoke(input, config)
-
-    async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
-        with self._manager():
-            return await self._proc.ainvoke(input, config)
-
-    async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
-        with self._manager():
-            async for chunk in self._proc.astream(input, config):
+        await ops.arun(self.prepare())
+        with self.manager():
+            async for chunk in self.proc.astream(input, config):
                 yield chunk

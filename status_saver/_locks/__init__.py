@@ -18,13 +18,14 @@ For example, two workers get the same click for thread "order-7" on Postgres:
     runs `pay`, stores the checkpoint         raises StaleResumeError("repeat"), without waiting
     lease.release()
 
-Had B brought an answer to another question, it would have kept trying (`lease.py`) until A was
-done, and then read the thread as A left it.
+Had B brought an answer to another question, it would have kept trying until A was done, and then
+read the thread as A left it.
 
-base        what a lock is; the locks for a store in memory and for the user's own
-lease       which lock a run takes, its hold on the thread, and the wait
-worker      the background thread on which a lock's I/O is done
-claim_lock  rows in the store that stand in for a lock, where there is none
-sqlite      the file lock
-postgres    advisory locks
+base         what a lock is; the locks for a store in memory and for the user's own
+lease        which lock a run takes, its hold on the thread, and the wait
+locked_work  other work under the lock, such as an edit or a deletion
+worker       the background thread on which a lock's I/O is done
+claim_lock   rows in the store that stand in for a lock, where there is none
+sqlite       the file lock
+postgres     advisory locks
 """

@@ -78,8 +78,7 @@ class Lock:
 
     def is_held(self) -> ops.Op[bool | None]:
         """Whether another process has the lock, without taking it. None if we cannot see that."""
-        yield from ()
-        return None
+        return ops.nothing()
 
     def acquire(self) -> bool | Future[bool]:
         """Take the lock if it is free."""

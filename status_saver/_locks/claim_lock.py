@@ -111,10 +111,8 @@ class ClaimLock(Lock):
     # Taking the claim
 
     def acquire(self) -> bool | Future[bool]:
-        if self._event_loop is None:
-            return ops.run(
-                self._acquire()
-            )  # here, as a saver may have a connection for each thread
+        if self._event_loop is None:  # here, because a saver may have a connection for each thread
+            return ops.run(self._acquire())
         self._attempt = self._in_background(self._acquire())
         return self._attempt
 

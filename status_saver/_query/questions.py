@@ -16,6 +16,7 @@ from .. import _ops as ops
 from .._format.records import LaterFormatError
 from .._format.status import Position, Question, QuestionPosition, position_of, sortable
 from .._format.step import ThreadState
+from .._options import is_plain_function
 from .._sql.index_tables import Index
 from .._sql.saver_tables import Page, threads_that_may_match
 from .._store.reads import read_questions
@@ -34,7 +35,7 @@ class QuestionSearch(Search[Question]):
         criteria: Criteria,
         where: Callable[[Question], object] | None,
     ) -> None:
-        if not (where is None or ops.is_plain_function(where)):
+        if not (where is None or is_plain_function(where)):
             raise TypeError(
                 "where must be a plain function of a Question, as in "
                 "lambda question: question.value['assignee'] == 'ann'."

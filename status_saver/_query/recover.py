@@ -23,7 +23,8 @@ from .._format.status import Position, ThreadStatus, thread_status
 from .._format.step import Step
 from .._langgraph.graphs import fingerprint
 from .._locks.base import Need
-from .._locks.lease import LOCK_REPLY_TIMEOUT, Handover, LockLease, Locks
+from .._locks.lease import LOCK_REPLY_TIMEOUT, LockLease, Locks
+from .._locks.locked_work import Handover
 from .._names import CONF
 from .._resume.reviews import newest
 from .._resume.unfinished import only_model_call_is_left

@@ -81,7 +81,7 @@ class ThreadSearch(Search[ThreadStatus]):
         self._database = store.database
         self._is_count = is_count
         if "done" in self._states:
-            open_index = _no_index  # the index has only unfinished threads
+            open_index = ops.nothing  # the index has only unfinished threads
         after = None if criteria.after is None else Position.of(criteria.after)
         super().__init__(
             store,
@@ -164,10 +164,6 @@ class ThreadSearch(Search[ThreadStatus]):
 
 def _as_candidate(position: Position) -> Candidate:
     return Candidate(position, position.checkpoint_id)
-
-
-def _no_index() -> ops.Op[None]:
-    yield from ()
 
 
 def _checked_states(state: States) -> frozenset[ThreadState]:

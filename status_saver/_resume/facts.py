@@ -363,7 +363,7 @@ class Sender(NamedTuple):
     """What shows which question an answer without an id is for."""
 
     shown: Collection[str] = ()
-    """What the sender's own last run of the thread returned. See `_run/start.py`."""
+    """What the sender's own last run of the thread returned. See `_run/shown.py`."""
     named_step: PendingWrites | None = None
     """The step at the checkpoint that the config names."""
 

@@ -367,6 +367,13 @@ def accept(
     return Accepted(answers, _resent(context), with_update=context.request.has_update)
 
 
+def check(thread_id: str, context: ResumeContext) -> None:
+    """Raises if the table refuses a request that brings no answer."""
+    decision = decide(context)
+    if isinstance(decision, Refuse):
+        raise refusal_error(thread_id, decision, context)
+
+
 def refusal_error(thread_id: str, refuse: Refuse, context: ResumeContext) -> ResumeError:
     problem = refuse.problem
     if context.request.kind == "cancel":

@@ -120,9 +120,7 @@ class TrackedAnswer:
 #
 # An answer goes by the value of its question. Suppose that a node has got "Ada" for "Name?" and
 # "Rome" for "City?", and that a deploy then swaps the two calls. Each call still gets its own
-# answer.
-#
-# Only an answer whose question nobody recorded goes by position, as it does unwrapped.
+# answer. Only an answer whose question nobody recorded goes by position, as it does unwrapped.
 
 ANY_QUESTION = object()
 """What a finished tool call asks in order to take its own answers again."""

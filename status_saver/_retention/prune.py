@@ -25,7 +25,7 @@ from .._format.step import schedules_tasks, was_resumed_since_input
 from .._index.retain import read_the_log
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import DRY_RUN, PRUNE, Lock
-from .._locks.lease import with_thread_lock
+from .._locks.locked_work import with_thread_lock
 from .._names import CONF
 from .._resume.unfinished import has_unfinished_answer
 from .._sql.saver_tables import without_state

@@ -11,7 +11,7 @@ from .._format.status import Position, parse_time, thread_status
 from .._format.step import shows_triggers
 from .._index import retain
 from .._locks.base import DRY_RUN, PURGE
-from .._locks.lease import with_free_locks
+from .._locks.locked_work import with_free_locks
 from .._names import CONF
 from .._query.audit import list_answers
 from .._sql import deletions

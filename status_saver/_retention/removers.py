@@ -49,9 +49,7 @@ def remover_for(store: Store, options: Mapping[str, Any]) -> Remover:
             raise TypeError(f"prune has no argument {next(iter(options))!r}.")
         database = store.database
         return _SqlRemover(database) if database else _MemoryRemover(store.saver)
-    if not (
-        hasattr(store.saver, "prune") or hasattr(store.saver, "aprune")
-    ):  # in early base classes
+    if not (hasattr(store.saver, "prune") or hasattr(store.saver, "aprune")):  # early base classes
         raise NotImplementedError(f"{type(store.saver).__name__} cannot be pruned.")
     return _SaversOwnPrune(store, options)
 

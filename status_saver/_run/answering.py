@@ -31,8 +31,9 @@ from .._resume import reviews
 from .._resume.delivery import Delivery
 from .._resume.task_answers import Reply, Task, TaskAncestry, TaskAnswers, TrackedAnswer
 from .get_answer import LastAnswer, current_call, last_answer
+from .reviewed_calls import Reviewed, Reviews, TaskReview
 from .run import Run
-from .tool_calls import Reviewed, Reviews, TaskReview, ToolCalls
+from .tool_calls import ToolCalls
 
 
 class Answering:
@@ -55,7 +56,7 @@ class Answering:
         self.tool_calls: dict[str, ToolCalls] = {}  # by task id, for the current step
         self._loop = loop
         self._parent = parent
-        self._tool_nodes = loop.find_tool_nodes()
+        self._tool_nodes = loop.tool_nodes
         self._reviews: Reviews | None = None  # set in a resume of an agent
 
     def look_for_reviews(self) -> None:

@@ -55,10 +55,7 @@ class Retries:
         task.before_each_retry(lambda: self._before_retry(task.id, counters, stored))
 
     def question_asked(self, ancestry: TaskAncestry) -> list[RecordWrite]:
-        """The task at the end of `ancestry` has asked.
-
-        Returns the records that a resume will need.
-        """
+        """The task at the end of `ancestry` has asked. Returns the records for a later resume."""
         self._asked.update(ancestry)
         records = self._parent.question_asked(ancestry) if self._parent else []
         for task_id in self._unsaved.intersection(ancestry):

@@ -5,7 +5,7 @@ happens when a caller sends `Command(resume={id: "yes"})` to a thread that waits
 
 1. LangGraph reads the checkpoint. `start.py` takes the thread's lock first, and then reads.
 2. LangGraph is about to apply the Command. `Run.start` removes the answer from the Command, lets
-   LangGraph apply the rest, and asks the rule table (`start.py`). The table accepts the answer.
+   LangGraph apply the rest, and asks the rule table (`admission.py`), which accepts the answer.
 3. The step's tasks are about to start. `Delivery` finds that the answer belongs to `pay`, and
    its record is stored. From here on, a crash cannot lose the answer.
 4. `pay` calls `interrupt()`, which returns "yes".
@@ -55,7 +55,8 @@ from .._resume.history import History
 from .._resume.matching import QuestionMatcher
 from .._resume.request import Request, Reviewer
 from .._resume.task_answers import TrackedAnswer
-from .start import Admission, Admitted, FirstRead
+from .admission import Admission, Admitted
+from .start import FirstRead
 from .write_queue import WriteQueue
 
 logger = logging.getLogger("status_saver")

@@ -308,7 +308,7 @@ def _begin_on_sqlite(cursor: Any, waits: bool) -> ops.Op[None]:
 
 
 def _execute(cursor: Any, pipe: Any, writes: Writes, guard: Statement | None) -> ops.Op[bool]:
-    """`cursor` is sync under `io.run`, and async under `io.arun`."""
+    """`cursor` is sync under `ops.run`, and async under `ops.arun`."""
     if guard:
         yield from ops.as_is(cursor.execute, *guard)
         if pipe:

@@ -1,8 +1,8 @@
 """Several of a run's writes in one Postgres transaction.
 
-We write no checkpoint SQL. The saver's own `put` and `put_writes` run
-on a copy of the saver whose cursor only notes the statements. Those are then sent in one pipeline,
-which the server runs as one transaction.
+We write no checkpoint SQL. The saver's own `put` and `put_writes` run on a copy of the saver whose
+cursor only notes the statements. Those are then sent in one pipeline, which the server runs as one
+transaction.
 """
 
 from __future__ import annotations

@@ -49,8 +49,7 @@ class UntrackedValues:
             input = loop.input if isinstance(loop.input, dict) else {}
             keys = self._own_keys + self._foreign_keys
             self._inherited = {key: input[key] for key in keys if input.get(key) is not None}
-        # Losses that a Send in memory no longer shows, by `id(send)`. Keeping the Send keeps its
-        # id.
+        # Losses that a Send in memory no longer shows, by `id(send)`. Each entry keeps its Send.
         self._known_losses: dict[int, tuple[Send, Loss]] = {}
         # The keys that have a factory, had a value before the run, and may be empty now.
         self._to_restore: list[str] = []
@@ -111,10 +110,7 @@ class UntrackedValues:
         return not self.is_idle and any(map(marks.lost_inside, args))
 
     def _restore_inputs(self, step: PendingWrites, skipped: Collection[str]) -> None:
-        """Afterwards no input has a mark.
-
-        Inputs are in three places, which are handled together.
-        """
+        """Inputs are in three places, which are handled together. Afterwards none has a mark."""
         loop = self._loop
         finished = self._finished_tasks(step)
         running = {

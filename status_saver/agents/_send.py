@@ -31,12 +31,12 @@ from .._format.digest import same
 from .._format.marks import configurable_keys, kept_metadata, user_metadata
 from .._format.step import Step
 from .._locks.base import Need
-from .._locks.lease import Handover
+from .._locks.locked_work import Handover
 from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
 from .._resume import reviews
 from .._resume.unfinished import only_model_call_is_left
 from .._run.run_lock import wait_as_new_input
-from .._run.start import last_run_id
+from .._run.shown import last_run_id
 from .._store.reads import Ancestors, find_unfinished_answer, head_config
 from . import _conversation as conversation
 from ._layout import Agent, messages_key, model_nodes, stops_before_model

@@ -18,7 +18,7 @@ from status_saver import (
     ThreadBusyError,
     ThreadWaitingError,
 )
-from status_saver._run import start
+from status_saver._run import shown
 
 from ..production.test_turns import Gate
 from ..support.app import T, needs_async_context
@@ -117,7 +117,7 @@ class TestAnAnswerWithoutAnId:
         graph = chain(a=ask("a")).compile(checkpointer=StatusSaver(InMemorySaver()))
         for n in range(100):
             graph.invoke({}, config(str(n)))
-        assert list(start._by_thread.get()) == [str(n) for n in range(36, 100)]
+        assert list(shown._by_thread.get()) == [str(n) for n in range(36, 100)]
 
     @needs_async_context
     async def test_tasks_that_inherit_one_context_leave_no_notes_for_each_other(self):

@@ -20,7 +20,7 @@ from status_saver import ResumeError, StatusSaver, ThreadBusyError, get_answer
 from status_saver import _ops as ops
 from status_saver._locks import claim_lock
 from status_saver._locks.base import PRUNE, Need
-from status_saver._locks.lease import with_thread_lock
+from status_saver._locks.locked_work import with_thread_lock
 
 from ..support import servers
 from ..support.app import App, Graph, T, open_app

@@ -3,6 +3,7 @@
 import json
 import os
 
+from asgiref.sync import async_to_sync
 from celery import Celery
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -15,20 +16,34 @@ builder = chain(small=ask(10), large=ask(9000))
 graph = builder.compile(checkpointer=StatusSaver(InMemorySaver()))
 
 
+def input_for(action):
+    return {"log": []} if action == "start" else Command(resume=action)
+
+
 def handle(thread_id, actions):
     try:
         for action in actions:
-            input = {"log": []} if action == "start" else Command(resume=action)
-            result = graph.invoke(input, config(thread_id))
+            result = graph.invoke(input_for(action), config(thread_id))
+    except ResumeError as error:
+        return error.reason
+    return result["log"]
+
+
+@async_to_sync
+async def async_view(thread_id, actions):
+    """As Flask and Django run one."""
+    try:
+        for action in actions:
+            result = await graph.ainvoke(input_for(action), config(thread_id))
     except ResumeError as error:
         return error.reason
     return result["log"]
 
 
 def application(environ, start_response):
-    thread_id, *actions = environ["PATH_INFO"].strip("/").split("/")
+    view, thread_id, *actions = environ["PATH_INFO"].strip("/").split("/")
     start_response("200 OK", [])
-    return [json.dumps(handle(thread_id, actions)).encode()]
+    return [json.dumps((async_view if view == "async" else handle)(thread_id, actions)).encode()]
 
 
 def celery_app(broker):

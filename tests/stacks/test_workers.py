@@ -29,13 +29,14 @@ def check(send):
     assert send("a loop in one request", ["start", "yes", "yes"]) == ["10=yes", "9000=yes"]
 
 
+@pytest.mark.parametrize("view", ["sync", "async"])
 @pytest.mark.parametrize("kind", ["sync", "gthread"])
-def test_gunicorn(kind):
+def test_gunicorn(kind, view):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
         args = ("-k", kind, "-b", f"fd://{fd}", "tests.stacks.clicks:application")
         with worker("gunicorn", *args, pass_fds=[fd]), httpx.Client(timeout=60) as client:
-            check(lambda id, actions: client.get("/".join([url, id, *actions])).json())
+            check(lambda id, actions: client.get("/".join([url, view, id, *actions])).json())
 
 
 @pytest.mark.parametrize("pool", ["prefork", "solo"])

@@ -164,10 +164,9 @@ def in_transaction(connection: Connection) -> bool:
 
 def check_isolation(level: str, thread_id: str) -> None:
     if level in ("repeatable read", "serializable"):
-        error = ResumeError(
+        raise ResumeError(
             thread_id,
             f"cannot resume inside a {level.upper()} transaction, which would read the thread as "
             f"it was before the lock. Resume outside the transaction, or use READ COMMITTED.",
+            reason="isolation_level",
         )
-        error.reason = "isolation_level"
-        raise error
