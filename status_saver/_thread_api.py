@@ -23,7 +23,7 @@ from ._locks.base import CANCEL, EDIT
 from ._locks.locked_work import with_thread_lock
 from ._options import Options, checked_ids
 from ._query.audit import list_answers
-from ._query.events import EventSearch
+from ._query.event_search import EventSearch
 from ._query.questions import QuestionSearch
 from ._query.recover import recover
 from ._query.search import Criteria, index_for_listing

@@ -143,6 +143,7 @@ def statement_mode(postgres_schema):
 
 @pytest.fixture(scope="session")
 def mongodb():
+    pytest.importorskip("langgraph.checkpoint.mongodb")  # which the matrix does not install
     with required(servers.mongodb()) as uri:
         yield uri
 

@@ -7,6 +7,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, Literal, Protocol, cast
 
 from langchain_core.messages import ToolCall
@@ -312,8 +313,10 @@ Origin = Literal["one of many tool calls", "remote graph"]
 
 def origin_of_pause() -> Origin | None:
     """Call this as a task ends, when LangGraph's `commit` is on the stack with the exception."""
-    commits = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code.co_name == "commit")
-    pause = next((frame.f_locals.get("exception") for frame in commits), None)
+    commit: FrameType | None = sys._getframe(1)
+    while commit and commit.f_code.co_name != "commit":
+        commit = commit.f_back
+    pause = commit and commit.f_locals.get("exception")
     for frame, _ in traceback.walk_tb(getattr(pause, "__traceback__", None)):
         module = frame.f_globals.get("__name__")
         if module == GRAPH_MODULE:

@@ -8,7 +8,8 @@ whoever gets to the queue first stores all that is waiting:
     a background job    while nodes are at work
 
 On Postgres, writes that wait together share a transaction. So there the background job lets a
-routine write linger for a few milliseconds, and twenty quick steps cost a commit or two.
+routine write linger for a few milliseconds, and twenty quick steps cost a commit or two. An
+async run writes to a store in memory at once, because nothing there could keep it waiting.
 """
 
 from __future__ import annotations
@@ -60,7 +61,9 @@ class WriteQueue:
     ) -> None:
         """`store` is None if the writes pass through someone else's saver on their way."""
         self._writing = store.writing(is_async=loop.is_async) if store else Writing()
-        self._groups = store if self._writing.groups and not loop.has_transcripts else None
+        direct = None if loop.has_transcripts else store
+        self._groups = direct if self._writing.groups else None
+        self._instant = direct if self._writing.is_instant else None
         self._lock = lock
         self._answer_writes = answer_writes
         self._put_writes = loop.saver.aput_writes if loop.is_async else loop.saver.put_writes
@@ -70,7 +73,8 @@ class WriteQueue:
         self._is_open = False
         self._error: BaseException | None = None
         self._checkpoint: Outcome | None = None  # the newest
-        self._job = TaskJob(self._store_all) if loop.is_async else ThreadJob(self._store_all)
+        kind = InlineJob if self._instant else TaskJob if loop.is_async else ThreadJob
+        self._job: TaskJob | ThreadJob = kind(self._store_all)
 
     def open(self) -> None:
         self._is_open = True
@@ -216,7 +220,10 @@ class WriteQueue:
         for call in calls:
             if lock.can_be_lost:
                 yield from lock.confirm()
-            yield from ops.as_is(call.function, *call.args)
+            if self._instant:
+                self._instant.put_at_once(call)
+            else:
+                yield from ops.as_is(call.function, *call.args)
 
     def _finish(self, errors: Sequence[BaseException | None]) -> None:
         """The first writes of the queue have ended in these ways."""
@@ -380,3 +387,14 @@ class TaskJob:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+
+
+class InlineJob(TaskJob):
+    """For a store in memory, where a task would take longer than the work."""
+
+    def hurry(self) -> None:
+        ops.run(self._work())
+
+    def finish(self) -> ops.Op[None]:
+        self.hurry()
+        return ops.nothing()

@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -36,6 +37,15 @@ class Call(NamedTuple):
     @property
     def config(self) -> RunnableConfig:
         return cast(RunnableConfig, self.args[-4 if self.is_checkpoint else 0])
+
+    def make(self, put: Callable[..., object], put_writes: Callable[..., object]) -> None:
+        """With these methods in place of `function`."""
+        if self.is_checkpoint:
+            put(*self.args[-4:])
+            return
+        config, writes, *task = self.args
+        for batch in batches(writes, self.task):
+            put_writes(config, batch, *task)
 
 
 def is_free(saver: Any) -> bool:
@@ -71,12 +81,7 @@ def _statements(saver: Any, calls: Sequence[Call]) -> list[_Statement]:
     clone = copy.copy(saver)
     vars(clone)["_cursor"] = cursor.open
     for call in calls:
-        if call.is_checkpoint:
-            PostgresSaver.put(clone, *call.args[-4:])
-            continue
-        config, writes, *task = call.args
-        for batch in batches(writes, call.task):
-            PostgresSaver.put_writes(clone, config, batch, *task)
+        call.make(partial(PostgresSaver.put, clone), partial(PostgresSaver.put_writes, clone))
     return cursor.statements
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from .. import _ops as ops
@@ -39,6 +40,8 @@ class Writing(NamedTuple):
     """In one transaction."""
     is_concurrent: bool = True
     """Otherwise side by side. The memory and SQL savers gain nothing from that."""
+    is_instant: bool = False
+    """The store is in memory, so an async run needs no background task to write to it."""
 
 
 class Store:
@@ -118,7 +121,14 @@ class Store:
             module = getattr(function, "__globals__", {}).get("__name__", "")
             if not module.startswith(_LOCAL_OR_SQL):
                 return Writing()
-        return Writing(self._may_group and grouping.is_free(self.saver), is_concurrent=False)
+        groups = self._may_group and grouping.is_free(self.saver)
+        is_instant = is_async and isinstance(self.saver, InMemorySaver)
+        return Writing(groups, is_concurrent=False, is_instant=is_instant)
+
+    def put_at_once(self, call: Call) -> None:
+        """Only if `writing` says that the store `is_instant`."""
+        call.make(self.saver.put, self.saver.put_writes)
+        note_write(call.config[CONF]["thread_id"])
 
     def put_together(self, calls: Sequence[Call]) -> ops.Op[None]:
         """Only if `writing` says that the store `groups`."""

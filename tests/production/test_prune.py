@@ -342,7 +342,8 @@ def test_another_savers_prune_is_guarded(app, caplog):
     g.invoke({"log": []})
     before = app.answers()
     prune(app, keep_last=1)
-    assert (app.answers(), namespaces(app), app.inner.options) == (before, [""], {"keep_last": 1})
+    assert (app.answers(), app.inner.options) == (before, {"keep_last": 1})
+    assert namespaces(app) == ["", "__status_saver__claims"]
     assert g.refused(StaleResumeError, Command(resume={id: "no"})).reason == "conflict"
     with pytest.raises(NotImplementedError):
         StatusSaver(Forwarding(InMemorySaver())).prune(["t"])
