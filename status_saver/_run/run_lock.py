@@ -98,11 +98,11 @@ class HeldRunLock(RunLock):
         is_ending = self._exit_hook.is_exiting or self.lease.stream is None
         return not is_ending and time.monotonic() >= self._last_active + seconds
 
-    def stop_if_idle_for(self, seconds: float) -> None:
+    def stop_if_idle_for(self, seconds: float) -> ops.Op[None]:
         with self._mutex:
             self.was_stopped |= self.is_idle_for(seconds)
         if self.was_stopped:
-            self.lease.end()
+            yield from ops.call(self.lease.release, self.lease.arelease)
 
     def questions_streamed(self, ids: Iterable[str]) -> None:
         """Resumes that wait in this process may answer these, though they are not stored yet."""
@@ -146,7 +146,7 @@ def wait_as_new_input(
             if not stream.is_idle_for(seconds):
                 return "try"
             if may_stop_a_stream is None or (yield from may_stop_a_stream()):
-                stream.stop_if_idle_for(seconds)
+                yield from stream.stop_if_idle_for(seconds)
         return "try"
 
     return wait_for_lock(lease, timeout, stop_idle_stream)

@@ -163,7 +163,9 @@ class WriteQueue:
             try:
                 yield from self._store_waiting()
             except INTERRUPTIONS:
-                self._finish([interruption] * len(self._waiting))
+                for write in self._waiting:
+                    self._fail(write, interruption)
+                self._waiting.clear()
             raise
 
     def _store_waiting(self) -> ops.Op[None]:
@@ -172,13 +174,15 @@ class WriteQueue:
             if self._lock.was_stopped or (
                 store and (yield from self._store_as_group(store, writes))
             ):
-                self._finish([None] * len(writes))
+                self._finish(writes)
             elif self._writing.is_concurrent:
                 for wave in waves(writes, self._has_deltas):
-                    self._finish((yield from ops.gather(list(map(self._store_alone, wave)))))
+                    yield from ops.gather(list(map(self._store_alone, wave)))
+                    self._finish(wave)
             else:
                 for write in writes:
-                    self._finish([(yield from self._store_alone(write))])
+                    yield from self._store_alone(write)
+                    self._finish([write])
 
     def _store_as_group(self, store: Store, writes: list[Write]) -> ops.Op[bool]:
         """False if the writes must be tried one by one, so that each gets its own error."""
@@ -199,7 +203,7 @@ class WriteQueue:
             return False
         return True
 
-    def _store_alone(self, write: Write) -> ops.Op[BaseException | None]:
+    def _store_alone(self, write: Write) -> ops.Op[None]:
         try:
             if write.change:
                 yield from write.change
@@ -209,8 +213,7 @@ class WriteQueue:
         except (*INTERRUPTIONS, GeneratorExit):
             raise
         except BaseException as error:
-            return error
-        return None
+            self._fail(write, error)  # now, so that the run does not wait for the rest of the wave
 
     def _as_calls(self, records: Sequence[RecordWrite]) -> list[Call]:
         return [Call(self._put_writes, record) for record in records]
@@ -225,18 +228,18 @@ class WriteQueue:
             else:
                 yield from ops.as_is(call.function, *call.args)
 
-    def _finish(self, errors: Sequence[BaseException | None]) -> None:
-        """The first writes of the queue have ended in these ways."""
-        for write, error in zip(self._waiting[: len(errors)], errors, strict=True):
-            self._error = self._error or error
-            if write.outcome.done():
-                continue  # a run that waited for the write was cancelled
-            if error:
-                write.outcome.set_exception(error)
-                write.outcome.exception()  # or asyncio would log that nobody has looked at it
-            else:
+    def _fail(self, write: Write, error: BaseException) -> None:
+        self._error = self._error or error
+        if not write.outcome.done():
+            write.outcome.set_exception(error)
+            write.outcome.exception()  # or asyncio would log that nobody has looked at it
+
+    def _finish(self, writes: Sequence[Write]) -> None:
+        """These writes, the first of the queue, have ended."""
+        for write in writes:
+            if not write.outcome.done():  # it has failed, or a run that waited was cancelled
                 write.outcome.set_result(None)
-        del self._waiting[: len(errors)]
+        del self._waiting[: len(writes)]
 
 
 def waves(writes: Sequence[Write], has_deltas: bool) -> Iterator[list[Write]]:

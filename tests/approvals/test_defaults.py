@@ -219,7 +219,7 @@ class TestNewInputAndEdits:
         assert (g.invoke(None)["log"], mails) == (["yes", 5], ["sent"])
 
     def test_a_graph_that_never_asks_does_not_wait_for_its_callers_own_stream(self, app):
-        g = app.compile(chain(a=say("a"), b=say("b")), lock_timeout=0.05)
+        g = app.compile(chain(a=say("a"), b=say("b")), lock_timeout=1)
         next(stream := g.stream({"log": []}, durability="sync"))
         g.update({"amount": 1})
         assert g.invoke({"log": ["again"]})["log"][-3:] == ["again", "a", "b"]

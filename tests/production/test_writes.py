@@ -132,6 +132,36 @@ def test_the_apps_transaction_takes_the_writes_with_it(app):
     assert rows(app, "t") == []
 
 
+@POSTGRES
+@pytest.mark.parametrize("durability", ["exit"])
+def test_input_that_stops_a_stream_waits_for_the_release_of_its_lock(app):
+    g = app.compile(chain(a=say("a"), b=say("b")), lock_timeout=0)
+    with contextlib.closing(g.stream({"log": []})) as stream:
+        next(stream)
+        assert g.invoke({"log": ["again"]})["log"] == ["again", "a", "b"]
+
+
+def test_a_failed_checkpoint_stops_the_run_as_soon_as_it_does_unwrapped():
+    class Failing(InMemorySaver):
+        def put(self, config, checkpoint, *args):
+            if checkpoint["channel_values"].get("amount") == 1:
+                raise ConnectionError
+            return super().put(config, checkpoint, *args)
+
+        def put_writes(self, config, writes, task_id, task_path=""):
+            time.sleep(0.6 if ("amount", 1) in writes else 0)
+            super().put_writes(config, writes, task_id, task_path)
+
+    def steps_run(saver):
+        steps = []
+        graph = counter(3, lambda n: (steps.append(n), time.sleep(0.2 if n == 1 else 0)))
+        with pytest.raises(ConnectionError):
+            graph.compile(checkpointer=saver).invoke({"amount": 0}, T)
+        return steps
+
+    assert steps_run(StatusSaver(Failing())) == steps_run(Failing())
+
+
 def test_siblings_writes_stay_concurrent_on_another_saver():
     class Remote(InMemorySaver):
         def put(self, *args):
