@@ -191,7 +191,8 @@ _PRIVATE_PREFIXES = ("__", "checkpoint_", "langgraph_", "ls_", "lc_")
 
 def user_metadata(saved: CheckpointTuple) -> dict[str, Any]:
     """The metadata that the app put on a checkpoint, and that describes the whole thread."""
-    return own_keys(saved.metadata)
+    # None removes a key, and the DynamoDB saver stores that too.
+    return {key: value for key, value in own_keys(saved.metadata).items() if value is not None}
 
 
 def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
