@@ -19,12 +19,15 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import gc
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from types import FrameType
+from typing import cast
 
 from .. import _ops as ops
 from .._format.records import RecordWrite
@@ -40,7 +43,30 @@ AnswerWrites = Callable[[Sequence[TrackedAnswer]], Iterator[list[RecordWrite]]]
 """See `Delivery.writes_for`."""
 
 _LINGER = 0.005  # seconds
+_WAIT_IN_COLLECTOR = 1.0  # seconds
 _MOST_AT_ONCE = 200
+
+
+class _Collector:
+    """The garbage collector may close a dropped stream in the middle of a call of the saver.
+
+    That call holds the saver's mutex, so the stream's last writes must be made on another thread.
+    """
+
+    def __init__(self) -> None:
+        self._thread: int | None = None
+        self._get_ident = threading.get_ident  # a module's names are gone late in a shutdown
+        gc.callbacks.append(self._note)
+
+    def _note(self, phase: str, info: object) -> None:
+        self._thread = self._get_ident() if phase == "start" else None
+
+    @property
+    def is_current_thread(self) -> bool:
+        return self._thread == self._get_ident() and not sys.is_finalizing()
+
+
+_collector = _Collector()
 
 
 @dataclasses.dataclass(slots=True)
@@ -147,7 +173,12 @@ class WriteQueue:
     def close(self, *, raises: bool) -> ops.Op[None]:
         """Store the rest. With `raises`, raise the first error of any write, as LangGraph would."""
         try:
-            yield from self.flush()
+            if _collector.is_current_thread and self._waiting and isinstance(self._job, ThreadJob):
+                last = [cast("Future[None]", write.outcome) for write in self._waiting[-1:]]
+                self.start()
+                wait(last, _WAIT_IN_COLLECTOR)
+            else:
+                yield from self.flush()
         finally:
             self._job.close()
         if raises and self._error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ from random import Random
 import psycopg
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import END
 from langgraph.types import Command, interrupt
 
@@ -139,6 +141,30 @@ def test_input_that_stops_a_stream_waits_for_the_release_of_its_lock(app):
     with contextlib.closing(g.stream({"log": []})) as stream:
         next(stream)
         assert g.invoke({"log": ["again"]})["log"] == ["again", "a", "b"]
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("side", ["invoke"])
+@EACH_STEP
+@pytest.mark.slow
+def test_a_stream_that_is_collected_inside_a_read_does_not_block_the_saver(app):
+    class Collecting(JsonPlusSerializer):
+        def loads_typed(self, data):
+            dropped.clear()
+            gc.collect()
+            return super().loads_typed(data)
+
+    dropped = [[]]
+    graph = chain(a=say("a"), b=say("b")).compile(checkpointer=StatusSaver(app.inner))
+    dropped[0] += [dropped[0], graph.stream({"log": []}, T)]
+    next(dropped[0][1])
+    until(lambda: graph.get_state(T).values.get("log") == ["a"])
+    app.inner.serde = Collecting()
+    reader = threading.Thread(target=graph.get_state, args=[T], daemon=True)
+    reader.start()
+    reader.join(20)
+    assert not reader.is_alive()
+    assert graph.invoke(None, T)["log"] == ["a", "b"]
 
 
 def test_a_failed_checkpoint_stops_the_run_as_soon_as_it_does_unwrapped():
