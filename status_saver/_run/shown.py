@@ -86,12 +86,16 @@ def _current_request() -> object:
 
 
 def _environ_names(code: CodeType) -> list[str]:
-    """The variables in which a function may have an `environ`. Reading `f_locals` is slow."""
+    """The variables in which a function may have an `environ`.
+
+    We read `f_locals` only there. Before Python 3.13, that keeps deleted variables alive.
+    """
     if known := _names_by_code.get(id(code)):
         return known[1]
     if len(_names_by_code) > _FUNCTIONS_KEPT:
         _names_by_code.clear()
     names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    found: list[str] = [name for name in ("environ", "env") if name in names]
+    usual = ["environ", "env"] if "start_response" in names else ["environ"]
+    found = [name for name in usual if name in names]
     _names_by_code[id(code)] = code, found
     return found

@@ -5,6 +5,7 @@ import contextvars
 import itertools
 import time
 import uuid
+import weakref
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -112,6 +113,28 @@ class TestAnAnswerWithoutAnId:
     def test_the_opt_out_gives_it_to_the_open_question(self, app):
         g = app.compile(chain(a=ask("a"), b=ask("b")), require_ids=False)
         assert [g.request(input) for input in ({}, YES, YES)][-1]["log"] == ["a=yes", "b=yes"]
+
+    def test_the_search_for_a_request_keeps_no_variable_of_the_caller_alive(self):
+        graph = chain(a=ask("a")).compile(checkpointer=StatusSaver(InMemorySaver()))
+
+        def caller(env):
+            alive = weakref.ref(value := set())
+            graph.invoke({}, config())
+            del value
+            return alive()
+
+        assert caller("production") is None
+
+    def test_each_call_of_a_wsgi_app_is_a_caller_of_its_own(self):
+        graph = chain(a=ask(10), b=ask(9000)).compile(checkpointer=StatusSaver(InMemorySaver()))
+
+        def application(env, start_response):
+            return graph.invoke(env["input"], config())
+
+        for input in ({}, Command(resume="yes")):
+            application({"wsgi.version": (1, 0), "input": input}, None)
+        with pytest.raises(AmbiguousResumeError):
+            application({"wsgi.version": (1, 0), "input": Command(resume="yes")}, None)
 
     def test_the_callers_note_does_not_grow_with_the_number_of_threads(self):
         graph = chain(a=ask("a")).compile(checkpointer=StatusSaver(InMemorySaver()))
