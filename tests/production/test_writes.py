@@ -171,20 +171,22 @@ def test_a_failed_checkpoint_stops_the_run_as_soon_as_it_does_unwrapped():
     class Failing(InMemorySaver):
         def put(self, config, checkpoint, *args):
             if checkpoint["channel_values"].get("amount") == 1:
+                until(lambda: 1 in steps)
                 raise ConnectionError
             return super().put(config, checkpoint, *args)
 
         def put_writes(self, config, writes, task_id, task_path=""):
-            time.sleep(0.6 if ("amount", 1) in writes else 0)
+            time.sleep(0.9 if ("amount", 1) in writes else 0)
             super().put_writes(config, writes, task_id, task_path)
 
     def steps_run(saver):
-        steps = []
-        graph = counter(3, lambda n: (steps.append(n), time.sleep(0.2 if n == 1 else 0)))
+        steps.clear()
+        graph = counter(3, lambda n: (steps.append(n), time.sleep(0.4 if n == 1 else 0)))
         with pytest.raises(ConnectionError):
             graph.compile(checkpointer=saver).invoke({"amount": 0}, T)
-        return steps
+        return list(steps)
 
+    steps = []
     assert steps_run(StatusSaver(Failing())) == steps_run(Failing())
 
 
