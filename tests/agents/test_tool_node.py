@@ -276,3 +276,30 @@ def test_a_subgraph_that_is_gathered_beside_one_that_asks_works_once(app):
     assert done == [1]
     g.resume("yes")
     assert (done, app.status().state) == ([1], "done")
+
+
+def test_cancel_keeps_the_update_of_a_call_that_has_returned_a_command(app):
+    class Chat(MessagesState):
+        total: int
+
+    def pay(amount: int) -> Command:
+        """Pay."""
+        reply = ToolMessage(interrupt(amount), tool_call_id=f"c{amount}")
+        return Command(update={"messages": [reply], "total": amount})
+
+    g = app.compile(chain(Chat, tools=ToolNode([pay])))
+    g.invoke(calls(10, 20))
+    answer_in_turn(app, g, "yes")
+    app.call(app.saver(), "cancel", "t")
+    values = g.state().values
+    assert (results(values), values["total"]) == (["yes"], 10)
+
+
+def test_a_tool_node_in_a_function_is_still_refused_after_an_edit(app):
+    node = paying(paid := [])
+    g = app.compile(chain(MessagesState, tools=lambda state: node.invoke(state)))
+    g.invoke(calls(10, 20))
+    g.update({"messages": []})
+    with pytest.raises(ThreadWaitingError, match="Make the ToolNode itself the node"):
+        answer_in_turn(app, g, "a")
+    assert paid == []

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 from langchain_core.messages import AIMessage
+from langgraph.errors import GraphInterrupt
 from langgraph.func import task
 from langgraph.graph import MessagesState
 from langgraph.prebuilt import ToolNode
@@ -151,3 +152,42 @@ def test_a_second_wrapping_keeps_the_rule(app):
     graph = builder.compile(checkpointer=saver)
     with pytest.raises(NotAllowedError):
         graph.invoke(Command(resume={app.status().interrupts[0].id: "yes"}), sent_by("rob"))
+
+
+def test_a_nodes_answer_to_its_own_subgraph_is_checked(app):
+    def lead(state):
+        return team.invoke(Command(resume="yes") if requests else {"log": []})
+
+    def only_for_ann(request):
+        requests.append((request.question, request.answer))
+        return request.by == "ann"
+
+    requests, team = [], chain(n=ask("pay")).compile()
+    g = requested(app, chain(lead=lead), only_for_ann)
+    requests.append("the node answers from now on")
+    with pytest.raises(NotAllowedError):
+        g.invoke(None, sent_by("rob"))
+    assert g.log == []
+    assert g.invoke(None, sent_by("ann"))["log"] == ["pay=yes"]
+    assert requests[1:] == [("pay", "yes")] * 2
+
+
+def test_a_job_with_the_config_of_another_graphs_node_is_checked(app):
+    """A node has queued a job with what JSON can hold of its config. LangGraph sees a subgraph."""
+
+    def enqueue(state, config):
+        keys.update({k: v for k, v in config["configurable"].items() if isinstance(v, str)})
+
+    def job(input, name):
+        return g.invoke(input, {"configurable": keys, "metadata": {"answered_by": name}})
+
+    keys = {}
+    chain(enqueue=enqueue).compile().invoke({"log": []}, config())
+    g = app.compile(chain(n=ask("pay")), authorize=lambda request: request.by == "ann")
+    with pytest.raises(GraphInterrupt):
+        job({"log": []}, "rob")
+    with pytest.raises(NotAllowedError, match="may not give"):
+        job(Command(resume="yes"), "rob")
+    with pytest.raises(NotAllowedError, match="no answer can be checked"):
+        job(None, "rob")
+    assert job(Command(resume="yes"), "ann")["log"] == ["pay=yes"]

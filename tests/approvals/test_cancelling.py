@@ -106,3 +106,10 @@ def test_cancel_records_who_did_it(app):
     app.call(app.saver(), "cancel", {**T, "metadata": {"answered_by": {"name": "ann"}}})
     assert g.state().metadata["answered_by"] == {"name": "ann"}
     assert app.status().metadata == {}
+
+
+def test_an_edit_with_a_goto_continues_a_cancelled_thread(app):
+    g, _ = cancelled(app)
+    g.update(Command(goto="pay"))
+    g.invoke(None)
+    assert g.answer("pay", "yes")["log"] == ["quote", "pay=yes"]

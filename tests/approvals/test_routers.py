@@ -133,3 +133,35 @@ def test_a_router_that_needs_an_untracked_value_does_not_fail_the_edit(app):
     g = app.start(builder.add_conditional_edges("setup", lambda state: state["db"] and "gate"))
     g.update({"item": 1})
     assert g.answer("go", "yes")["log"] == ["go=yes"]
+
+
+def test_an_edit_is_refused_if_it_changes_the_route_of_one_of_two_last_nodes(app):
+    builder = fan(Order, plan=lambda state: {"amount": 900}, check=say("checked")).add_node(pay)
+    g = app.start(builder.add_conditional_edges("plan", unless_withdrawn("pay")))
+    with pytest.raises(ThreadWaitingError, match="which node's router"):
+        g.update({"withdrawn": True})
+    assert g.answer(900, "yes")["log"] == ["checked", "900=yes"]
+
+
+def test_an_edit_keeps_a_send_in_which_the_router_puts_a_value_from_outside(app):
+    rate = [2]
+    g = app.start(routed(lambda order: Send("pay", {"amount": order["amount"] * rate[0]})))
+    rate[0] = 3
+    g.update({"note": "checked"})
+    assert g.answer(1800, "yes")["log"] == ["1800=yes"]
+
+
+def test_an_edit_is_refused_if_the_router_has_changed_its_mind_since_the_pause(app):
+    is_open = [True]
+    g = app.start(routed(lambda order: "pay" if is_open else END))
+    is_open.clear()
+    with pytest.raises(ThreadWaitingError, match="would go to other tasks"):
+        g.update({"note": "checked"})
+    assert g.waiting == [900]
+
+
+def test_a_router_has_no_say_in_the_step_after_its_sends(app):
+    builder = routed(lambda order: Send("quote", {}), quote=say("quoted"))
+    g = app.start(builder.add_edge("quote", "pay"))
+    g.update({"note": "checked"})
+    assert g.answer(900, "yes")["log"] == ["quoted", "900=yes"]

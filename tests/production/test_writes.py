@@ -257,3 +257,22 @@ def interrupted_in_writes(app):
 @pytest.mark.parametrize("side", ["invoke"])
 def test_ctrl_c_in_a_write_loses_nothing(app):
     assert Child(app, interrupted_in_writes).result() == []
+
+
+@pytest.mark.parametrize("store", ["sqlite"])
+@pytest.mark.parametrize("side", ["ainvoke"])
+@EACH_STEP
+def test_a_write_that_a_shutdown_cancels_is_stored_all_the_same(app):
+    """At its end, `asyncio.run` cancels every task, and so also the one that is writing."""
+
+    @contextlib.contextmanager
+    def cancelled_once(method, args):
+        if method == "put_writes" and ("log", ["paid"]) in args[1] and not attempts:
+            attempts.append("cancelled")
+            raise asyncio.CancelledError
+        yield
+
+    attempts = []
+    spy(app.inner, cancelled_once, is_async=True)
+    g = app.start(fan(pay=say("paid"), gate=ask("go")))
+    assert (attempts, g.log, g.state().next) == (["cancelled"], ["paid"], ("gate",))

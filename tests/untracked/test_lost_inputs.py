@@ -266,3 +266,23 @@ def test_under_protect_pauses_the_advice_to_start_over_cancels_first(app):
     g = app.start(fan_out(ask("ship")), protect_pauses=True)
     error = g.refused(MissingInputError, Command(resume="yes"))
     assert "saver.cancel(config); graph.invoke(new_input, config)  # start over" in str(error)
+
+
+def test_a_factory_that_returns_a_coroutine_is_refused(app):
+    async def connect():
+        return "again"
+
+    g, work, input = stopped(app, "question", restore={"db": lambda lost: connect()})
+    error = g.refused(MissingInputError, input)
+    assert ("returned a coroutine" in str(error.__cause__), work.seen) == (True, [])
+
+
+def test_a_send_that_an_edit_makes_from_the_state_has_lost_the_value(app):
+    work = Work()
+    builder = fan_out(work, arg=lambda state, item: dict(state))
+    builder.add_node("gate", ask("go")).add_edge(START, "gate")
+    g = app.compile(chain(WithDb, setup=lambda state: {"db": "first"}, gate=ask("go")))
+    g.invoke({"log": [], "item": 1})
+    g = app.compile(builder)
+    g.update({"item": 2}, "setup")
+    assert (g.refused(MissingInputError, None).keys, work.seen) == (("db",), [])
