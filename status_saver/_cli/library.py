@@ -68,7 +68,7 @@ def prune(
                 if latest and old.still_matches(listed, latest):
                     yield from prune_thread(store, remover, listed.thread_id, tally)
             except Exception as error:
-                tally.skip_unreadable(listed.thread_id, error)
+                yield from tally.skip_unreadable(store, listed.thread_id, error)
 
     if not tally.is_dry_run:
         ops.run(read_the_log(store))

@@ -25,10 +25,10 @@ from langgraph.checkpoint.base import CheckpointTuple
 from .. import _ops as ops
 from .._format.status import parse_time, sortable, thread_status
 from .._names import CONF
-from .._sql.database import Row, is_database_error
+from .._sql.database import Row
 from .._sql.index_rows import CHECKPOINT, RECHECK, LogRow, NewRows, Progress
 from .._sql.index_tables import Index
-from .._store.reads import head_config, read_in_bulk, read_questions
+from .._store.reads import head_config, raise_if_store_is_to_blame, read_in_bulk, read_questions
 from .._store.store import Store
 from . import log_rows
 from .events import load_question
@@ -132,8 +132,7 @@ class _Batch:
                     head = heads.pop(id, None) or (yield from self._store.get(head_config(id)))
                     yield from self._work_out_thread(id, head)
                 except Exception as error:
-                    if is_database_error(error):
-                        raise
+                    yield from raise_if_store_is_to_blame(self._store, error)
                     logger.warning(
                         "The index is behind for thread %r: %s", id, type(error).__name__
                     )

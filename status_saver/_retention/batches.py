@@ -15,8 +15,8 @@ from .._format.marks import time_in
 from .._format.status import STATES, Position, last_activity
 from .._query.candidates import scan_threads
 from .._query.search import check_filter, time_before
-from .._sql.database import is_database_error
 from .._sql.saver_tables import Page, thread_ids_from, threads_that_may_match
+from .._store.reads import raise_if_store_is_to_blame
 from .._store.store import Store
 
 logger = logging.getLogger("status_saver")
@@ -88,9 +88,7 @@ class Tally:
     unreadable: dict[str, Exception] = field(default_factory=dict)
     """By thread id."""
 
-    def skip_unreadable(self, thread_id: str, error: Exception) -> None:
-        """One damaged thread must not end the job. A failing database must."""
-        if is_database_error(error):
-            raise error
+    def skip_unreadable(self, store: Store, thread_id: str, error: Exception) -> ops.Op[None]:
+        yield from raise_if_store_is_to_blame(store, error)
         logger.warning("Skipped thread %r, which cannot be read: %r", thread_id, type(error))
         self.unreadable[thread_id] = error

@@ -56,7 +56,7 @@ def prune(store: Store, thread_ids: list[str], options: Mapping[str, Any]) -> op
         try:
             yield from prune_thread(store, remover, thread_id, tally)
         except LaterFormatError as error:
-            tally.skip_unreadable(thread_id, error)
+            yield from tally.skip_unreadable(store, thread_id, error)
     yield from read_the_log(store)  # which has a row for each deletion
 
 

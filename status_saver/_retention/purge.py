@@ -81,7 +81,7 @@ class Purge:
                 if saved and is_known and self._old.still_matches(listed, saved):
                     finished += [listed] if thread_status(saved).state == "done" else []
             except Exception as error:
-                self._tally.skip_unreadable(id, error)
+                yield from self._tally.skip_unreadable(self._store, id, error)
         return finished
 
     def _whose_answers_are_in_feed(self, batch: list[Position]) -> ops.Op[list[Position]]:
@@ -100,7 +100,7 @@ class Purge:
                     self.left_for_answers += 1
                     left.add(id)
             except Exception as error:
-                self._tally.skip_unreadable(id, error)
+                yield from self._tally.skip_unreadable(self._store, id, error)
                 left.add(id)
         return [each for each in batch if each.thread_id not in left]
 

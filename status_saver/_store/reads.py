@@ -22,12 +22,13 @@ from .._names import CONF, INTERRUPT, RESUME
 from .._resume.history import History
 from .._resume.unfinished import has_unfinished_answer, may_follow_a_review
 from .._sql import saver_tables
-from .._sql.database import POSTGRES, Database
+from .._sql.database import POSTGRES, Database, is_database_error
 from .._sql.saver_tables import latest_checkpoints
 from .store import SEARCH_LIMIT, Store
 
 # With one of these in its config, `list` leaves checkpoints out. Only Redis looks at `run_id`.
 _NARROWING_KEYS = ("checkpoint_id", "checkpoint_ns", "run_id")
+_NO_SUCH_THREAD = "__status_saver__"
 
 
 def head_config(thread: object) -> RunnableConfig:
@@ -54,6 +55,17 @@ def read_existing(store: Store, config: RunnableConfig) -> ops.Op[CheckpointTupl
 def unknown_thread(config: RunnableConfig) -> LookupError:
     thread_id = config[CONF]["thread_id"]
     return LookupError(f"Thread {thread_id!r} has no checkpoint. Check the id and the database.")
+
+
+def raise_if_store_is_to_blame(store: Store, error: Exception) -> ops.Op[None]:
+    """A job over many threads skips a damaged thread, but must end if no thread can be read.
+
+    For example, a sync saver raises `NotImplementedError` in an async call. So does a serializer
+    that meets one value of an unknown type, and only a read of another thread tells the two apart.
+    """
+    if is_database_error(error):
+        raise error
+    yield from store.get(head_config(_NO_SUCH_THREAD))
 
 
 def scan_thread(

@@ -1,5 +1,7 @@
 """`events`: what happened to each question, once and in order."""
 
+import asyncio
+import itertools
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
@@ -242,3 +244,36 @@ def test_errors_say_what_to_do(app):
     app.call(saver, "create_index")
     with pytest.raises(ValueError, match="dropped and created again"):
         app.events(after=event.cursor)
+
+
+def test_a_question_that_changes_only_where_its_key_does_not_look_is_asked_once(app, look):
+    nonces = itertools.count()
+    builder = chain(n=lambda state: {"log": [interrupt({"amount": 10, "nonce": next(nonces)})]})
+    g = app.start(builder, match_questions=lambda question: question["amount"])
+    look()
+    g.invoke(None)
+    look()
+    g.resume("yes")
+    assert [event.kind for event in app.events()] == ["asked", "answered"]
+
+
+@pytest.mark.parametrize("side", ["ainvoke"])
+def test_another_thread_reads_the_feed_of_an_async_saver(app, look):
+    app.start(chain(n=ask("pay"))).resume("yes")
+    assert [event.kind for event in app.saver().events()] == ["asked", "answered"]
+
+
+@pytest.mark.parametrize("side", ["invoke"])
+def test_async_calls_on_a_sync_saver_raise_instead_of_finding_nothing(app):
+    async def read():
+        return [event async for event in saver.aevents()]
+
+    saver = app.saver()
+    app.start(chain(n=ask("pay"))).resume("yes")
+    with pytest.raises(NotImplementedError):
+        asyncio.run(saver.apurge(older_than=timedelta(0), keep_events=False))
+    saver.create_index()
+    app.start(chain(n=ask("ship")))
+    with pytest.raises(NotImplementedError):
+        asyncio.run(read())
+    assert story(app) == [asked("ship")]
