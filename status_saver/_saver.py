@@ -285,7 +285,7 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
             for name in (("aput", "aput_writes") if loop.is_async else ("put", "put_writes"))
         )
         queue = WriteQueue(loop, self._store if is_direct else None, run.lock, run.writes_for)
-        GraphRun(loop, run, parent, self._options, queue)
+        GraphRun(loop, run, parent, queue)
 
     def _read_for_edit(
         self, call: UpdateStateCall, config: RunnableConfig

@@ -17,9 +17,9 @@ _QUESTION_UNKNOWN = (
     "was sent an answer before any question, so authorize cannot judge that answer. Call "
     "graph.invoke(None, config) to be asked, and then answer by id."
 )
-PARENT_IS_UNWRAPPED = (
-    "has a subgraph whose saver has authorize, in a graph whose saver is not wrapped, so no answer "
-    "can be checked. Compile the top-level graph with the StatusSaver."
+PARENT_IS_HIDDEN = (
+    "is run as a subgraph of a run that its StatusSaver cannot see, so no answer can be checked by "
+    "authorize. Invoke the graph with a config of its own, or pass it Command(resume=...) directly."
 )
 
 

@@ -27,7 +27,6 @@ from .._langgraph.hooks import GraphEnd, Hooks, Prepare, Writes
 from .._langgraph.loop import Loop, ancestry_of
 from .._langgraph.tasks import RunningTask
 from .._langgraph.versions import unsupported
-from .._options import Options
 from .._resume.skipping import tasks_to_skip
 from .._resume.task_answers import TaskAncestry, TrackedAnswer
 from .._sql.grouping import Call
@@ -41,17 +40,13 @@ from .write_queue import Write, WriteQueue
 
 
 class GraphRun:
-    def __init__(
-        self, loop: Loop, run: Run, parent: GraphRun | None, options: Options, queue: WriteQueue
-    ) -> None:
-        """`options` are those of the graph's own saver, which may not be the run's."""
+    def __init__(self, loop: Loop, run: Run, parent: GraphRun | None, queue: WriteQueue) -> None:
         self.run = run
         self.lock = run.lock
         self._held = run.lock if isinstance(run.lock, HeldRunLock) else None
         self._stream = self._held if self._held and self._held.is_of_stream else None
         self._loop = loop
         self._parent = parent
-        self._options = options
         self.answering: Answering = Answering(loop, run, parent.answering if parent else None)
 
         # What the loop loaded. `on_start` fills these in.
@@ -71,7 +66,7 @@ class GraphRun:
         self._queue = queue
         self._asked_times = AskedTimesRecorder(loop, run.matcher, self._queue)
         self._untracked: UntrackedValues = UntrackedValues(
-            loop, self._options, parent._untracked if parent else None
+            loop, run.options, parent._untracked if parent else None
         )
 
     @functools.cached_property
@@ -99,7 +94,7 @@ class GraphRun:
 
         if loop.is_nested:
             if self._loaded_step.open or isinstance(loop.input, Command):
-                self.run.authorize_in_subgraph(loop, self._loaded_step, self._options)
+                self.run.authorize_in_subgraph(loop, self._loaded_step)
             apply_and_check()
             if not self._has_moved_on:
                 self.run.enter_subgraph(loop, self._loaded_step)

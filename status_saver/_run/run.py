@@ -48,7 +48,7 @@ from .._names import CONF, CONFIG_KEY_FOR_MESSAGE
 from .._options import Options
 from .._resume import messages as refuse
 from .._resume import reviews
-from .._resume.authorize import PARENT_IS_UNWRAPPED, answers_in, check_allowed
+from .._resume.authorize import PARENT_IS_HIDDEN, answers_in, check_allowed
 from .._resume.delivery import ChangedQuestion, Delivery
 from .._resume.facts import lost_a_node
 from .._resume.history import History
@@ -93,7 +93,10 @@ class Run:
 
     @classmethod
     def for_lone_subgraph(cls, loop: Loop, options: Options, reload: Reload) -> Run:
-        """For a subgraph that has a `StatusSaver` of its own, in a parent graph that has none."""
+        """For a graph that LangGraph takes for a subgraph, but whose parent's run we cannot see.
+
+        For example, a node queues a job with its config, and a worker invokes a graph with that.
+        """
         request = Request.of(loop.input, reload)
         return cls(
             loop, options, reload, FirstRead(request, History(None, request, every_step=True))
@@ -142,13 +145,9 @@ class Run:
             self._raise_or_log(self.error(refusal))
             loop.pause([question.interrupt for question in step.open.values()])
 
-    def authorize_in_subgraph(self, loop: Loop, step: PendingWrites, own: Options) -> None:
-        """Check the answers that the top-level admission has not. `own` are the subgraph's options.
-
-        A node may pass an answer of its own to its subgraph, and a subgraph's saver may have an
-        `authorize` that the parent's saver lacks.
-        """
-        authorize = self.options.authorize if own.authorize is None else own.authorize
+    def authorize_in_subgraph(self, loop: Loop, step: PendingWrites) -> None:
+        """Check an answer that a node passes to its subgraph, which no admission has seen."""
+        authorize = self.options.authorize
         if authorize is None:
             return
         request = Request.of(loop.input, self.matcher.reload)
@@ -156,9 +155,7 @@ class Run:
         is_spent = bool(step.resume_values or loop.is_finished) and not step.open  # on a rerun
         answers = [] if is_spent else answers_in(request, step, by)
         if self._loop.is_nested and step.open and not answers:
-            raise NotAllowedError(self.thread_id, PARENT_IS_UNWRAPPED)
-        if authorize is not self.options.authorize:
-            answers += (r for r in self.delivery.records() if r.id in step.open and r.is_active)
+            raise NotAllowedError(self.thread_id, PARENT_IS_HIDDEN)
         latest = self.first.history.latest
         check_allowed(authorize, self.thread_id, answers, user_metadata(latest) if latest else {})
 
