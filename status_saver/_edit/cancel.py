@@ -19,7 +19,7 @@ from .._format.marks import CANCELLED, id_after, own_keys
 from .._format.pending_writes import latest_resume
 from .._format.records import Answer, ToolProgress, Write
 from .._format.status import ThreadStatus, thread_status
-from .._format.step import Step, schedules_tasks, shows_triggers
+from .._format.step import Step, parent_id_of, schedules_tasks, shows_triggers
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import Lock
 from .._options import Options
@@ -77,8 +77,7 @@ def cancel(
         config["metadata"] = own_keys(thread.get("metadata") or {})
         if (by := _who_cancels(thread)) is not None:
             metadata["answered_by"] = by
-    parent = saved.parent_config if result.is_sibling else saved.config
-    parent = config_at(config, parent[lg.CONF].get("checkpoint_id") if parent else None)
+    parent = config_at(config, parent_id_of(saved) if result.is_sibling else saved.checkpoint["id"])
     batches = [TaskWrites(result.updates, lg.NULL_TASK_ID)] if result.updates else []
     checkpoint = result.checkpoint
     stored = yield from store_checkpoint(store, lock, saved, parent, checkpoint, metadata, batches)
@@ -111,7 +110,7 @@ def cancelled(
         updates += (write for write in step.output.get(task, ()) if is_state_key(write[0]))
         if task in readable.tool_progress and not step.finished(task):
             updates += _results_of_finished_calls(readable.tool_progress[task])
-    has_writes = bool(updates or any(step.output.values()))
+    has_writes = bool(updates or step.all_output)
     return Cancelled(with_values(old, new, emptied), updates, is_sibling=has_writes)
 
 

@@ -18,7 +18,7 @@ from .. import _ops as ops
 from .._format.marks import configurable_mark, kept_metadata, own_keys
 from .._format.pending_writes import PendingWrites, abandoned_by_leaving
 from .._format.records import Write, dump_record
-from .._format.step import schedules_tasks
+from .._format.step import parent_id_of, schedules_tasks
 from .._langgraph.opaque import with_opaque_objects
 from .._locks.base import Lock
 from .._sql.grouping import Call
@@ -105,7 +105,6 @@ def replace_metadata(store: Store, config: RunnableConfig, own: Mapping[str, Any
     saved = yield from read_existing(with_opaque_objects(store), config)
     old = own_keys(saved.metadata)
     metadata: Any = {key: value for key, value in saved.metadata.items() if key not in old}
-    parent_id = saved.parent_config[lg.CONF]["checkpoint_id"] if saved.parent_config else None
     keys = {key: value for key, value in config[lg.CONF].items() if key != "run_id"}
-    parent = config_at({"configurable": keys}, parent_id)
+    parent = config_at({"configurable": keys}, parent_id_of(saved))
     yield from store.put(parent, saved.checkpoint, metadata | own, {})

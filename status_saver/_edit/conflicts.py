@@ -17,7 +17,6 @@ from langgraph.checkpoint.base import CheckpointTuple
 from .. import _names as lg
 from .._format.digest import Reload, UnserializedValue, contents, digest
 from .._format.pending_writes import PendingWrites
-from .._format.records import Write
 from .._format.step import Step
 from .._resume.facts import EditConflicts
 from .carry import can_carry
@@ -130,7 +129,7 @@ def find_conflicts(
         in_send=any(map(change.is_missed_by, _send_args(paused, replaces_sends))),
         is_overwritten=any(
             channel in change.keys and (channel in without_reducer or lg.is_overwrite(value))
-            for channel, value in _output_of(paused)
+            for channel, value in paused.all_output
         ),
         cannot_carry=is_update_state and (bool(subgraphs) or not can_carry(paused)),
     )
@@ -160,11 +159,6 @@ def _send_args(paused: Step, replaces_sends: bool) -> Iterator[Any]:
         for id, task in paused.tasks.items():
             if not paused.will_not_rerun(id):
                 yield task.arg
-    for channel, send in _output_of(paused):
+    for channel, send in paused.all_output:
         if channel == lg.TASKS:
             yield getattr(send, "arg", None)
-
-
-def _output_of(paused: Step) -> Iterator[Write]:
-    for output in paused.output.values():
-        yield from output

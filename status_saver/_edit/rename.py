@@ -21,7 +21,7 @@ from .._errors import error_for
 from .._format.marks import id_after
 from .._format.records import Write
 from .._format.status import ThreadStatus, thread_status
-from .._format.step import NodeFacts, Step
+from .._format.step import NodeFacts, Step, parent_id_of
 from .._locks.base import Lock
 from .._resume.messages import CANNOT_RENAME
 from .._store.reads import config_at, read_existing, read_subgraphs
@@ -107,7 +107,6 @@ def rename_node(
         for writes, task_id, path in carry(paused, new_tasks, state_updates(paused))
     ]
     metadata: CheckpointMetadata = saved.metadata
-    parent_id = saved.parent_config[lg.CONF]["checkpoint_id"] if saved.parent_config else None
-    parent = config_at(config, parent_id)
+    parent = config_at(config, parent_id_of(saved))
     yield from store_checkpoint(store, lock, saved, parent, checkpoint, metadata, batches)
     return thread_status((yield from read_existing(store, config_at(config, checkpoint["id"]))))

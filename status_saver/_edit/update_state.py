@@ -174,7 +174,7 @@ class ValuesOnlyEdit:
         self, old_values: Mapping[str, Any], result: DryRun, routing: Routing
     ) -> ops.Op[EditConflicts]:
         step = self._paused
-        has_work_done = bool(step.answers or step.resume_values or any(step.output.values()))
+        has_work_done = bool(step.answers or step.resume_values or step.all_output)
         if routing.verdict == "unclear" or (routing.checkpoint and has_work_done):
             return EditConflicts(changes_route=True)
         # Before 1.2.9 the dry run makes no snapshot, so a carried delta write would count twice.

@@ -55,13 +55,9 @@ def keyed_answers(thread_id: str, record: Answer) -> Iterator[KeyedAnswer]:
             positions.add(answer.position)
 
 
-def key_of_question(thread_id: str, id: str, record: Answer | None, *, is_open: bool) -> str:
-    """The key that a stored question has, or will have. `record` is the latest under its id."""
-    answers = list(keyed_answers(thread_id, record)) if record else []
-    if answers and not is_open:
-        return answers[-1].key
-    used = (keyed.answer for keyed in answers if keyed.outcome == "used")
-    return _key("id", thread_id, id, len({answer.position for answer in used if answer.id == id}))
+def first_key(thread_id: str, id: str) -> str:
+    """The key of the first question under this id, which an answer will get."""
+    return _key("id", thread_id, id, 0)
 
 
 def key_without_record(thread_id: str, ns: str, position: int) -> str:

@@ -29,7 +29,7 @@ from .claims import empty_checkpoint
 from .marks import CANCELLED
 from .records import MARK, LaterFormatError, Write, is_claim, is_record, short_hash
 from .repairs import repaired
-from .step import schedules_tasks
+from .step import parent_id_of, schedules_tasks, top_level_config
 
 ARCHIVE_NS = MARK
 _ARCHIVE_ID = "00000000-0000-6000-8000-000000000000"  # older than any other
@@ -79,7 +79,7 @@ def dump_stub(saved: CheckpointTuple, *, is_ancestor: bool) -> tuple[list[Write]
         _STUB: _FORMAT_VERSION,
         "id": checkpoint["id"],
         "ts": checkpoint["ts"],
-        "parent": saved.parent_config and saved.parent_config[CONF]["checkpoint_id"],
+        "parent": parent_id_of(saved),
         "is_ancestor": is_ancestor,
         "metadata": {k: v for k, v in saved.metadata.items() if k in ("source", "step", CANCELLED)},
         "channel_versions": checkpoint["channel_versions"],
@@ -115,9 +115,6 @@ def _without_state(writes: Iterable[PendingWrite]) -> Iterator[PendingWrite]:
 
 
 def _load_stub(stored: Mapping[str, Any], thread_id: str) -> CheckpointTuple:
-    def config(checkpoint_id: str) -> RunnableConfig:
-        return {CONF: {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}}
-
     if stored[_STUB] != _FORMAT_VERSION:
         raise LaterFormatError(stored[_STUB])
     triggers = dict(stored["triggers"])
@@ -131,8 +128,7 @@ def _load_stub(stored: Mapping[str, Any], thread_id: str) -> CheckpointTuple:
         "channel_versions": stored["channel_versions"],
         "versions_seen": stored["versions_seen"],
     }
-    parent = config(stored["parent"]) if stored["parent"] else None
+    config = top_level_config(thread_id, stored["id"])
+    parent = top_level_config(thread_id, stored["parent"]) if stored["parent"] else None
     writes = [(task, channel, value) for task, channel, value in stored["writes"]]
-    return repaired(
-        CheckpointTuple(config(stored["id"]), checkpoint, stored["metadata"], parent, writes)
-    )
+    return repaired(CheckpointTuple(config, checkpoint, stored["metadata"], parent, writes))

@@ -227,6 +227,11 @@ def metadata_after(stored: Mapping[str, Any], config: RunnableConfig) -> dict[st
     return {**kept_metadata(stored, config), **own_keys(get_checkpoint_metadata(config, {}))}
 
 
+def lacks_keys_set_to_none(metadata: Mapping[str, Any], filter: Mapping[str, Any]) -> bool:
+    """The part of a filter that no saver is asked about, because savers disagree on it."""
+    return all(metadata.get(key) is None for key, wanted in filter.items() if wanted is None)
+
+
 def has_metadata(metadata: Mapping[str, Any], filter: Mapping[str, Any]) -> bool:
     """None also matches a missing key, and a dict matches a dict that has at least its items."""
 

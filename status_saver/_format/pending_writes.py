@@ -168,6 +168,10 @@ class PendingWrites:
             lost=lost,
         )
 
+    @property
+    def all_output(self) -> list[Write]:
+        return [write for output in self.output.values() for write in output]
+
     @functools.cached_property
     def tool_progress(self) -> dict[str, ToolProgress]:
         """By task id."""

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, empty_checkpoint
 from langgraph.constants import END, START
 from langgraph.types import Interrupt, Send
@@ -222,7 +223,7 @@ class Step(PendingWrites):
     @property
     def has_sends(self) -> bool:
         """Whether a task of this step or the next has an input of its own."""
-        written = (channel for output in self.output.values() for channel, _ in output)
+        written = (channel for channel, _ in self.all_output)
         return lg.TASKS in written or any(task.arg is not None for task in self.tasks.values())
 
     @property
@@ -299,6 +300,14 @@ class Step(PendingWrites):
 
 NO_STEP = Step(CheckpointTuple({lg.CONF: {}}, empty_checkpoint(), {}))
 """Of a thread that has no checkpoint."""
+
+
+def parent_id_of(saved: CheckpointTuple) -> str | None:
+    return saved.parent_config[lg.CONF].get("checkpoint_id") if saved.parent_config else None
+
+
+def top_level_config(thread_id: str, checkpoint_id: str) -> RunnableConfig:
+    return {lg.CONF: {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}}
 
 
 def is_asked_in(ns: str, question_id: str, most_answers: int) -> bool:

@@ -24,7 +24,6 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _ops as ops
 from .._format.status import parse_time, sortable, thread_status
-from .._names import CONF
 from .._sql.database import Row
 from .._sql.index_rows import CHECKPOINT, RECHECK, LogRow, NewRows, Progress
 from .._sql.index_tables import Index
@@ -125,8 +124,7 @@ class _Batch:
         ids = list(self._log)
         for start in range(0, len(ids), _THREADS_LOADED_AT_ONCE):
             some = ids[start : start + _THREADS_LOADED_AT_ONCE]
-            loaded = yield from read_in_bulk(self._store, some)
-            heads = {saved.config[CONF]["thread_id"]: saved for saved in loaded}
+            heads = yield from read_in_bulk(self._store, some)
             for id in some:
                 try:
                     head = heads.pop(id, None) or (yield from self._store.get(head_config(id)))

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._format.answers import key_of_question, keyed_answers
+from .._format.answers import first_key, keyed_answers
 from .._format.digest import same
 from .._format.marks import CANCELLED
 from .._format.records import Answer, Marker
@@ -246,7 +246,7 @@ class ThreadFeed:
             self._emit(at, identity, "closed", question, question.stored, question.metadata)
 
     def _identity(self, word: str, question: Followed) -> str:
-        return f"{word} {key_of_question(self._thread_id, question.id, None, is_open=True)}"
+        return f"{word} {first_key(self._thread_id, question.id)}"
 
     def _emit(
         self, at: str, identity: str, kind: EventKind, of: Followed, stored: Stored, metadata: str

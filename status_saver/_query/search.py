@@ -19,11 +19,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _ops as ops
+from .._format.marks import lacks_keys_set_to_none
 from .._format.records import LaterFormatError
 from .._format.status import Position, QuestionPosition
 from .._index.catch_up import catch_up
 from .._index.setup import find_index
-from .._names import CONF
 from .._sql.database import is_missing_table, without_nones
 from .._sql.index_tables import Index
 from .._sql.saver_tables import Page, head_versions
@@ -148,8 +148,7 @@ class Search(abc.ABC, Generic[Result]):
 
     def _matches_filter(self, saved: CheckpointTuple, candidate: Candidate) -> ops.Op[bool]:
         """The checks on a candidate's metadata that the listing could not make."""
-        must_be_absent = (key for key, value in self._filter.items() if value is None)
-        if any(saved.metadata.get(key) is not None for key in must_be_absent):
+        if not lacks_keys_set_to_none(saved.metadata, self._filter):
             return False
         required = without_nones(self._filter)
         if saved.checkpoint["id"] == candidate.checkpoint_id or not required:
@@ -236,10 +235,9 @@ class ReadAhead:
     def _load(self, thread_ids: Sequence[str]) -> ops.Op[CheckpointTuple | None]:
         distinct = list(dict.fromkeys(thread_ids))
         self._versions = yield from self._versions_of(distinct)
-        batch = yield from read_in_bulk(self._store, distinct)
-        self._loaded = {saved.config[CONF]["thread_id"]: saved for saved in batch}
+        self._loaded = yield from read_in_bulk(self._store, distinct)
         self.is_held = {}
-        if self._locks and batch:
+        if self._locks and self._loaded:
             self.is_held = yield from self._locks.look_at_all(list(self._loaded))
         if distinct[0] not in self._loaded:
             yield from self._load_alone(distinct[0])

@@ -11,7 +11,7 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 
 from .. import _ops as ops
-from .._format.marks import time_in
+from .._format.marks import lacks_keys_set_to_none, time_in
 from .._format.status import STATES, Position, last_activity
 from .._query.candidates import scan_threads
 from .._query.search import check_filter, time_before
@@ -58,10 +58,9 @@ class OldThreads:
             self._on_progress(len(ids))
 
     def still_matches(self, listed: Position, latest: CheckpointTuple) -> bool:
-        must_be_absent = (key for key, value in self._filter.items() if value is None)
         return (
             latest.checkpoint["id"] == listed.checkpoint_id
-            and all(latest.metadata.get(key) is None for key in must_be_absent)
+            and lacks_keys_set_to_none(latest.metadata, self._filter)
             and last_activity(latest) <= self._idle_since
         )
 

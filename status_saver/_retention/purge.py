@@ -12,7 +12,6 @@ from .._format.step import shows_triggers
 from .._index import retain
 from .._locks.base import DRY_RUN, PURGE
 from .._locks.locked_work import with_free_locks
-from .._names import CONF
 from .._query.audit import list_answers
 from .._sql import deletions
 from .._sql.index_tables import Index
@@ -69,8 +68,7 @@ class Purge:
         self._tally.busy += busy
 
     def _finished(self, batch: list[Position]) -> ops.Op[list[Position]]:
-        loaded = yield from read_in_bulk(self._store, [each.thread_id for each in batch])
-        heads = {saved.config[CONF]["thread_id"]: saved for saved in loaded}
+        heads = yield from read_in_bulk(self._store, [each.thread_id for each in batch])
         finished = []
         for listed in batch:
             id = listed.thread_id

@@ -11,6 +11,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
 from .. import _ops as ops
+from .._format.step import parent_id_of
 from .._names import CONF, INTERRUPT, RESUME
 from .._sql import deletions
 from .._sql.database import Database, Writes
@@ -136,9 +137,8 @@ class _SaversOwnPrune:
         outline: Outline = defaultdict(dict)
 
         def add(saved: CheckpointTuple) -> None:
-            parent_id = saved.parent_config[CONF]["checkpoint_id"] if saved.parent_config else None
             has_question = any(w[1] in (INTERRUPT, RESUME) for w in saved.pending_writes or ())
-            link = Link(parent_id, saved.metadata, has_question)
+            link = Link(parent_id_of(saved), saved.metadata, has_question)
             outline[saved.config[CONF]["checkpoint_ns"]][saved.checkpoint["id"]] = link
 
         yield from scan_thread(self._store, config, add)

@@ -268,10 +268,7 @@ def head_versions(database: Database, thread_ids: Collection[str]) -> ops.Op[dic
         for table in ("checkpoints", dialect.writes_table)
     )
     sql = f"""
-        WITH heads AS (
-            SELECT thread_id, max(checkpoint_id) AS checkpoint_id FROM checkpoints
-            WHERE {is_wanted} AND checkpoint_ns = '' GROUP BY thread_id
-        )
+        WITH {_SOME_HEADS.format(is_wanted=is_wanted)}
         SELECT thread_id, checkpoint_id, {", ".join(sums)} FROM heads h
     """
     return {row[0]: row for row in (yield from database.rows((sql, ids)))}

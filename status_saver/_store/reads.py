@@ -17,7 +17,7 @@ from .._format.marks import RESUMED_AT, was_made_before
 from .._format.records import Answer
 from .._format.repairs import repaired, repaired_write
 from .._format.status import Question, questions_of
-from .._format.step import NodeFacts, Step, input_came_between
+from .._format.step import NodeFacts, Step, input_came_between, parent_id_of, top_level_config
 from .._names import CONF, INTERRUPT, RESUME
 from .._resume.history import History
 from .._resume.unfinished import has_unfinished_answer, may_follow_a_review
@@ -228,16 +228,14 @@ class Ancestors:
         self._archive: Archive | None = None
 
     def parent_of(self, saved: CheckpointTuple) -> ops.Op[CheckpointTuple | None]:
-        if saved.parent_config is None:
-            return None
-        return (yield from self.get(saved.parent_config[CONF]["checkpoint_id"]))
+        parent_id = parent_id_of(saved)
+        return (yield from self.get(parent_id)) if parent_id else None
 
     def get(self, checkpoint_id: str) -> ops.Op[CheckpointTuple | None]:
-        keys = {**self._config[CONF], "checkpoint_id": checkpoint_id}
-        saved = yield from self._store.get({**self._config, "configurable": keys})
+        saved = yield from self._store.get(config_at(self._config, checkpoint_id))
         if saved:  # a shallow saver gives its one checkpoint for any id
             return saved if saved.checkpoint["id"] == checkpoint_id else None
-        if keys.get("checkpoint_ns"):
+        if self._config[CONF].get("checkpoint_ns"):
             return None
         return (yield from self.archive()).in_place_of(checkpoint_id)
 
@@ -304,16 +302,12 @@ def read_links(
     database: Database, thread_id: str, after: str
 ) -> ops.Op[dict[str, CheckpointTuple]]:
     """The top-level checkpoints after an id, each with only its id, its parent and its metadata."""
-
-    def config(checkpoint_id: str) -> RunnableConfig:
-        return {CONF: {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}}
-
     links = {}
-    for id, parent_id, metadata in (
-        yield from saver_tables.links_after(database, thread_id, after)
-    ):
-        parent = config(parent_id) if parent_id else None
-        links[id] = CheckpointTuple(config(id), cast(Checkpoint, {"id": id}), metadata, parent, [])
+    rows = yield from saver_tables.links_after(database, thread_id, after)
+    for id, parent_id, metadata in rows:
+        config = top_level_config(thread_id, id)
+        parent = top_level_config(thread_id, parent_id) if parent_id else None
+        links[id] = CheckpointTuple(config, cast(Checkpoint, {"id": id}), metadata, parent, [])
     return links
 
 
@@ -327,19 +321,20 @@ def can_read_in_bulk(store: Store) -> bool:
     return bool(database and database.dialect is POSTGRES and database.has_standard_reads)
 
 
-def read_in_bulk(store: Store, thread_ids: Sequence[str]) -> ops.Op[list[CheckpointTuple]]:
+def read_in_bulk(store: Store, thread_ids: Sequence[str]) -> ops.Op[dict[str, CheckpointTuple]]:
     """Those threads' latest checkpoints that one query can load. Ask the saver for any others."""
     database = store.database
     if database is None or len(thread_ids) < 2 or not can_read_in_bulk(store):
-        return []
+        return {}
     from langgraph.checkpoint.postgres import PostgresSaver
 
-    loaded = []
+    loaded = {}
     for row in (yield from latest_checkpoints(database, thread_ids)):
         if row["checkpoint"]["v"] < _CURRENT_FORMAT:
             continue
         try:
-            loaded.append(repaired(PostgresSaver._load_checkpoint_tuple(database.saver, row)))
+            saved = PostgresSaver._load_checkpoint_tuple(database.saver, row)
+            loaded[row["thread_id"]] = repaired(saved)
         except Exception:
             # If the thread's data is to blame, the saver's own read raises too, and the caller will
             # meet that error. If not, the private name has changed, and that must not go unseen.

@@ -91,7 +91,7 @@ class UntrackedValues:
         """A resumed subgraph ignores its input, so put the parent's values into its channels."""
         checkpoint = self._loop.checkpoint
         versions = checkpoint["versions_seen"].get(marks.INHERITED, {})
-        for write in _output_of(step):
+        for write in step.all_output:
             for key in marks.load_overwritten(*write):
                 versions.pop(key, None)
         for key, version in versions.items():
@@ -101,7 +101,7 @@ class UntrackedValues:
 
     def _has_marks(self, step: PendingWrites) -> bool:
         values = self._loop.checkpoint["channel_values"]
-        writes = (*step.command_writes, *_output_of(step))
+        writes = (*step.command_writes, *step.all_output)
         sends = [value for channel, value in writes if channel == lg.TASKS]
         sends += values.get(lg.TASKS) or ()
         args = (values.get(START), *(getattr(send, "arg", None) for send in sends))
@@ -304,11 +304,6 @@ class UntrackedValues:
             )
         # An `@entrypoint` receives its whole input, including the keys that it does not declare.
         return losses.Scrubber(self._own_keys + self._foreign_keys, self._inherited)
-
-
-def _output_of(step: PendingWrites) -> Iterator[Write]:
-    for output in step.output.values():
-        yield from output
 
 
 def _not_a_coroutine(value: Any) -> Any:
