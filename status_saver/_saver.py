@@ -85,6 +85,10 @@ _HIDDEN_RUN = (
     "To run without those protections, pass match_questions=False, protect_pauses=False and "
     "protect_answers=False."
 )
+_HIDDEN_AUTHORIZE = (
+    "A StatusSaver with authorize is inside another StatusSaver, with a different wrapper between "
+    "the two, so its authorize would never be called. Keep one StatusSaver, as the outermost."
+)
 
 
 class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
@@ -258,6 +262,8 @@ class StatusSaver(ThreadMethods, RetentionMethods, BaseCheckpointSaver[Any]):
 
     def _read_for_run(self, loop: Loop, config: RunnableConfig) -> ops.Op[CheckpointTuple | None]:
         """A graph is starting. Its first read is where we attach a `GraphRun` to its loop."""
+        if self._options.authorize not in (loop.first_options(self._options).authorize, None):
+            raise RuntimeError(_HIDDEN_AUTHORIZE)
         if not loop.is_nested and loop.attach():
             first = yield from first_read(self._store, config, loop, self._options)
             self._listen(loop, Run(loop, self._options, self._store.reload, first))

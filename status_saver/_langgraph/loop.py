@@ -25,6 +25,7 @@ from .. import _names as lg
 from .. import _ops as ops
 from .._format.put_writes import how_task_ended, with_latest_values
 from .._format.step import NodeFacts, StateKeys, scheduled
+from .._options import Options
 from .._store.store import locks_of
 from . import graphs
 from .agents import closes_dangling_calls, tool_node_in
@@ -71,6 +72,11 @@ class Loop:
         is_new = _LISTENER not in vars(self.raw)
         vars(self.raw).setdefault(_LISTENER, None)
         return is_new
+
+    def first_options(self, options: Options) -> Options:
+        """Those of the outermost `StatusSaver`, which is the first to call this."""
+        first: Options = vars(self.raw).setdefault(f"{_LISTENER}_options", options)
+        return first
 
     @property
     def listener(self) -> object:

@@ -14,6 +14,7 @@ from langgraph.types import Command, interrupt
 from status_saver import AnswerRequest, NotAllowedError, ResumeError, StatusSaver
 
 from ..support.graphs import Boom, ask, chain, config, fails, fan, say
+from ..support.savers import Forwarding
 
 
 def sent_by(name, **metadata):
@@ -191,3 +192,12 @@ def test_a_job_with_the_config_of_another_graphs_node_is_checked(app):
     with pytest.raises(NotAllowedError, match="no answer can be checked"):
         job(None, "rob")
     assert job(Command(resume="yes"), "ann")["log"] == ["pay=yes"]
+
+
+@pytest.mark.parametrize("store", ["memory"])
+def test_a_wrapper_between_two_status_savers_does_not_switch_authorize_off(app):
+    g = requested(app, chain(n=ask("pay")))
+    app.inner = Forwarding(g.graph.checkpointer)
+    with pytest.raises(RuntimeError, match="the outermost"):
+        app.compile(chain(n=ask("pay"))).resume("yes", sent_by("rob"))
+    assert g.resume("yes", sent_by("ann"))["log"] == ["pay=yes"]
