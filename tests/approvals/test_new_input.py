@@ -10,7 +10,7 @@ from langgraph.types import Command
 from status_saver import ResumeError, ThreadBusyError
 
 from ..production.test_turns import Gate
-from ..support.graphs import RELEASE, ask, chain, config, fan, say
+from ..support.graphs import ask, chain, config, fan, say
 
 
 def three_steps(app, **options):
@@ -97,7 +97,6 @@ def test_input_from_inside_the_stream_loop_does_not_wait_for_itself(app):
     assert result["log"][-4:] == g.log[-4:] == ["second", *"abc"]
 
 
-@pytest.mark.skipif(RELEASE < (1, 2), reason="earlier releases take the input")
 def test_input_under_the_run_id_of_the_paused_run_only_rejoins_that_run(app):
     """LangGraph's server sends a run's input again when a client reconnects."""
     app.needs_metadata()
