@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from datetime import timedelta
 
 import psycopg
@@ -349,3 +350,13 @@ def test_another_saver_is_told_that_it_has_no_index(app):
     for call in (lambda: create_index(app), lambda: app.call(saver, "drop_index"), app.events):
         with pytest.raises(NotImplementedError, match="InMemorySaver is not one"):
             call()
+
+
+@POSTGRES
+def test_creating_it_outlasts_a_transaction_that_holds_the_savers_table(app):
+    pause(app, "a")
+    with psycopg.connect(app.address) as conn:
+        conn.execute("UPDATE checkpoints SET type = type")
+        threading.Timer(0.3, conn.rollback).start()  # longer than one attempt waits
+        create_index(app)
+    assert feed(app) == [("asked", "a")]

@@ -283,3 +283,20 @@ class TestTheCommand:
         result = run(verb, app.address, "--older-than", "0s", "--yes")
         assert (result.returncode, "LANGGRAPH_AES_KEY" in result.stderr) == (1, True)
         assert app.stored() == before
+
+
+@POSTGRES
+def test_a_thread_with_a_value_of_an_unknown_type_does_not_stop_the_purge(app):
+    approved(app, "a", "b", "c")
+    app.sql("UPDATE checkpoint_blobs SET type = 'unknown' WHERE thread_id = 'b'")
+    assert purge(app, keep_events=False) == 2
+    assert app.sql("SELECT DISTINCT thread_id FROM checkpoints") == [("b",)]
+
+
+@ALL
+def test_threads_are_pruned_and_purged_with_the_lock_turned_off(app):
+    approved(app, "t")
+    saver = app.saver(lock=None)
+    app.call(saver, "prune", ["t"])
+    assert namespaces(app) == [""]
+    assert app.call(saver, "purge", older_than=NOW, keep_events=False) == 1

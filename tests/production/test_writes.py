@@ -12,6 +12,7 @@ from random import Random
 import psycopg
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import END
 from langgraph.types import Command, interrupt
@@ -22,7 +23,7 @@ from ..support.app import T
 from ..support.graphs import ask, chain, config, fan, say
 from ..support.payments import until
 from ..support.processes import Child
-from ..support.savers import spy
+from ..support.savers import AES_KEY, spy
 
 POSTGRES = pytest.mark.parametrize("store", ["postgres", "pool"])
 EACH_STEP = pytest.mark.parametrize("durability", ["async"])
@@ -276,3 +277,11 @@ def test_a_write_that_a_shutdown_cancels_is_stored_all_the_same(app):
     spy(app.inner, cancelled_once, is_async=True)
     g = app.start(fan(pay=say("paid"), gate=ask("go")))
     assert (attempts, g.log, g.state().next) == (["cancelled"], ["paid"], ("gate",))
+
+
+@POSTGRES
+def test_grouped_writes_are_encrypted(app):
+    app.inner.serde = EncryptedSerializer.from_pycryptodome_aes(key=AES_KEY.encode())
+    g = app.start(chain(a=say("a"), pay=ask("pay")))
+    assert g.resume("yes")["log"] == ["a", "pay=yes"]
+    assert app.sql("SELECT type FROM checkpoint_writes WHERE type NOT LIKE '%+aes'") == []
