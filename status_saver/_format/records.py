@@ -382,7 +382,8 @@ def short_hash(text: str) -> str:
 def _dump_answer(answer: Answer) -> dict[str, Any]:
     stored: dict[str, Any] = {MARK: FORMAT_VERSION, "kind": "answer"}
     fields = answer._asdict()
-    fields["previous"] = tuple(map(_dump_previous, answer.previous))
+    if answer.previous:
+        fields["previous"] = tuple(map(_dump_previous, answer.previous))
     for field, key in ANSWER_KEYS.items():
         stored[key] = fields[field]
     stored[FOLLOWS_KEY] = answer.question if answer.any_id and answer.task is None else ()
